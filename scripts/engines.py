@@ -1,0 +1,120 @@
+"""Query engines behind one interface, for `colfs bench` and the tests.
+
+As a program it takes an engine's name, and answers one JSON line with another:
+{"files": [...], "queries": [[column, ...], ...]} gives {"digests": [...], "seconds": ...}.
+The queries of one line run at the same time.
+"""
+
+import json
+import os
+import sys
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+# Reads the columns of the files. The result is a number, or a table that `digest` reduces to one.
+Engine = Callable[[list[str], list[str]], Any]
+
+
+def quoted(name: str, quote: str = '"') -> str:
+    return quote + name.replace(quote, quote * 2) + quote
+
+
+def duckdb_engine() -> Engine:
+    import duckdb
+
+    database = duckdb.connect()
+    # Otherwise a repeated query is answered from memory, and measures no filesystem.
+    database.execute("set global enable_external_file_cache = false")
+
+    def read(files: list[str], columns: list[str]) -> Any:
+        sql = f"select sum(hash({', '.join(map(quoted, columns))})) from read_parquet(?)"
+        return database.cursor().execute(sql, [files]).fetchall()[0][0]
+
+    return read
+
+
+def pyarrow_engine() -> Engine:
+    import pyarrow.dataset
+
+    return lambda files, columns: pyarrow.dataset.dataset(files).to_table(columns=columns)
+
+
+def polars_engine() -> Engine:
+    import polars
+
+    return lambda files, columns: polars.scan_parquet(files).select(columns).collect()
+
+
+def datafusion_engine() -> Engine:
+    import datafusion
+
+    def read(files: list[str], columns: list[str]) -> Any:
+        path = files[0] if len(files) == 1 else os.path.commonpath(files)
+        frame = datafusion.SessionContext().read_parquet(path)
+        return frame.select(*map(quoted, columns)).to_arrow_table()
+
+    return read
+
+
+def spark_session() -> Any:
+    from pyspark.sql import SparkSession
+
+    os.environ["SPARK_LOCAL_IP"] = "127.0.0.1"
+    builder = SparkSession.builder.master("local[*]").config("spark.ui.enabled", "false")
+    builder = builder.config("spark.ui.showConsoleProgress", "false")
+    builder = builder.config("spark.driver.host", "127.0.0.1").config("spark.log.level", "ERROR")
+    return builder.getOrCreate()
+
+
+def spark_engine(vectored: bool = True) -> Engine:
+    from pyspark.sql.types import StructType
+
+    spark = spark_session()
+    schemas: dict[str, Any] = {}
+
+    def read(files: list[str], columns: list[str]) -> Any:
+        # A table in a metastore has its schema there, and Spark does not infer it for each query.
+        if files[0] not in schemas:
+            schemas[files[0]] = spark.read.parquet(files[0]).schema
+        reader = spark.read.option("parquet.hadoop.vectored.io.enabled", vectored)
+        reader = reader.schema(StructType([schemas[files[0]][name] for name in columns]))
+        hashed = f"bit_xor(xxhash64({', '.join(quoted(name, '`') for name in columns)}))"
+        return reader.parquet(*files).selectExpr(hashed).collect()[0][0]
+
+    return read
+
+
+ENGINES: dict[str, Callable[[], Engine]] = {
+    "duckdb": duckdb_engine,
+    "pyarrow": pyarrow_engine,
+    "polars": polars_engine,
+    "datafusion": datafusion_engine,
+    "spark": spark_engine,
+    "spark-serial": lambda: spark_engine(vectored=False),
+}
+
+
+def digest(result: Any) -> str:
+    """The same for the same rows in any order."""
+    if isinstance(result, int | None):
+        return str(result)
+    import polars
+
+    return str(polars.DataFrame(result).hash_rows().sum())
+
+
+def serve(read: Engine) -> None:
+    with ThreadPoolExecutor(max_workers=64) as pool:
+        for line in sys.stdin:
+            batch = json.loads(line)
+            started = time.perf_counter()
+            running = [pool.submit(read, batch["files"], query) for query in batch["queries"]]
+            results = [query.result() for query in running]
+            seconds = time.perf_counter() - started
+            print(json.dumps({"digests": list(map(digest, results)), "seconds": seconds}), flush=True)
+
+
+if __name__ == "__main__":
+    serve(ENGINES[sys.argv[1]]())

@@ -1,0 +1,20 @@
+//! The demo, the benchmark and the emulated disk.
+//!
+//! Mounts and disks run as child processes. A process that served its own reads could not be
+//! killed while one was in flight.
+
+mod child;
+mod demo;
+mod disk;
+mod meter;
+mod plot;
+mod reader;
+mod report;
+mod run;
+
+pub use demo::demo;
+pub use disk::serve_disk;
+pub use plot::plot;
+pub use reader::Engine;
+pub use report::{Report, Row};
+pub use run::{Benchmark, Data, Variant, run};

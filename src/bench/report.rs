@@ -1,0 +1,100 @@
+//! The results of a benchmark.
+
+use std::fmt;
+
+use serde::Serialize;
+
+use super::Engine;
+
+#[derive(Debug, Serialize)]
+pub struct Report {
+    pub reader: Engine,
+    pub emulated: bool,
+    /// How caches were emptied before each query, if they were.
+    pub caches: &'static str,
+    pub files: usize,
+    pub table_bytes: u64,
+    pub training_queries: usize,
+    pub queries: usize,
+    /// Those among `queries` whose columns no training query had.
+    pub unseen_queries: usize,
+    pub runs: usize,
+    /// Modelled: one seek for each file, and only the wanted bytes.
+    pub limit_device_s: f64,
+    /// The first is the raw filesystem.
+    pub rows: Vec<Row>,
+}
+
+/// The totals for all queries, as the median of the runs.
+#[derive(Clone, Debug, Default, Serialize)]
+pub struct Row {
+    pub variant: String,
+    pub device_s: f64,
+    pub wall_s: f64,
+    pub requests: f64,
+    pub bytes: f64,
+    pub unseen_device_s: f64,
+    pub store_bytes: u64,
+    /// The raw filesystem's time over this one's.
+    pub device_gain: Option<f64>,
+    pub wall_gain: Option<f64>,
+    pub unseen_device_gain: Option<f64>,
+}
+
+pub fn gain(raw: f64, other: f64) -> Option<f64> {
+    (raw > 0.0 && other > 0.0).then(|| raw / other)
+}
+
+impl Report {
+    pub fn caption(&self) -> String {
+        let reader = format!("{:?}", self.reader).to_lowercase();
+        let disk = if self.emulated { "an emulated hard disk" } else { "the real device" };
+        format!("{reader} on {disk}: {} queries, median of {} runs", self.queries, self.runs)
+    }
+
+    pub fn limit_gain(&self) -> Option<f64> {
+        gain(self.rows.first()?.device_s, self.limit_device_s)
+    }
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let times = |gain: Option<f64>| gain.map_or("-".into(), |gain| format!("{gain:.2}x"));
+        writeln!(f, "{}", self.caption())?;
+        writeln!(
+            f,
+            "{} files, {:.0} MB; trained on {} other queries; {} unseen; caches: {}\n",
+            self.files,
+            self.table_bytes as f64 / 1e6,
+            self.training_queries,
+            self.unseen_queries,
+            self.caches,
+        )?;
+        writeln!(
+            f,
+            "variant           device s    gain  unseen    wall s    gain  requests   MB read   space"
+        )?;
+        for row in &self.rows {
+            writeln!(
+                f,
+                "{:<16} {:>9.2} {:>7} {:>7} {:>9.2} {:>7} {:>9.0} {:>9.1} {:>6.1}%",
+                row.variant,
+                row.device_s,
+                times(row.device_gain),
+                times(row.unseen_device_gain),
+                row.wall_s,
+                times(row.wall_gain),
+                row.requests,
+                row.bytes / 1e6,
+                100.0 * row.store_bytes as f64 / self.table_bytes as f64,
+            )?;
+        }
+        write!(
+            f,
+            "{:<16} {:>9.2} {:>7}",
+            "limit (modelled)",
+            self.limit_device_s,
+            times(self.limit_gain())
+        )
+    }
+}

@@ -1,0 +1,102 @@
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+
+use super::generate::Shape;
+use super::output::{Output, progress_bar};
+use super::positive;
+use crate::bench::{self, Benchmark, Data, Engine, Variant};
+use crate::workload::rainbow;
+
+/// Measure queries through colfs against the raw filesystem, on the device under DIR
+///
+/// It trains on some queries and measures others. As root it empties the machine's caches before
+/// each query.
+#[derive(clap::Args)]
+pub struct Args {
+    /// Where to work. It is left as it was
+    #[arg(default_value = "/var/tmp")]
+    dir: PathBuf,
+    /// Set up an emulated hard disk in DIR, and measure that. Needs root
+    #[arg(long, conflicts_with_all = ["table", "counters"])]
+    emulate: bool,
+    /// The stats file of an emulated disk that DIR is already on
+    #[arg(long, value_name = "FILE")]
+    counters: Option<PathBuf>,
+    /// Read this directory of Parquet files rather than generating a table
+    #[arg(long, value_name = "DIR", requires = "workload")]
+    table: Option<PathBuf>,
+    /// What runs the queries
+    #[arg(long, value_enum, default_value = "builtin")]
+    reader: Engine,
+    /// A Python that has the reader and Polars installed
+    #[arg(long, default_value = "python3")]
+    python: PathBuf,
+    /// What to show beside raw: prefetch, order, span, colfs, schema, frequency, rebuilding, rewrite.
+    /// Add a budget as in colfs@5%
+    #[arg(
+        long,
+        value_delimiter = ',',
+        default_value = "prefetch,order,span,colfs,colfs@5%,colfs@100%,rewrite"
+    )]
+    variants: Vec<Variant>,
+    /// Queries to train on
+    #[arg(long, default_value = "600", value_parser = positive, value_name = "N")]
+    train: usize,
+    /// Other queries to measure
+    #[arg(long, default_value = "20", value_parser = positive, value_name = "N")]
+    queries: usize,
+    /// Measure the queries in this workload file instead
+    #[arg(long, value_name = "FILE", conflicts_with = "queries")]
+    measure: Option<PathBuf>,
+    /// Queries to run at once, in one process
+    #[arg(long, default_value = "1", value_parser = positive, value_name = "N")]
+    concurrency: usize,
+    /// Times to measure each variant, in turn
+    #[arg(long, default_value = "3", value_parser = positive, value_name = "N")]
+    runs: usize,
+    /// Measure with everything cached
+    #[arg(long)]
+    warm: bool,
+    /// Draw the result in this SVG file
+    #[arg(long, value_name = "FILE")]
+    plot: Option<PathBuf>,
+    #[command(flatten)]
+    output: Output,
+    #[command(flatten, next_help_heading = "The table and its workload")]
+    shape: Shape,
+}
+
+impl Args {
+    pub fn run(self) -> Result<()> {
+        let (schema, workload) = self.shape.load()?;
+        let benchmark = Benchmark {
+            dir: self.dir,
+            emulate: self.emulate,
+            counters: self.counters,
+            data: self.table.map_or(Data::Generate(self.shape.generated()), Data::Existing),
+            measured: self
+                .measure
+                .map(|path| rainbow::read_workload(&path, &schema))
+                .transpose()?,
+            schema,
+            workload,
+            engine: self.reader,
+            python: self.python,
+            variants: self.variants,
+            train: self.train,
+            queries: self.queries,
+            concurrency: self.concurrency,
+            runs: self.runs,
+            warm: self.warm,
+            seed: self.shape.seed,
+        };
+        let report = bench::run(&benchmark, &mut progress_bar())?;
+        self.output
+            .print(&report, |report| report.to_string().lines().map(Into::into).collect())?;
+        let draw = |path: PathBuf| {
+            std::fs::write(path, bench::plot(&report)).context("cannot write the --plot")
+        };
+        self.plot.map_or(Ok(()), draw)
+    }
+}

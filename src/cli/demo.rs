@@ -1,0 +1,24 @@
+use std::io::{self, Write};
+use std::path::PathBuf;
+
+use anyhow::Result;
+
+use super::output::Output;
+
+/// Generate a table, mount it, query, optimise and query again, in under a minute
+#[derive(clap::Args)]
+pub struct Args {
+    /// Where to work. It needs 250 MB, and is left as it was
+    #[arg(default_value = "/var/tmp")]
+    dir: PathBuf,
+    #[command(flatten)]
+    output: Output,
+}
+
+impl Args {
+    pub fn run(self) -> Result<()> {
+        let mut story: Box<dyn Write> =
+            if self.output.json { Box::new(io::sink()) } else { Box::new(io::stdout()) };
+        self.output.print(&crate::bench::demo(&self.dir, &mut story)?, |_| Vec::new())
+    }
+}

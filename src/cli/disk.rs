@@ -1,0 +1,18 @@
+use std::path::PathBuf;
+
+use anyhow::Result;
+use bytesize::ByteSize;
+
+/// Keep an emulated hard disk at DIR/fs until signalled
+#[derive(clap::Args)]
+pub struct Args {
+    dir: PathBuf,
+    #[arg(long, default_value = "32GiB", value_parser = super::size)]
+    size: ByteSize,
+}
+
+impl Args {
+    pub fn run(self) -> Result<()> {
+        crate::bench::serve_disk(&self.dir, self.size.as_u64(), || println!("ready"))
+    }
+}

@@ -1,0 +1,172 @@
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
+use std::process::{Command, Stdio};
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use fuser::MountOption;
+
+use super::{duration, non_negative};
+use crate::daemon::{self, Budget, Settings};
+use crate::device::SeekModel;
+use crate::plan::{Algorithm, Effort, Strategy};
+use crate::workload::Adaptation;
+
+/// The processor time that a mount gives one plan.
+const PLANNING_TIME: Duration = Duration::from_secs(2);
+
+/// Mount SRC at MNT, learn from its readers, and optimise in the background
+#[derive(clap::Args)]
+pub struct Args {
+    /// The data directory
+    src: PathBuf,
+    /// Where to mount it. This may be SRC itself
+    mnt: PathBuf,
+    /// Go into the background once mounted
+    #[arg(long)]
+    daemon: bool,
+    /// Where layouts and state are kept [default: SRC/.colfs]
+    #[arg(long, value_name = "DIR")]
+    store: Option<PathBuf>,
+    /// Extra space: a share of each table, or a total size
+    #[arg(long, default_value = "20%", allow_hyphen_values = true)]
+    budget: Budget,
+    /// How long a file must be unchanged before it gets a layout
+    #[arg(long, default_value = "60s", value_parser = duration, value_name = "TIME")]
+    settle: Duration,
+    /// Log to this file [default: standard error; with --daemon, the journal or the store]
+    #[arg(long, value_name = "FILE")]
+    log: Option<PathBuf>,
+    /// Learn and predict, but build nothing
+    #[arg(long)]
+    observe: bool,
+    /// Use this model and do not probe: power, linear, hdd, or a file from `probe --out`
+    #[arg(long, value_parser = SeekModel::named, value_name = "MODEL")]
+    seek_model: Option<SeekModel>,
+    /// Forget a pattern that goes unused this long
+    #[arg(long, default_value = "7d", value_parser = lifetime, value_name = "TIME")]
+    lifetime: Duration,
+    /// Plan again when this share of a table's patterns has come or gone
+    #[arg(long, default_value = "0.2", value_parser = non_negative, value_name = "SHARE")]
+    threshold: f64,
+    /// Let other users in, as far as the files' modes and ACLs allow
+    #[arg(long)]
+    allow_other: bool,
+    /// Read through the kernel's page cache, for shared mappings before Linux 6.6
+    #[arg(long)]
+    page_cache: bool,
+    /// Mount options: ro, rw, [no]exec, [no]suid, [no]dev, [no]atime, sync, dirsync, allow_other
+    #[arg(short = 'o', value_delimiter = ',', value_parser = option, value_name = "OPTIONS")]
+    options: Vec<Flag>,
+
+    #[arg(long, hide = true, value_enum, default_value = "scoa")]
+    algorithm: Algorithm,
+    #[arg(long, hide = true, default_value_t = u32::MAX)]
+    max_span: u32,
+    #[arg(long, hide = true)]
+    no_duplicates: bool,
+    #[arg(long, hide = true)]
+    rebuild_forever: bool,
+    /// Print a line once mounted, and then let go of the standard streams.
+    #[arg(long, hide = true)]
+    announce: bool,
+}
+
+#[derive(Clone, PartialEq)]
+enum Flag {
+    Kernel(MountOption),
+    AllowOther,
+    /// It is always so.
+    Implied,
+}
+
+fn option(text: &str) -> Result<Flag, &'static str> {
+    Ok(Flag::Kernel(match text {
+        "ro" => MountOption::RO,
+        "rw" => MountOption::RW,
+        "exec" => MountOption::Exec,
+        "noexec" => MountOption::NoExec,
+        "suid" => MountOption::Suid,
+        "nosuid" => MountOption::NoSuid,
+        "dev" => MountOption::Dev,
+        "nodev" => MountOption::NoDev,
+        "atime" => MountOption::Atime,
+        "noatime" => MountOption::NoAtime,
+        "sync" => MountOption::Sync,
+        "async" => MountOption::Async,
+        "dirsync" => MountOption::DirSync,
+        "allow_other" => return Ok(Flag::AllowOther),
+        "defaults" | "default_permissions" | "relatime" => return Ok(Flag::Implied),
+        _ => return Err("no such mount option"),
+    }))
+}
+
+fn lifetime(text: &str) -> Result<Duration, &'static str> {
+    Some(duration(text)?).filter(|time| !time.is_zero()).ok_or("give a time above zero, such as 7d")
+}
+
+impl Args {
+    pub fn run(self) -> Result<()> {
+        if self.daemon && !self.announce {
+            return detach();
+        }
+        let kernel_option = |flag: &Flag| match flag {
+            Flag::Kernel(option) => Some(option.clone()),
+            Flag::AllowOther | Flag::Implied => None,
+        };
+        let settings = Settings {
+            source: self.src,
+            mountpoint: self.mnt,
+            store: self.store,
+            budget: self.budget,
+            settle: self.settle,
+            observe: self.observe,
+            rebuild_forever: self.rebuild_forever,
+            seek_model: self.seek_model,
+            adaptation: Adaptation { lifetime: self.lifetime, threshold: self.threshold },
+            strategy: Strategy {
+                algorithm: self.algorithm,
+                effort: Effort::Time(PLANNING_TIME),
+                max_span: self.max_span,
+                duplicates: !self.no_duplicates,
+            },
+            allow_other: self.allow_other || self.options.contains(&Flag::AllowOther),
+            page_cache: self.page_cache,
+            options: self.options.iter().filter_map(kernel_option).collect(),
+            log: self.log,
+            detached: self.announce,
+        };
+        daemon::run(settings, || {
+            if self.announce {
+                let _ = announce();
+            }
+        })
+    }
+}
+
+/// Runs the same command in a session of its own, and waits until it has mounted or failed.
+fn detach() -> Result<()> {
+    let mut command = Command::new(std::env::current_exe()?);
+    command.args(["mount", "--announce"]).args(std::env::args_os().skip(2));
+    command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
+    // SAFETY: the closure makes one system call, which is safe between fork and exec.
+    unsafe { command.pre_exec(|| Ok(rustix::process::setsid().map(drop)?)) };
+    let mut child = command.spawn().context("cannot start the daemon")?;
+    let read = |pipe: &mut dyn io::Read| io::read_to_string(pipe).unwrap_or_default();
+    let complaint = child.stderr.as_mut().map(|pipe| read(pipe)).unwrap_or_default();
+    if child.stdout.as_mut().is_some_and(|pipe| !read(pipe).is_empty()) {
+        return Ok(());
+    }
+    match complaint.trim().trim_start_matches("colfs: ") {
+        "" => bail!("the daemon ended with {}; run without --daemon to see why", child.wait()?),
+        complaint => bail!("{complaint}"),
+    }
+}
+
+fn announce() -> io::Result<()> {
+    writeln!(io::stdout(), "mounted")?;
+    let null = File::options().write(true).open("/dev/null")?;
+    Ok(rustix::stdio::dup2_stdout(&null).and(rustix::stdio::dup2_stderr(&null))?)
+}

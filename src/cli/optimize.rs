@@ -1,0 +1,69 @@
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, anyhow, bail};
+use serde::Serialize;
+
+use super::output::{Output, progress_bar};
+use crate::daemon::control::{Client, Request};
+use crate::daemon::{Outcome, Status, cause};
+use crate::workload::NamedPattern;
+
+/// Plan and build now, and wait until it is done
+#[derive(clap::Args)]
+pub struct Args {
+    mnt: PathBuf,
+    /// Build even where no gain is predicted
+    #[arg(long)]
+    force: bool,
+    /// Add the patterns that `colfs patterns --json` wrote to this file. May be repeated
+    #[arg(long, value_name = "FILE")]
+    workload: Vec<PathBuf>,
+    #[command(flatten)]
+    output: Output,
+}
+
+#[derive(Serialize)]
+struct Report {
+    #[serde(flatten)]
+    outcome: Outcome,
+    #[serde(flatten)]
+    status: Status,
+}
+
+impl Args {
+    pub fn run(self) -> Result<()> {
+        let patterns =
+            self.workload.iter().map(|path| read_patterns(path)).collect::<Result<Vec<_>>>()?;
+        let request = Request::Optimize { force: self.force, patterns: patterns.concat() };
+        let outcome = Client::call(&self.mnt, &request, progress_bar())?;
+        let report = Report { outcome, status: Client::call(&self.mnt, &Request::Status, |_| ())? };
+        self.output.print(&report, |Report { outcome, status }| {
+            [
+                vec![format!("built   {} layouts", outcome.files_built)],
+                super::status::describe(status),
+            ]
+            .concat()
+        })?;
+        match &report.outcome.failures[..] {
+            [] => Ok(()),
+            failures @ [first, ..] => {
+                bail!("{} builds failed, the first for {first}", failures.len())
+            }
+        }
+    }
+}
+
+/// The file may hold several lists, one after another.
+fn read_patterns(path: &Path) -> Result<Vec<NamedPattern>> {
+    let shown = path.display();
+    let bytes = std::fs::read(path)
+        .map_err(|e| anyhow!("cannot read {shown}: {}; check the path", cause(e)))?;
+    let text = encoding_rs::UTF_8.decode(&bytes).0;
+    let lists: Result<Vec<Vec<NamedPattern>>, _> =
+        serde_json::Deserializer::from_str(&text).into_iter().collect();
+    let advice = "give the output of `colfs patterns --json`";
+    match lists.map_err(|error| anyhow!("{shown}: {error}; {advice}"))? {
+        lists if lists.is_empty() => bail!("{shown} is empty; {advice}"),
+        lists => Ok(lists.concat()),
+    }
+}

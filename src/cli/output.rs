@@ -1,0 +1,64 @@
+//! Printing results and progress.
+
+use std::io::{self, Write};
+
+use anyhow::Result;
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use serde::Serialize;
+
+use crate::daemon::control::Progress;
+
+#[derive(clap::Args)]
+pub struct Output {
+    /// Print JSON
+    #[arg(long)]
+    pub json: bool,
+}
+
+/// Whoever was reading has stopped, as `head` does. That is no failure.
+#[derive(Debug, thiserror::Error)]
+#[error("standard output was closed")]
+pub struct Closed;
+
+impl Output {
+    /// Prints `value` as JSON, or else the `lines` that describe it.
+    pub fn print<T: Serialize>(
+        &self,
+        value: &T,
+        lines: impl FnOnce(&T) -> Vec<String>,
+    ) -> Result<()> {
+        let lines = match self.json {
+            true => vec![serde_json::to_string_pretty(value)?],
+            false => lines(value).iter().map(|line| printable(line)).collect(),
+        };
+        let mut out = io::stdout().lock();
+        match lines.iter().try_for_each(|line| writeln!(out, "{line}")) {
+            Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Err(Closed.into()),
+            result => Ok(result?),
+        }
+    }
+}
+
+/// Names come from files, and must not be able to steer the terminal.
+pub fn printable(text: &str) -> String {
+    let escape =
+        |c: char| if c.is_control() { c.escape_default().to_string() } else { c.to_string() };
+    text.chars().map(escape).collect()
+}
+
+pub fn bytes(count: u64) -> String {
+    bytesize::ByteSize(count).to_string()
+}
+
+/// Draws a bar on a terminal, and nothing elsewhere. The bar is cleared when this is dropped.
+pub fn progress_bar() -> impl FnMut(Progress) {
+    let style = ProgressStyle::with_template("{msg:12} {bar:40} {pos}/{len}");
+    let bar =
+        ProgressBar::new(0).with_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()));
+    let bar = bar.with_finish(ProgressFinish::AndClear);
+    move |Progress { task, done, total }| {
+        bar.set_length(total as u64);
+        bar.set_position(done as u64);
+        bar.set_message(task);
+    }
+}

@@ -1,0 +1,34 @@
+use std::path::PathBuf;
+
+use anyhow::Result;
+
+use super::output::Output;
+use crate::daemon::control::{Client, Request};
+use crate::workload::NamedPattern;
+
+/// Show the sets of columns that are read together
+#[derive(clap::Args)]
+pub struct Args {
+    mnt: PathBuf,
+    #[command(flatten)]
+    output: Output,
+}
+
+impl Args {
+    pub fn run(self) -> Result<()> {
+        let patterns: Vec<NamedPattern> = Client::call(&self.mnt, &Request::Patterns, |_| ())?;
+        self.output.print(&patterns, |patterns| {
+            let table = |patterns: &[NamedPattern]| {
+                let line = |p: &NamedPattern| format!("{:>8}  {}", p.weight, p.columns.join(", "));
+                [patterns[0].table.clone()]
+                    .into_iter()
+                    .chain(patterns.iter().map(line))
+                    .collect::<Vec<_>>()
+            };
+            match patterns.is_empty() {
+                true => vec!["No columns have been read yet.".into()],
+                false => patterns.chunk_by(|a, b| a.table == b.table).flat_map(table).collect(),
+            }
+        })
+    }
+}

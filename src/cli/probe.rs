@@ -1,0 +1,77 @@
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Result, anyhow};
+
+use super::duration;
+use super::output::{Output, bytes};
+use crate::daemon::cause;
+use crate::device::{self, Curve, Probe, Traffic};
+use crate::source::Source;
+
+/// Measure the seeks and the bandwidth of the device under DIR
+///
+/// It reads large files under DIR with O_DIRECT, or if there are too few, a 64 MiB scratch file that
+/// it writes and removes.
+#[derive(clap::Args)]
+pub struct Args {
+    dir: PathBuf,
+    /// Save the model, for --seek-model
+    #[arg(long, value_name = "FILE")]
+    out: Option<PathBuf>,
+    /// The most device time to take
+    #[arg(long, default_value = "3s", value_parser = duration)]
+    time: Duration,
+    #[command(flatten)]
+    output: Output,
+}
+
+impl Args {
+    pub fn run(self) -> Result<()> {
+        let shown = self.dir.display();
+        let source = Source::open(&self.dir).map_err(|error| {
+            anyhow!("cannot open {shown}: {}; give a directory on the device", cause(error))
+        })?;
+        let probe =
+            device::probe(source.root(), source.local_files(), self.time, &Traffic::default())
+                .map_err(|error| anyhow!("cannot probe {shown}: {error}"))?;
+        if let Some(path) = &self.out {
+            std::fs::write(path, serde_json::to_string_pretty(&probe)? + "\n").map_err(
+                |error| {
+                    anyhow!(
+                        "cannot write {}: {}; choose another --out",
+                        path.display(),
+                        cause(error)
+                    )
+                },
+            )?;
+        }
+        self.output.print(&probe, describe)
+    }
+}
+
+fn describe(probe: &Probe) -> Vec<String> {
+    let model = &probe.model;
+    let line = |name: String, ms: f64| format!("{name:<22} {ms:>8.3} ms");
+    let mut lines = vec![
+        format!("{:<22} {:>8.0} MB/s", "bandwidth", model.bytes_per_second / 1e6),
+        line("each request".into(), model.request_ms),
+        line("seek backward".into(), model.backward_ms),
+    ];
+    if let Curve::Points(points) = &model.forward {
+        lines.extend(
+            points.iter().map(|&(gap, ms)| line(format!("seek forward {}", bytes(gap as u64)), ms)),
+        );
+    }
+    let files = if probe.scratch_file { "a scratch file" } else { "existing files" };
+    let distances = if probe.physical_distances {
+        "on the device"
+    } else {
+        "in the file, as FIEMAP is not offered"
+    };
+    lines.push(format!(
+        "Medians of {} direct reads of {files}, at distances {distances}.",
+        probe.samples
+    ));
+    lines
+}

@@ -1,0 +1,79 @@
+use std::path::PathBuf;
+
+use anyhow::Result;
+
+use super::output::{Output, bytes};
+use crate::daemon::control::{Client, Request};
+use crate::daemon::{Status, TableStatus};
+
+/// Files left alone beyond this many are only counted.
+const MAX_LISTED: usize = 20;
+
+/// Show what each table has, or is waiting for
+#[derive(clap::Args)]
+pub struct Args {
+    mnt: PathBuf,
+    #[command(flatten)]
+    output: Output,
+}
+
+impl Args {
+    pub fn run(self) -> Result<()> {
+        self.output.print(&Client::call(&self.mnt, &Request::Status, |_| ())?, describe)
+    }
+}
+
+pub fn describe(status: &Status) -> Vec<String> {
+    let device = match (&status.seek_model, &status.probe_error) {
+        (Some(devices), _) => {
+            let model = &devices.source;
+            format!("{:.2} ms a seek, {:.0} MB/s", model.access_ms(), model.bytes_per_second / 1e6)
+        }
+        (None, Some(error)) => error.clone(),
+        (None, None) => "being probed".into(),
+    };
+    let (files, stored) = (status.files_optimized, bytes(status.store_bytes));
+    let mut lines = vec![
+        format!("source  {}", status.source),
+        format!("store   {}: {files} layouts, {stored}, budget {}", status.store, status.budget),
+        format!("device  {device}"),
+    ];
+    if status.tables.is_empty() {
+        lines.extend([String::new(), "No table has been read yet.".into()]);
+    }
+    lines.extend(status.tables.iter().flat_map(describe_table));
+    if !status.left_alone.is_empty() {
+        lines.extend([String::new(), "Served unchanged:".into()]);
+        let listed = status.left_alone.iter().take(MAX_LISTED);
+        lines.extend(listed.map(|file| format!("  {}: {}", file.path, file.reason)));
+        let more = status.left_alone.len().saturating_sub(MAX_LISTED);
+        lines.extend((more > 0).then(|| format!("  and {more} more, which --json lists")));
+    }
+    lines
+}
+
+fn describe_table(table: &TableStatus) -> Vec<String> {
+    let mut lines = vec![
+        String::new(),
+        format!("{}: {}", table.table, table.detail),
+        format!(
+            "  {} columns, {} patterns in {:.0} visits",
+            table.columns, table.patterns, table.visits
+        ),
+    ];
+    if table.files_optimized > 0 {
+        let of = table.files.map(|files| format!(" of {files}")).unwrap_or_default();
+        lines.push(format!(
+            "  {}{of} files have layouts, in {}",
+            table.files_optimized,
+            bytes(table.store_bytes)
+        ));
+    }
+    if let Some((gain, space)) = table.predicted_gain.zip(table.predicted_bytes) {
+        let measured = table
+            .measured_gain
+            .map_or("not measured".into(), |gain| format!("{gain:.2}x measured"));
+        lines.push(format!("  gain: {gain:.2}x predicted for {}, {measured}", bytes(space)));
+    }
+    lines
+}

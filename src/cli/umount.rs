@@ -1,0 +1,38 @@
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Result, anyhow};
+
+use crate::daemon::cause;
+use crate::daemon::control::Client;
+
+/// Saving is quick, but a slow disk may have a queue to get through first.
+const PATIENCE: Duration = Duration::from_secs(120);
+
+/// Unmount, and wait until the daemon has saved its state and let go of the store
+#[derive(clap::Args)]
+pub struct Args {
+    mnt: PathBuf,
+}
+
+impl Args {
+    pub fn run(self) -> Result<()> {
+        let mount = Client::mount_at(&self.mnt)?;
+        let shown = mount.path.display();
+        // A dead mount, or another user's, can still be unmounted.
+        let daemon = Client::connect(&mount).ok();
+        mount.unmount(mount.is_dead()).map_err(|error| {
+            let cause = cause(error);
+            let remedy = match cause.contains("busy") {
+                true => "close the files and leave the directories that `fuser -vm` lists",
+                false => "run this as the user who mounted it",
+            };
+            anyhow!("cannot unmount {shown}: {cause}; {remedy}")
+        })?;
+        daemon.map_or(Ok(()), |daemon| daemon.wait_for_exit(PATIENCE)).map_err(|_| {
+            anyhow!(
+                "{shown} is unmounted here, but its daemon runs on; unmount its other bind mounts"
+            )
+        })
+    }
+}

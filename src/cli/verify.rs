@@ -1,0 +1,97 @@
+use std::io::ErrorKind;
+use std::path::PathBuf;
+
+use anyhow::{Result, anyhow, bail, ensure};
+use rustix::fs::CWD;
+use serde::Serialize;
+
+use super::output::{Output, progress_bar};
+use crate::daemon::control::{Client, Progress, Request};
+use crate::daemon::{cause, mounts};
+use crate::source::Source;
+use crate::store::{self, Finding, OpenError, Store, Verdict};
+
+/// Check every layout against its checksums and its source, mounted or not
+#[derive(clap::Args)]
+pub struct Args {
+    src: PathBuf,
+    /// The store that the mount was given [default: SRC/.colfs]
+    #[arg(long, value_name = "DIR")]
+    store: Option<PathBuf>,
+    #[command(flatten)]
+    output: Output,
+}
+
+#[derive(Serialize)]
+struct Report {
+    ok: usize,
+    stale: usize,
+    damaged: usize,
+    findings: Vec<Finding>,
+}
+
+impl Args {
+    pub fn run(self) -> Result<()> {
+        let findings = match mounts::find(&self.src) {
+            // Only the daemon can still reach what its mount covers.
+            Ok(Some(_)) => Client::call(&self.src, &Request::Verify, progress_bar())?,
+            _ => self.verify()?,
+        };
+        let count = |verdict| findings.iter().filter(|finding| finding.verdict == verdict).count();
+        let (ok, stale) = (count(Verdict::Ok), count(Verdict::Stale));
+        let report = Report { ok, stale, damaged: findings.len() - ok - stale, findings };
+        self.output.print(&report, describe)?;
+        ensure!(
+            report.damaged == 0,
+            "{} files in the store are damaged; no data is affected, and deleting them is safe",
+            report.damaged
+        );
+        Ok(())
+    }
+
+    fn verify(&self) -> Result<Vec<Finding>> {
+        let source = Source::open(&self.src).map_err(|error| {
+            anyhow!("cannot open SRC {}: {}; check the path", self.src.display(), cause(error))
+        })?;
+        let path = self.store.clone().unwrap_or_else(|| self.src.join(store::DEFAULT_NAME));
+        let resolved = path.canonicalize().map_err(OpenError::from);
+        let store = match resolved.and_then(|path| Store::inspect(CWD, &path)) {
+            Ok(store) => store,
+            Err(OpenError::Io(error)) if error.kind() == ErrorKind::NotFound => {
+                bail!(
+                    "there is no store at {}; give the --store that the mount was given",
+                    path.display()
+                )
+            }
+            Err(_) => {
+                bail!("cannot open the store {}; run this as the user who owns it", path.display())
+            }
+        };
+        source.hide(store.dir())?;
+        let mut bar = progress_bar();
+        Ok(store::verify(&source, &store, |done, total| {
+            bar(Progress { task: "verifying".into(), done, total })
+        })?)
+    }
+}
+
+fn describe(Report { ok, stale, damaged, findings }: &Report) -> Vec<String> {
+    let line = |finding: &Finding| {
+        let what = match finding.verdict {
+            Verdict::Ok => return None,
+            Verdict::Stale => "stale, as its source has changed or gone".into(),
+            Verdict::Damaged => {
+                format!("damaged: {}", finding.reason.as_deref().unwrap_or_default())
+            }
+            Verdict::SetAside => "damaged, and set aside by a mount".to_owned(),
+        };
+        let source =
+            finding.source.as_ref().map(|path| format!(" (of {path})")).unwrap_or_default();
+        Some(format!("{}{source}: {what}", finding.file))
+    };
+    findings
+        .iter()
+        .filter_map(line)
+        .chain([format!("{ok} ok, {stale} stale, {damaged} damaged")])
+        .collect()
+}

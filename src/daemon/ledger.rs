@@ -1,0 +1,146 @@
+//! What has been decided for each table, and saving it along with what was learned.
+
+use std::collections::HashMap;
+use std::io;
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
+use serde::{Deserialize, Serialize};
+use tracing::warn;
+use twox_hash::XxHash3_64;
+
+use super::Standing;
+use crate::device::Devices;
+use crate::plan::{Blueprint, Costs};
+use crate::serve::Server;
+use crate::workload::{Learned, Table};
+
+const PREFIX: &str = "table-";
+
+/// A blueprint that layouts are built to.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Plan {
+    pub id: u64,
+    pub blueprint: Blueprint,
+    /// The budget that it was made for, as a share of each file.
+    pub share: f64,
+    pub predicted: Costs,
+    /// The modelled cost of a visit under the plan before it.
+    pub previous_ms: f64,
+    pub made: SystemTime,
+    /// Asked for with `optimize`, so every file gets it whether or not that repays.
+    pub requested: bool,
+    /// Asked for with `--force`, so it stays whatever it measures.
+    pub forced: bool,
+}
+
+/// A plan that measured worse than its source.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Rejected {
+    pub blueprint: Blueprint,
+    pub devices: Devices,
+}
+
+/// The latest prediction for a table, whether or not it was acted on.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Outlook {
+    pub gain: f64,
+    pub bytes: u64,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Course {
+    pub plan: Option<Arc<Plan>>,
+    pub rejected: Option<Arc<Rejected>>,
+    pub outlook: Option<Outlook>,
+    /// On the device, for the current plan or the rejected one.
+    pub measured: Option<Costs>,
+    pub standing: Standing,
+    /// Files in the table's directories when they were last listed.
+    #[serde(skip)]
+    pub files: Option<usize>,
+    /// Layouts swapped in since mounting.
+    #[serde(skip)]
+    pub builds: u64,
+    /// The table's visits when it was last saved.
+    #[serde(skip)]
+    saved_visits: f64,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Saved {
+    name: String,
+    dir: String,
+    learned: Learned,
+    course: Course,
+}
+
+#[derive(Default)]
+pub struct Ledger {
+    courses: Mutex<HashMap<String, Course>>,
+    /// Held from taking a table's state to writing it, so that an older one never lands last.
+    saving: Mutex<()>,
+}
+
+/// How layouts and state files name a table.
+pub fn table_id(table: &Table) -> u64 {
+    XxHash3_64::oneshot(table.name().as_bytes())
+}
+
+impl Ledger {
+    /// Restores the tables that an earlier mount saved.
+    pub fn load(server: &Server) -> io::Result<Self> {
+        let ledger = Self::default();
+        for Saved { name, dir, learned, course } in server.store.load_all(PREFIX)? {
+            let course = Course { saved_visits: learned.cache.visits(), ..course };
+            ledger.courses.lock().insert(name.clone(), course);
+            server.workload.restore(name, dir, learned);
+        }
+        Ok(ledger)
+    }
+
+    /// The guard locks every table's course, so it must not be held for long.
+    pub fn course(&self, table: &Table) -> MappedMutexGuard<'_, Course> {
+        MutexGuard::map(self.courses.lock(), |courses| {
+            courses.entry(table.name().into()).or_default()
+        })
+    }
+
+    pub fn plan(&self, table: &Table) -> Option<Arc<Plan>> {
+        self.course(table).plan.clone()
+    }
+
+    pub fn save(&self, server: &Server, table: &Table) {
+        let _saving = self.saving.lock();
+        let (mut learned, course) = (table.learned().clone(), self.course(table).clone());
+        learned.cache.rebase(server.workload.now());
+        let visits = learned.cache.visits();
+        let key = format!("{PREFIX}{:016x}", table_id(table));
+        let result = if learned.cache.patterns().is_empty() && course.plan.is_none() {
+            server.store.forget(&key)
+        } else {
+            let (name, dir) = (table.name().into(), table.dir().into());
+            server.store.save(&key, &Saved { name, dir, learned, course })
+        };
+        match result {
+            Ok(()) => self.course(table).saved_visits = visits,
+            Err(error) => warn!(table = ?table.name(), %error, "cannot save what was learned"),
+        }
+    }
+
+    /// Saves the tables that have been read since they were last saved.
+    pub fn save_visited(&self, server: &Server) {
+        for table in server.workload.tables() {
+            let visits = table.learned().cache.visits();
+            if self.course(&table).saved_visits != visits {
+                self.save(server, &table);
+            }
+        }
+    }
+
+    /// Saves every table, so that the next mount knows how old each pattern is.
+    pub fn save_all(&self, server: &Server) {
+        server.workload.tables().iter().for_each(|table| self.save(server, table));
+    }
+}

@@ -1,0 +1,235 @@
+//! The life of a mount, from checking its arguments to letting go of the store.
+
+use std::fs::File;
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use crossbeam_channel::{RecvTimeoutError, Sender, unbounded};
+use fuser::{MountOption, Session, SessionACL};
+use parking_lot::Mutex;
+use rustix::fs::CWD;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
+use signal_hook::iterator::Signals;
+use tracing::{error, info, warn};
+
+use super::control::Socket;
+use super::ledger::Ledger;
+use super::optimizer::{self, Orders};
+use super::{Settings, calibrate, cause, logging, mounts};
+use crate::device::Devices;
+use crate::fs::{Adapter, Filesystem};
+use crate::serve::Server;
+use crate::source::Source;
+use crate::store::{self, Store};
+use crate::workload::Workload;
+
+/// Each request blocks a thread while the device works, so there are many more than cores.
+const FUSE_THREADS: usize = 48;
+const TICK: Duration = Duration::from_secs(1);
+const SAVE_INTERVAL: Duration = Duration::from_secs(60);
+/// After a signal, open files are served for this long.
+const GRACE: Duration = Duration::from_secs(5);
+
+/// What the threads of a mount share.
+pub struct Daemon {
+    pub settings: Settings,
+    pub store_path: PathBuf,
+    pub server: Arc<Server>,
+    pub fs: Arc<Filesystem>,
+    pub ledger: Ledger,
+    pub orders: Orders,
+    pub probe_error: Mutex<Option<String>>,
+}
+
+enum Event {
+    Signal,
+    Unmounted(io::Result<()>),
+}
+
+/// Mounts, calls `ready`, and serves until it is unmounted or signalled. The process must exit
+/// soon after: that is what ends the threads that still wait for requests.
+pub fn run(mut settings: Settings, ready: impl FnOnce()) -> Result<()> {
+    check_paths(&mut settings)?;
+    check_fuse()?;
+    let runtime_dir = Socket::runtime_dir()?;
+    let daemon = Arc::new(Daemon::open(settings)?);
+    let (events, inbox) = unbounded();
+    forward_signals(events.clone())?;
+
+    let mountpoint = &daemon.settings.mountpoint;
+    let mut session = start_session(&daemon)?;
+    let mut unmounter = session.unmount_callable();
+    let mounted = mounts::find(mountpoint)?.context("the mount vanished as it was made")?;
+    let socket = Socket::listen(&runtime_dir, &mounted, daemon.clone())?;
+    let optimizer = spawn("optimizer", {
+        let daemon = daemon.clone();
+        move || optimizer::run(&daemon)
+    })?;
+    spawn("session", move || drop(events.send(Event::Unmounted(session.run()))))?;
+    info!(source = ?daemon.settings.source, ?mountpoint, "mounted");
+    // The directory that it was started in may be one that somebody wants to unmount.
+    std::env::set_current_dir("/")?;
+    ready();
+
+    let mut saved = Instant::now();
+    let result = loop {
+        match inbox.recv_timeout(TICK) {
+            Ok(Event::Unmounted(result)) => break result,
+            Ok(Event::Signal) | Err(RecvTimeoutError::Disconnected) => {
+                let result = unmounter.unmount();
+                if inbox.recv_timeout(GRACE).is_err() {
+                    warn!("files are still open; their readers will get errors");
+                }
+                break result;
+            }
+            Err(RecvTimeoutError::Timeout) => daemon.fs.tick(),
+        }
+        if saved.elapsed() > SAVE_INTERVAL {
+            daemon.ledger.save_visited(&daemon.server);
+            saved = Instant::now();
+        }
+    };
+
+    drop(socket);
+    daemon.orders.stop();
+    if optimizer.join().is_err() {
+        error!("the optimizer had panicked");
+    }
+    daemon.fs.finish_visits();
+    daemon.ledger.save_all(&daemon.server);
+    daemon.server.store.close();
+    info!("unmounted");
+    result.context("the FUSE session failed")
+}
+
+impl Daemon {
+    fn open(settings: Settings) -> Result<Self> {
+        let limit = getrlimit(Resource::Nofile).maximum;
+        let _ = setrlimit(Resource::Nofile, Rlimit { current: limit, maximum: limit });
+        let source = Source::open(&settings.source).map_err(|error| {
+            anyhow!(
+                "cannot open SRC {}: {}; give a directory that this user can read",
+                settings.source.display(),
+                cause(error)
+            )
+        })?;
+        let store_path =
+            settings.store.clone().unwrap_or_else(|| settings.source.join(store::DEFAULT_NAME));
+        let store = Store::open(CWD, &store_path)
+            .map_err(|error| anyhow!("cannot use the store {}: {error}", store_path.display()))?;
+        logging::start(&settings, &store)?;
+        source.hide(store.dir())?;
+
+        let server = Arc::new(Server::new(source, store, Workload::new(settings.adaptation)));
+        let given = settings.seek_model.clone().map(Devices::same);
+        if let Some(devices) = given.or_else(|| calibrate::saved(&server)) {
+            server.set_devices(devices);
+        }
+        let (fs, ledger) = (Arc::new(Filesystem::new(server.clone())?), Ledger::load(&server)?);
+        Ok(Self {
+            settings,
+            store_path,
+            server,
+            fs,
+            ledger,
+            orders: Orders::default(),
+            probe_error: None.into(),
+        })
+    }
+}
+
+/// Makes the paths canonical, clears a dead mount away, and refuses arrangements that would have
+/// the daemon wait for itself.
+fn check_paths(settings: &mut Settings) -> Result<()> {
+    if let Ok(Some(mount)) = mounts::find(&settings.mountpoint) {
+        let shown = mount.path.display();
+        ensure!(mount.is_dead(), "colfs is already mounted at {shown}; run `colfs umount` first");
+        let advice = |error| {
+            anyhow!("cannot remove the dead mount at {shown}: {}; unmount it as root", cause(error))
+        };
+        mount.unmount(true).map_err(advice)?;
+    }
+    let directory = |role: &str, path: &Path| match path.canonicalize() {
+        Ok(path) if path.is_dir() => Ok(path),
+        Ok(_) => bail!("{role} {} is not a directory; give a directory", path.display()),
+        Err(error) => bail!(
+            "cannot find {role} {}: {}; create it, or check the path",
+            path.display(),
+            cause(error)
+        ),
+    };
+    let source = directory("SRC", &settings.source)?;
+    let mountpoint = directory("MNT", &settings.mountpoint)?;
+    ensure!(
+        mountpoint == source || !mountpoint.starts_with(&source),
+        "MNT is inside SRC, so the mount would contain itself; mount elsewhere, or on SRC itself"
+    );
+    if let Some(store) = &mut settings.store {
+        let absolute = std::path::absolute(&*store)?;
+        *store = match (absolute.canonicalize(), absolute.parent(), absolute.file_name()) {
+            (Err(_), Some(parent), Some(name)) => {
+                directory("the parent of --store", parent)?.join(name)
+            }
+            (existing, ..) => existing?,
+        };
+        ensure!(
+            !store.starts_with(&mountpoint),
+            "--store is under MNT, which the mount would cover; put it elsewhere"
+        );
+        ensure!(*store != source, "--store is SRC itself; give it a directory of its own");
+    }
+    (settings.source, settings.mountpoint) = (source, mountpoint);
+    Ok(())
+}
+
+fn check_fuse() -> Result<()> {
+    // A setuid helper may be able to open the device when this process is not.
+    match File::options().read(true).write(true).open("/dev/fuse") {
+        Err(error) if error.kind() != io::ErrorKind::PermissionDenied => bail!(
+            "cannot open /dev/fuse: {}; run `modprobe fuse`, or give the container --device /dev/fuse",
+            cause(error)
+        ),
+        _ => Ok(()),
+    }
+}
+
+fn start_session(daemon: &Daemon) -> Result<Session<Adapter>> {
+    let settings = &daemon.settings;
+    let mut config = fuser::Config::default();
+    config.mount_options = vec![
+        MountOption::FSName(settings.source.to_string_lossy().into()),
+        MountOption::Subtype("colfs".into()),
+        MountOption::DefaultPermissions,
+    ];
+    config.mount_options.extend(settings.options.iter().cloned());
+    config.acl = if settings.allow_other { SessionACL::All } else { SessionACL::Owner };
+    config.n_threads = Some(FUSE_THREADS);
+    config.clone_fd = false;
+
+    let adapter = Adapter::new(daemon.fs.clone(), settings.page_cache);
+    Session::new(adapter, &settings.mountpoint, &config).map_err(|error| {
+        let remedy = match error.kind() {
+            io::ErrorKind::NotFound => "install fusermount3 (the fuse3 package), or mount as root",
+            _ if error.to_string().contains("allow_other") => {
+                "add user_allow_other to /etc/fuse.conf"
+            }
+            _ => "check that this user may use /dev/fuse and write to MNT",
+        };
+        anyhow!("cannot mount at {}: {}; {remedy}", settings.mountpoint.display(), cause(error))
+    })
+}
+
+fn forward_signals(events: Sender<Event>) -> io::Result<()> {
+    let mut signals = Signals::new([SIGINT, SIGTERM, SIGHUP])?;
+    spawn("signals", move || signals.forever().for_each(|_| drop(events.send(Event::Signal))))
+        .map(drop)
+}
+
+fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> io::Result<JoinHandle<()>> {
+    thread::Builder::new().name(name.into()).spawn(body)
+}

@@ -1,0 +1,93 @@
+//! Finds and removes mounts without touching them, which a dead or busy one would not survive.
+
+use std::ffi::OsString;
+use std::os::unix::ffi::OsStringExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::{fs, io};
+
+use rustix::io::Errno;
+use rustix::mount::UnmountFlags;
+
+/// A colfs mount in this namespace.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Mounted {
+    pub path: PathBuf,
+    /// As `major:minor`. It is the same in every namespace, and names the control socket.
+    pub device: String,
+}
+
+/// The colfs mount at `path`, if one is uppermost there.
+pub fn find(path: &Path) -> io::Result<Option<Mounted>> {
+    let path = locate(path)?;
+    let table = fs::read("/proc/self/mountinfo")?;
+    let mounts = table.split(|&byte| byte == b'\n').filter_map(parse);
+    let uppermost = mounts.rev().find(|(mount, _)| mount.path == path);
+    Ok(uppermost.filter(|&(_, is_colfs)| is_colfs).map(|(mount, _)| mount))
+}
+
+/// The canonical form of `path`, even if a dead mount is there.
+pub fn locate(path: &Path) -> io::Result<PathBuf> {
+    let path = std::path::absolute(path)?;
+    path.canonicalize().or_else(|error| match (path.parent(), path.file_name()) {
+        (Some(parent), Some(name)) if error.kind() != io::ErrorKind::NotFound => {
+            Ok(parent.canonicalize()?.join(fs::read_link(&path).unwrap_or_else(|_| name.into())))
+        }
+        _ => Err(error),
+    })
+}
+
+impl Mounted {
+    /// Whether its daemon has gone.
+    pub fn is_dead(&self) -> bool {
+        matches!(rustix::fs::statfs(&self.path), Err(Errno::NOTCONN | Errno::CONNABORTED))
+    }
+
+    /// With `lazily`, it goes even while it is in use.
+    pub fn unmount(&self, lazily: bool) -> io::Result<()> {
+        let flags = if lazily { UnmountFlags::DETACH } else { UnmountFlags::empty() };
+        match rustix::mount::unmount(&self.path, flags) {
+            Err(Errno::PERM) => {}
+            result => return Ok(result?),
+        }
+        let flags = if lazily { "-uz" } else { "-u" };
+        let output = Command::new("fusermount3").args([flags, "--"]).arg(&self.path).output()?;
+        match output.status.success() {
+            true => Ok(()),
+            false => Err(io::Error::other(String::from_utf8_lossy(&output.stderr).into_owned())),
+        }
+    }
+}
+
+fn parse(line: &[u8]) -> Option<(Mounted, bool)> {
+    let mut fields = line.split(|&byte| byte == b' ');
+    let device = String::from_utf8_lossy(fields.nth(2)?).into_owned();
+    let path = unescape(fields.nth(1)?);
+    let kind = fields.skip_while(|&field| field != b"-").nth(1)?;
+    Some((Mounted { path, device }, kind == b"fuse.colfs"))
+}
+
+/// The kernel writes spaces, backslashes and the like as three octal digits.
+fn unescape(field: &[u8]) -> PathBuf {
+    let mut parts = field.split(|&byte| byte == b'\\');
+    let mut bytes = parts.next().unwrap_or_default().to_vec();
+    for (digits, rest) in parts.filter_map(|part| part.split_at_checked(3)) {
+        bytes.push(digits.iter().fold(0, |byte, digit| byte << 3 | digit & 7));
+        bytes.extend(rest);
+    }
+    OsString::from_vec(bytes).into()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn reads_a_line_of_the_mount_table() {
+        let line =
+            br"36 25 0:41 / /mnt/a\040b\134 rw,nosuid shared:1 - fuse.colfs /data rw,user_id=0";
+        let mount = Mounted { path: r"/mnt/a b\".into(), device: "0:41".into() };
+        assert_eq!(parse(line), Some((mount, true)));
+        assert!(!parse(b"1 0 8:1 / / rw - ext4 fuse.colfs rw").unwrap().1);
+    }
+}

@@ -1,0 +1,133 @@
+//! Judges a plan on the device, by replaying patterns against its first layout and the source.
+
+use std::io;
+use std::ops::Range;
+use std::sync::Arc;
+
+use tracing::{debug, info, warn};
+
+use super::survey::Member;
+use super::{Mode, Optimizer};
+use crate::daemon::Standing;
+use crate::daemon::ledger::{Plan, Rejected};
+use crate::device::{Devices, DirectReader, whole_pages};
+use crate::plan::Costs;
+use crate::serve::{Forecast, Sweep, Sweeper};
+use crate::store::Layout;
+use crate::workload::ColumnSet;
+
+const SAMPLES: usize = 6;
+/// A replay that is over this quickly is repeated, and the best time kept.
+const SHORT_MS: f64 = 30.0;
+const REPEATS: usize = 3;
+/// A replay is cut short here, so that readers never wait long for it.
+const MAX_ROW_GROUPS: u32 = 8;
+const MAX_BYTES: u64 = 32 << 20;
+/// A layout is dropped when it takes this many times the source's time, which is beyond noise.
+const WORSE: f64 = 1.05;
+
+impl Optimizer<'_> {
+    pub(super) fn judge(&self, plan: &Plan, member: &Member, devices: &Devices, mode: Mode) {
+        let table = member.binding.table();
+        let Some(layout) = self.server.store.layout(member.found.id) else { return };
+        let measured = match self.measure(member, &layout, devices, mode) {
+            Ok(measured) if measured.source_ms > 0.0 => measured,
+            other => return debug!(table = ?table.name(), ?other, "cannot measure"),
+        };
+        info!(table = ?table.name(), predicted = plan.predicted.gain(), measured = measured.gain(), "gain");
+        self.daemon.ledger.course(table).measured = Some(measured);
+        if measured.layout_ms > WORSE * measured.source_ms && !plan.forced {
+            warn!(table = ?table.name(), "its layout is slower than the source; dropping it");
+            let rejected = Rejected { blueprint: plan.blueprint.clone(), devices: devices.clone() };
+            self.daemon.ledger.course(table).rejected = Some(Arc::new(rejected));
+            self.abandon(table, Standing::Rejected);
+        } else {
+            self.daemon.ledger.save(self.server, table);
+        }
+    }
+
+    fn measure(
+        &self,
+        member: &Member,
+        layout: &Layout,
+        devices: &Devices,
+        mode: Mode,
+    ) -> io::Result<Costs> {
+        let (mut source, mut copy) =
+            (DirectReader::open(&member.file)?, DirectReader::open(&layout.file)?);
+        let mut replay = |sweep: &Sweep| {
+            let ms = self.server.traffic.alone(|| {
+                let copied = sweep.layout.iter().map(|range| copy.time(range));
+                copied
+                    .chain(sweep.source.iter().map(|range| source.time(range)))
+                    .sum::<io::Result<f64>>()
+            })?;
+            self.make_way(ms, mode).map(|()| ms)
+        };
+
+        let mut total = Costs::default();
+        for columns in sample(&member.binding.table().heats(self.server.workload.now())) {
+            let Some((plain, planned)) = sweeps(member, layout, columns, devices) else { continue };
+            let mut best = Costs { source_ms: f64::INFINITY, layout_ms: f64::INFINITY };
+            for _ in 0..REPEATS {
+                best.source_ms = best.source_ms.min(replay(&plain)?);
+                best.layout_ms = best.layout_ms.min(replay(&planned)?);
+                if best.source_ms.max(best.layout_ms) > SHORT_MS {
+                    break;
+                }
+            }
+            total.source_ms += best.source_ms;
+            // A query that the read path sends to the source costs the same, whatever the noise.
+            total.layout_ms +=
+                if planned.layout.is_empty() { best.source_ms } else { best.layout_ms };
+        }
+        Ok(total)
+    }
+}
+
+/// Patterns at evenly spaced points of the total heat, so each is drawn in proportion to its own.
+fn sample(patterns: &[(ColumnSet, f64)]) -> impl Iterator<Item = &ColumnSet> {
+    let total: f64 = patterns.iter().map(|(_, heat)| heat).sum();
+    (0..SAMPLES).filter_map(move |index| {
+        let mut left = total * (index as f64 + 0.5) / SAMPLES as f64;
+        let reaches = |(_, heat): &&(ColumnSet, f64)| {
+            left -= heat;
+            left < 0.0
+        };
+        patterns.iter().find(reaches).map(|(columns, _)| columns)
+    })
+}
+
+/// What the device is asked for when `columns` of the first span are read: without the layout,
+/// just their pages in order, and with it, what the read path would fetch. Both leave out the
+/// chunks that are too large to prefetch, which cost the same either way.
+fn sweeps(
+    member: &Member,
+    layout: &Layout,
+    columns: &ColumnSet,
+    devices: &Devices,
+) -> Option<(Sweep, Sweep)> {
+    let Member { map, binding, .. } = member;
+    let forecasts: Vec<_> =
+        columns.iter().filter_map(|&id| binding.index(id)).map(Forecast::certain).collect();
+    let span = layout.header.span.min(MAX_ROW_GROUPS);
+    let sweeper =
+        Sweeper { map, layout: Some((&layout.pages, span)), devices, holds: &|_, _| false };
+
+    let (mut plain, mut planned) = (Sweep::default(), Sweep::default());
+    for row_group in 0..span.min(map.row_groups()) {
+        let chunks =
+            forecasts.iter().flat_map(|forecast| map.chunks_of(row_group, forecast.column));
+        let chunks = chunks.filter(|chunk| chunk.size() <= sweeper.largest_chunk());
+        plain.source.extend(chunks.map(|chunk| whole_pages(&chunk.bytes)));
+        let sweep = sweeper.plan(&(0..0), row_group, &forecasts);
+        planned.source.extend(sweep.source);
+        if row_group == 0 {
+            planned.layout = sweep.layout;
+        }
+    }
+    plain.source.sort_by_key(|range| range.start);
+    plain.source = crate::store::joined(plain.source);
+    let bytes: u64 = plain.source.iter().map(|range: &Range<u64>| range.end - range.start).sum();
+    (1..=MAX_BYTES).contains(&bytes).then_some((plain, planned))
+}

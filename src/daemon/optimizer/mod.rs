@@ -1,0 +1,169 @@
+//! The background thread that plans, builds, measures and tidies.
+//!
+//! Each round lists the files of the tables in use, reviews the tables whose workload has moved,
+//! and builds what their plans call for. It keeps nothing between rounds that a listing could tell
+//! it, so files may come, go and change behind the mount at any time.
+
+mod builds;
+mod measure;
+mod orders;
+mod review;
+mod survey;
+
+use std::collections::HashMap;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, anyhow, bail};
+use tracing::{error, warn};
+
+pub use orders::{Orders, Outcome};
+
+use self::orders::Order;
+use self::review::Schedule;
+use self::survey::{Memory, Survey};
+use super::control::Progress;
+use super::mount::Daemon;
+use super::{Standing, calibrate};
+use crate::device::{Devices, SeekModel};
+use crate::serve::Server;
+use crate::workload::{NamedPattern, Table};
+
+const TICK: Duration = Duration::from_millis(500);
+/// Files are listed twice in a settle time, but within these bounds, and so seldom that listing
+/// takes at most this share of the time.
+const SURVEY_INTERVAL: (Duration, Duration) = (Duration::from_secs(1), Duration::from_secs(30));
+const SURVEY_SHARE: f64 = 0.02;
+const PAUSE_AFTER_PANIC: Duration = Duration::from_secs(30);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Mode {
+    /// Only what repays, and out of readers' way.
+    Background,
+    /// `colfs optimize`: everything that gains, now.
+    Requested,
+    /// `colfs optimize --force`: everything, now.
+    Forced,
+}
+
+struct Optimizer<'a> {
+    daemon: &'a Daemon,
+    server: &'a Server,
+    memory: Memory,
+    schedules: HashMap<String, Schedule>,
+    next_survey: Instant,
+}
+
+pub fn run(daemon: &Daemon) {
+    let server = &*daemon.server;
+    // The lowest best-effort priority. The idle class would starve under a steady workload.
+    // SAFETY: the call takes only integers, and affects only this thread.
+    unsafe { libc::syscall(libc::SYS_ioprio_set, 1, 0, 2 << 13 | 7) };
+    let (memory, schedules) = Default::default();
+    let mut optimizer =
+        Optimizer { daemon, server, memory, schedules, next_survey: Instant::now() };
+    optimizer.guarded(Optimizer::calibrate);
+
+    let mut pause = Duration::ZERO;
+    while let Ok(order) = daemon.orders.next(pause) {
+        let finished = match order {
+            Some(order) => optimizer.guarded(|optimizer| optimizer.obey(order)),
+            None => optimizer.guarded(Optimizer::background_round),
+        };
+        pause = if finished { TICK } else { PAUSE_AFTER_PANIC };
+    }
+}
+
+impl Optimizer<'_> {
+    /// A fault in planning must cost only speed.
+    fn guarded(&mut self, work: impl FnOnce(&mut Self)) -> bool {
+        let finished = catch_unwind(AssertUnwindSafe(|| work(self))).is_ok();
+        if !finished {
+            error!("the optimizer panicked; reads go on, and it will try again");
+        }
+        finished
+    }
+
+    fn calibrate(&mut self) {
+        if self.server.devices().is_some() {
+            return;
+        }
+        let probed = calibrate::probe(self.server).map(|devices| self.server.set_devices(devices));
+        let probed =
+            probed.inspect_err(|error| warn!(%error, "no seek model, so nothing will be built"));
+        *self.daemon.probe_error.lock() = probed.err().map(|error| error.to_string());
+    }
+
+    fn background_round(&mut self) {
+        let tables = self.server.workload.tables();
+        let (now, adaptation) = (self.server.workload.now(), self.server.workload.adaptation());
+        tables.iter().for_each(|table| table.cache_mut().expire(now, adaptation));
+        tables.iter().for_each(|table| self.give_back_if_cold(table));
+        let due: Vec<_> = tables.into_iter().filter(|table| self.is_due(table)).collect();
+        if !due.is_empty() || Instant::now() >= self.next_survey {
+            self.round(&due, Mode::Background, &mut |_| ());
+        }
+    }
+
+    fn obey(&mut self, order: Order) {
+        let mode = if order.force { Mode::Forced } else { Mode::Requested };
+        let mut progress = |progress| order.report(progress);
+        let outcome = self.prepare(mode, &order.patterns).map(|()| {
+            let mut tables = self.server.workload.tables();
+            tables.retain(|table| {
+                mode == Mode::Forced || !table.learned().cache.patterns().is_empty()
+            });
+            self.round(&tables, mode, &mut progress)
+        });
+        order.finish(outcome);
+    }
+
+    fn prepare(&mut self, mode: Mode, patterns: &[NamedPattern]) -> Result<()> {
+        if mode == Mode::Forced && self.daemon.settings.observe {
+            bail!("this mount builds nothing; mount it without --observe");
+        }
+        self.calibrate();
+        match (self.server.devices(), mode) {
+            (Some(_), _) => {}
+            (None, Mode::Forced) => self.server.set_devices(Devices::same(SeekModel::hdd())),
+            (None, _) => bail!("{}", self.daemon.probe_error.lock().as_deref().unwrap_or_default()),
+        }
+        // These may be about tables that nobody has read through this mount yet.
+        let names: std::collections::HashSet<&str> = patterns.iter().map(|p| &*p.table).collect();
+        let unnumbered = names.iter().filter_map(|name| Some(name.rsplit_once('#')?.0));
+        let dirs = names.iter().copied().chain(unnumbered).map(String::from).collect();
+        self.discover(if mode == Mode::Forced { None } else { Some(dirs) });
+        let imported = self.server.workload.import(patterns);
+        imported.map_err(|fault| anyhow!("{fault}; give patterns from a mount of the same SRC"))
+    }
+
+    fn round(
+        &mut self,
+        due: &[Arc<Table>],
+        mode: Mode,
+        progress: &mut dyn FnMut(Progress),
+    ) -> Outcome {
+        let started = Instant::now();
+        let survey: Survey = self.survey(due);
+        let interval =
+            (self.daemon.settings.settle / 2).clamp(SURVEY_INTERVAL.0, SURVEY_INTERVAL.1);
+        self.next_survey = Instant::now() + interval.max(started.elapsed().div_f64(SURVEY_SHARE));
+
+        let Some(devices) = self.server.devices() else {
+            due.iter().for_each(|table| self.postpone(table, Standing::NoModel));
+            return Outcome::default();
+        };
+        for (done, table) in
+            due.iter().enumerate().take_while(|_| !self.daemon.orders.is_stopping())
+        {
+            progress(Progress { task: "planning".into(), done, total: due.len() });
+            self.review(table, &survey, &devices, mode);
+        }
+        self.tidy(&survey);
+        if self.daemon.settings.observe {
+            return Outcome::default();
+        }
+        self.build_all(&survey, &devices, mode, progress)
+    }
+}

@@ -1,0 +1,274 @@
+//! Decides when a table is planned again, and whether a new plan replaces the old.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant, SystemTime};
+
+use tracing::{debug, info};
+
+use super::survey::{Member, Survey};
+use super::{Mode, Optimizer};
+use crate::daemon::Standing;
+use crate::daemon::ledger::{Outlook, Plan};
+use crate::device::Devices;
+use crate::plan::{self, Blueprint, Costs, Shape};
+use crate::source::Found;
+use crate::store::tail_to_copy;
+use crate::workload::{ColumnId, ColumnSet, Table};
+
+/// The visits that make a first plan worth drafting.
+const FIRST_VISITS: f64 = 8.0;
+/// A table is looked at again once new visits amount to this share of its heat.
+const FRESH_SHARE: f64 = 0.25;
+/// The rise in cost under the current plan that calls for a new one.
+const DRIFT: f64 = 1.05;
+/// The least time between reviews of a table, and the most of all time that they may take.
+const COOLDOWN: Duration = Duration::from_secs(3);
+const REVIEW_SHARE: f64 = 0.1;
+/// What a plan must promise to be built: a factor, and milliseconds a visit. A flash device is
+/// promised large factors of times too short to notice beside FUSE's own.
+const MIN_GAIN: f64 = 1.15;
+const MIN_SAVED_MS: f64 = 1.0;
+/// How much cheaper than the current plan a new one must be: unasked, and when asked.
+const MIN_IMPROVEMENT: (f64, f64) = (1.1, 1.02);
+/// A rejected plan within this factor of a new one shows that the workload is the same.
+const SAME_WORKLOAD: f64 = 1.25;
+/// The index and the luck of page boundaries take a little of the budget.
+const BUDGET_SLACK: f64 = 0.985;
+const SAMPLE_FILES: usize = 8;
+
+/// When a table is next looked at.
+pub struct Schedule {
+    not_before: Instant,
+    /// The visits at which it is due even if no pattern is new.
+    visits: f64,
+    /// A better plan was found, but did not yet repay.
+    pending: bool,
+}
+
+impl Optimizer<'_> {
+    fn schedule(&mut self, table: &Table) -> &mut Schedule {
+        let first = || Schedule {
+            not_before: Instant::now() + COOLDOWN,
+            visits: FIRST_VISITS,
+            pending: true,
+        };
+        self.schedules.entry(table.name().into()).or_insert_with(first)
+    }
+
+    pub(super) fn is_due(&mut self, table: &Table) -> bool {
+        let (visits, triggered, in_use) = {
+            let cache = &table.learned().cache;
+            let triggered = cache.has_triggered(self.server.workload.adaptation());
+            (cache.visits(), triggered, !cache.patterns().is_empty())
+        };
+        in_use && {
+            let schedule = self.schedule(table);
+            Instant::now() >= schedule.not_before
+                && (visits >= schedule.visits || (triggered && visits >= FIRST_VISITS))
+        }
+    }
+
+    /// Has a table that cannot be planned now looked at again when it has been read some more.
+    pub(super) fn postpone(&mut self, table: &Table, standing: Standing) {
+        table.cache_mut().reset_trigger();
+        let visits = table.learned().cache.visits() * (1.0 + FRESH_SHARE);
+        *self.schedule(table) =
+            Schedule { not_before: Instant::now() + COOLDOWN, visits, pending: true };
+        self.daemon.ledger.course(table).standing = standing;
+    }
+
+    /// Has a table reviewed as soon as may be.
+    pub(super) fn hasten(&mut self, table: &Table) {
+        let schedule = self.schedule(table);
+        (schedule.visits, schedule.pending) = (0.0, true);
+    }
+
+    pub(super) fn give_back_if_cold(&self, table: &Table) {
+        let lifetime = self.server.workload.adaptation().lifetime;
+        let is_old = |plan: Arc<Plan>| plan.made.elapsed().is_ok_and(|age| age > lifetime);
+        if table.learned().cache.patterns().is_empty()
+            && self.daemon.ledger.plan(table).is_some_and(is_old)
+        {
+            info!(table = ?table.name(), "gone cold; giving its space back");
+            self.abandon(table, Standing::Cold);
+        }
+    }
+
+    /// Ends a table's plan, and deletes its layouts.
+    pub(super) fn abandon(&self, table: &Table, standing: Standing) {
+        let mut course = self.daemon.ledger.course(table);
+        (course.plan, course.standing) = (None, standing);
+        drop(course);
+        self.daemon.ledger.save(self.server, table);
+        let (store, id) = (&self.server.store, crate::daemon::ledger::table_id(table));
+        store.summaries().iter().filter(|l| l.header.table == id).for_each(|l| store.retire(l.id));
+    }
+
+    pub(super) fn review(&mut self, table: &Table, survey: &Survey, devices: &Devices, mode: Mode) {
+        let started = Instant::now();
+        let Some(shape) = self.shape(table, survey) else {
+            return self.postpone(table, Standing::Learning);
+        };
+        let triggered = table.learned().cache.has_triggered(self.server.workload.adaptation());
+        let (visits, patterns) =
+            (table.learned().cache.visits(), table.heats(self.server.workload.now()));
+        let review = Review { table, survey, devices, mode, shape, patterns };
+
+        let plan = self.daemon.ledger.plan(table);
+        let current = plan.as_ref().map(|plan| (&**plan, review.costs(&plan.blueprint)));
+        let steady =
+            current.is_some_and(|(plan, costs)| costs.gain() * DRIFT > plan.predicted.gain());
+        let mut pending = self.schedule(table).pending;
+        if mode != Mode::Background || triggered || pending || !steady {
+            table.cache_mut().reset_trigger();
+            pending = self.replan(&review, current);
+        }
+        let visits = visits + (FRESH_SHARE * review.heat()).max(1.0);
+        let not_before = Instant::now() + COOLDOWN.max(started.elapsed().div_f64(REVIEW_SHARE));
+        *self.schedule(table) = Schedule { not_before, visits, pending };
+    }
+
+    /// Drafts a plan and acts on it. Returns whether it is better, but has yet to repay.
+    fn replan(&self, review: &Review, current: Option<(&Plan, Costs)>) -> bool {
+        let Review { table, survey, mode, .. } = *review;
+        let (blueprint, costs) = self.draft(review, current.map(|(plan, _)| &plan.blueprint));
+        debug!(table = ?table.name(), ?costs, current = ?current.map(|c| c.1), "drafted");
+        let share = blueprint.bytes(&review.shape) / review.shape.file_bytes();
+        let files = survey.files_near(table).iter().filter(|found| self.may_belong(found, table));
+        let files: Vec<&Found> = files.collect();
+        let bytes = (share * files.iter().map(|found| found.stamp.size as f64).sum::<f64>()) as u64;
+        let outlook = Some(Outlook { gain: costs.gain(), bytes });
+
+        // A plan for a larger budget has had pieces cut from it, and is not what it was priced as.
+        let current = current.filter(|(plan, _)| plan.share <= survey.share * 1.25);
+        let previous_ms = current.map_or(costs.source_ms, |(_, costs)| costs.layout_ms);
+        let improvement =
+            if mode == Mode::Background { MIN_IMPROVEMENT.0 } else { MIN_IMPROVEMENT.1 };
+        let economy = self.economy(table, &files, review.devices, share);
+        let refusal = match () {
+            () if self.daemon.settings.observe => Some(Standing::Observed),
+            () if mode == Mode::Forced => None,
+            () if costs.gain() < MIN_GAIN || costs.saved_ms() < MIN_SAVED_MS => {
+                Some(Standing::NoGain)
+            }
+            () if self.was_rejected(review, &costs) => Some(Standing::Rejected),
+            () if costs.layout_ms * improvement > previous_ms => Some(Standing::Optimized),
+            () if mode == Mode::Requested => None,
+            () => {
+                let repays =
+                    files.iter().any(|f| economy.payback(f, previous_ms - costs.layout_ms) >= 1.0);
+                (!repays).then_some(Standing::NotRepaid)
+            }
+        };
+
+        let mut course = self.daemon.ledger.course(table);
+        match (refusal, current) {
+            (None, _) => {
+                info!(table = ?table.name(), gain = costs.gain(), span = blueprint.span, "new plan");
+                course.plan = Some(Arc::new(Plan {
+                    id: rand::random(),
+                    blueprint,
+                    share: survey.share,
+                    predicted: costs,
+                    previous_ms,
+                    made: SystemTime::now(),
+                    requested: mode != Mode::Background,
+                    forced: mode == Mode::Forced,
+                }));
+                (course.outlook, course.measured, course.rejected) = (outlook, None, None);
+                course.standing = Standing::Building;
+                drop(course);
+                self.daemon.ledger.save(self.server, table);
+            }
+            (Some(Standing::Observed), _) => {
+                (course.outlook, course.standing) = (outlook, Standing::Observed)
+            }
+            (Some(_), Some((plan, costs))) if plan.forced || costs.gain() > DRIFT => {
+                course.outlook = course.outlook.map(|old| Outlook { gain: costs.gain(), ..old });
+            }
+            (Some(standing), _) => {
+                (course.outlook, course.standing) = (outlook, standing);
+                if course.plan.is_some() {
+                    drop(course);
+                    self.abandon(table, standing);
+                }
+            }
+        }
+        refusal == Some(Standing::NotRepaid)
+    }
+
+    fn was_rejected(&self, review: &Review, costs: &Costs) -> bool {
+        let rejected = self.daemon.ledger.course(review.table).rejected.clone();
+        rejected.is_some_and(|rejected| {
+            rejected.devices == *review.devices
+                && review.costs(&rejected.blueprint).layout_ms < SAME_WORKLOAD * costs.layout_ms
+        })
+    }
+
+    /// Annealing yields the processor to readers. It has a thread of its own because a lowered
+    /// priority cannot be raised again, and this one has reads to time.
+    fn draft(&self, review: &Review, current: Option<&Blueprint>) -> (Blueprint, Costs) {
+        let budget = BUDGET_SLACK * review.survey.share * review.shape.file_bytes();
+        let strategy = &self.daemon.settings.strategy;
+        let draft = || {
+            let _ = rustix::process::nice(if review.mode == Mode::Background { 10 } else { 0 });
+            plan::draft(&review.shape, &review.patterns, review.devices, budget, strategy, current)
+        };
+        let drafted = std::thread::scope(|scope| scope.spawn(draft).join());
+        drafted.unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    }
+
+    /// The mean of a few files: the most visited, and among equals the newest.
+    fn shape(&mut self, table: &Table, survey: &Survey) -> Option<Shape> {
+        let mut files: Vec<&Found> = survey.files_near(table).iter().collect();
+        let visits = |found: &Found| self.server.visits.get(&found.id).map_or(0, |visits| *visits);
+        files.sort_by_cached_key(|found| std::cmp::Reverse((visits(found), found.stamp.mtime)));
+        let sample: Vec<Member> =
+            files.iter().filter_map(|f| self.member(f, table)).take(SAMPLE_FILES).collect();
+
+        let row_groups: f64 = sample.iter().map(|member| f64::from(member.map.row_groups())).sum();
+        let mut columns: Vec<(ColumnId, f64)> = Vec::new();
+        let mut places = HashMap::new();
+        for Member { map, binding, .. } in &sample {
+            for chunk in map.chunks() {
+                let place = *places.entry(binding.id(chunk.column)).or_insert_with_key(|&id| {
+                    columns.push((id, 0.0));
+                    columns.len() - 1
+                });
+                columns[place].1 += chunk.size() as f64 / row_groups;
+            }
+        }
+        let learned = table.learned();
+        let tails = sample.iter().map(|member| tail_to_copy(&member.map, learned.tail_probe));
+        let tail_bytes = tails.map(|tail| (tail.end - tail.start) as f64).sum::<f64>();
+        let files = sample.len() as f64;
+        (!sample.is_empty()).then(|| Shape {
+            columns,
+            tail_bytes: tail_bytes / files,
+            row_groups: (row_groups / files).round() as u32,
+            continuation: learned.continuation(),
+        })
+    }
+}
+
+/// What one review of a table goes by.
+struct Review<'a> {
+    table: &'a Table,
+    survey: &'a Survey,
+    devices: &'a Devices,
+    mode: Mode,
+    shape: Shape,
+    /// Each with its heat.
+    patterns: Vec<(ColumnSet, f64)>,
+}
+
+impl Review<'_> {
+    fn costs(&self, blueprint: &Blueprint) -> Costs {
+        Costs::of(blueprint, &self.shape, &self.patterns, self.devices)
+    }
+
+    fn heat(&self) -> f64 {
+        self.patterns.iter().map(|(_, heat)| heat).sum()
+    }
+}

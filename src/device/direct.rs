@@ -1,0 +1,46 @@
+//! Timed reads that bypass the page cache.
+
+use std::fs::File;
+use std::io;
+use std::ops::Range;
+use std::os::fd::{AsFd, AsRawFd};
+use std::os::unix::fs::FileExt;
+use std::time::Instant;
+
+use rustix::fs::{Mode, OFlags};
+
+use super::{PAGE, whole_pages};
+
+const BUFFER_BYTES: usize = 4 << 20;
+
+/// Opens the very file behind `fd` again, with other flags, whatever has become of its name.
+pub fn reopen(fd: impl AsFd, flags: OFlags) -> io::Result<File> {
+    let path = format!("/proc/self/fd/{}", fd.as_fd().as_raw_fd());
+    Ok(rustix::fs::open(path, flags | OFlags::CLOEXEC, Mode::empty())?.into())
+}
+
+/// Reads one file with `O_DIRECT`, for the sake of timing it.
+pub struct DirectReader {
+    file: File,
+    buffer: Vec<u8>,
+}
+
+impl DirectReader {
+    /// Fails with `InvalidInput` where the filesystem has no direct I/O.
+    pub fn open(file: impl AsFd) -> io::Result<Self> {
+        let file = reopen(file, OFlags::RDONLY | OFlags::DIRECT)?;
+        Ok(Self { file, buffer: vec![0; BUFFER_BYTES + PAGE as usize] })
+    }
+
+    /// Reads the pages that hold `bytes`, and returns the milliseconds that it took.
+    pub fn time(&mut self, bytes: &Range<u64>) -> io::Result<f64> {
+        let bytes = whole_pages(bytes);
+        let aligned = self.buffer.as_ptr().align_offset(PAGE as usize);
+        let started = Instant::now();
+        for start in bytes.clone().step_by(BUFFER_BYTES) {
+            let length = BUFFER_BYTES.min((bytes.end - start) as usize);
+            self.file.read_at(&mut self.buffer[aligned..][..length], start)?;
+        }
+        Ok(started.elapsed().as_secs_f64() * 1e3)
+    }
+}

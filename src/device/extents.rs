@@ -1,0 +1,58 @@
+//! Where a file's bytes lie on its device, from the FIEMAP ioctl.
+
+use std::fs::File;
+use std::os::fd::AsRawFd;
+
+const FS_IOC_FIEMAP: u32 = 0xC020_660B;
+const MAX_EXTENTS: usize = 512;
+/// Unknown, delayed, encoded, unaligned or unwritten: reading it says nothing about its place.
+const NOT_PLAIN_DATA: u32 = 0x2 | 0x4 | 0x8 | 0x100 | 0x800;
+
+/// Bytes that are consecutive both in the file and on the device.
+#[derive(Clone, Copy, Debug, Default)]
+#[repr(C)]
+pub struct Extent {
+    pub logical: u64,
+    pub physical: u64,
+    pub length: u64,
+    reserved: [u64; 2],
+    flags: u32,
+    padding: [u32; 3],
+}
+
+impl Extent {
+    pub fn new(logical: u64, physical: u64, length: u64) -> Self {
+        Self { logical, physical, length, ..Self::default() }
+    }
+}
+
+#[repr(C)]
+struct Request {
+    start: u64,
+    length: u64,
+    flags: u32,
+    mapped: u32,
+    capacity: u32,
+    reserved: u32,
+    extents: [Extent; MAX_EXTENTS],
+}
+
+/// The first written extents of `file`, or `None` if its filesystem does not tell.
+pub fn written_extents(file: &File) -> Option<Vec<Extent>> {
+    let mut request = Request {
+        start: 0,
+        length: u64::MAX,
+        flags: 0,
+        mapped: 0,
+        capacity: MAX_EXTENTS as u32,
+        reserved: 0,
+        extents: [Extent::default(); MAX_EXTENTS],
+    };
+    // SAFETY: `Request` is a `struct fiemap` followed by room for the `capacity` extents that the
+    // kernel may write.
+    if unsafe { libc::ioctl(file.as_raw_fd(), FS_IOC_FIEMAP as _, &raw mut request) } != 0 {
+        return None;
+    }
+    let mapped = request.extents.iter().take(request.mapped as usize);
+    Some(mapped.filter(|extent| extent.flags & NOT_PLAIN_DATA == 0).copied().collect())
+}

@@ -1,0 +1,45 @@
+//! Shares the device between readers and background work.
+
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+
+use parking_lot::RwLock;
+
+/// Readers that have left the device alone this long are taken to be gone.
+const QUIET: Duration = Duration::from_millis(500);
+
+/// Knows whether readers are using the device, and can hold them back for a measurement.
+pub struct Traffic {
+    gate: RwLock<()>,
+    epoch: Instant,
+    /// Milliseconds after `epoch`.
+    busy_until: AtomicU64,
+}
+
+impl Default for Traffic {
+    fn default() -> Self {
+        Self { gate: RwLock::new(()), epoch: Instant::now(), busy_until: AtomicU64::new(0) }
+    }
+}
+
+impl Traffic {
+    /// Runs a reader's request that needs the device. Calls must not nest.
+    pub fn reading<T>(&self, read: impl FnOnce() -> T) -> T {
+        let _shared = self.gate.read();
+        let result = read();
+        self.busy_until.store((self.epoch.elapsed() + QUIET).as_millis() as u64, Relaxed);
+        result
+    }
+
+    /// Runs a short measurement while no reader's request reaches the device.
+    pub fn alone<T>(&self, measure: impl FnOnce() -> T) -> T {
+        let _exclusive = self.gate.write();
+        measure()
+    }
+
+    /// Whether readers use the device now, or did a moment ago.
+    pub fn is_busy(&self) -> bool {
+        self.gate.is_locked()
+            || (self.epoch.elapsed().as_millis() as u64) < self.busy_until.load(Relaxed)
+    }
+}

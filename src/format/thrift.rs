@@ -1,0 +1,162 @@
+//! Thrift's compact protocol, as a cursor that picks out fields and skips the rest.
+//!
+//! It allocates nothing, and every step consumes input, so time is linear in the footer's size.
+
+use super::Unmapped;
+
+type Result<T> = std::result::Result<T, Unmapped>;
+
+/// Parquet's own structures nest about eight deep.
+const MAX_NESTING: u32 = 32;
+const TRUNCATED: Unmapped = Unmapped::Damaged("it ends inside a value");
+
+/// The wire type of a value.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    /// A boolean field, whose value is part of its header.
+    Flag,
+    Byte,
+    Integer,
+    Double,
+    Binary,
+    List,
+    Map,
+    Struct,
+    Uuid,
+}
+
+impl Kind {
+    fn of_field(code: u8) -> Result<Self> {
+        Ok(match code {
+            1 | 2 => Self::Flag,
+            3 => Self::Byte,
+            4..=6 => Self::Integer,
+            7 => Self::Double,
+            8 => Self::Binary,
+            9 | 10 => Self::List,
+            11 => Self::Map,
+            12 => Self::Struct,
+            13 => Self::Uuid,
+            _ => return Err(Unmapped::Damaged("a value has an unknown type")),
+        })
+    }
+
+    /// Inside a collection, a boolean takes a byte.
+    fn of_element(code: u8) -> Result<Self> {
+        Self::of_field(code).map(|kind| if kind == Self::Flag { Self::Byte } else { kind })
+    }
+}
+
+pub struct Cursor<'a> {
+    rest: &'a [u8],
+    nesting: u32,
+}
+
+impl<'a> Cursor<'a> {
+    pub fn new(bytes: &'a [u8]) -> Self {
+        Self { rest: bytes, nesting: 0 }
+    }
+
+    /// Reads a struct. `field` gets each id and kind, and must read or skip the value.
+    pub fn fields(
+        &mut self,
+        mut field: impl FnMut(&mut Self, i64, Kind) -> Result<()>,
+    ) -> Result<()> {
+        let mut id = 0i64;
+        loop {
+            let header = self.byte()?;
+            if header == 0 {
+                return Ok(());
+            }
+            id = match header >> 4 {
+                0 => self.integer()?,
+                delta => id.wrapping_add(delta.into()),
+            };
+            field(self, id, Kind::of_field(header & 15)?)?;
+        }
+    }
+
+    /// Reads a list of structs. `element` must read one each time.
+    pub fn structs(&mut self, mut element: impl FnMut(&mut Self) -> Result<()>) -> Result<()> {
+        self.list(|cursor, kind| match kind {
+            Kind::Struct => element(cursor),
+            _ => Err(Unmapped::Damaged("a list has the wrong type")),
+        })
+    }
+
+    pub fn integer(&mut self) -> Result<i64> {
+        let zigzag = self.varint()?;
+        Ok((zigzag >> 1) as i64 ^ -((zigzag & 1) as i64))
+    }
+
+    pub fn binary(&mut self) -> Result<&'a [u8]> {
+        let length = self.varint()?;
+        self.take(usize::try_from(length).map_err(|_| TRUNCATED)?)
+    }
+
+    pub fn skip(&mut self, kind: Kind) -> Result<()> {
+        match kind {
+            Kind::Flag => Ok(()),
+            Kind::Byte => self.take(1).map(drop),
+            Kind::Integer => self.varint().map(drop),
+            Kind::Double => self.take(8).map(drop),
+            Kind::Uuid => self.take(16).map(drop),
+            Kind::Binary => self.binary().map(drop),
+            Kind::List => self.nested(|c| c.list(Self::skip)),
+            Kind::Map => self.nested(Self::skip_map),
+            Kind::Struct => self.nested(|c| c.fields(|c, _, kind| c.skip(kind))),
+        }
+    }
+
+    fn nested(&mut self, body: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
+        if self.nesting == MAX_NESTING {
+            return Err(Unmapped::Damaged("values nest too deeply"));
+        }
+        self.nesting += 1;
+        body(self)?;
+        self.nesting -= 1;
+        Ok(())
+    }
+
+    fn list(&mut self, mut element: impl FnMut(&mut Self, Kind) -> Result<()>) -> Result<()> {
+        let header = self.byte()?;
+        let length = match header >> 4 {
+            // Some writers give an empty list no element type.
+            0 => return Ok(()),
+            15 => self.varint()?,
+            short => short.into(),
+        };
+        let kind = Kind::of_element(header & 15)?;
+        (0..length).try_for_each(|_| element(self, kind))
+    }
+
+    fn skip_map(&mut self) -> Result<()> {
+        let length = self.varint()?;
+        if length == 0 {
+            return Ok(());
+        }
+        let kinds = self.byte()?;
+        let (key, value) = (Kind::of_element(kinds >> 4)?, Kind::of_element(kinds & 15)?);
+        (0..length).try_for_each(|_| self.skip(key).and_then(|()| self.skip(value)))
+    }
+
+    fn varint(&mut self) -> Result<u64> {
+        let mut value = 0;
+        for shift in (0..64).step_by(7) {
+            let byte = self.byte()?;
+            value |= u64::from(byte & 0x7f) << shift;
+            if byte < 0x80 {
+                return Ok(value);
+            }
+        }
+        Err(Unmapped::Damaged("an integer is too long"))
+    }
+
+    fn byte(&mut self) -> Result<u8> {
+        self.take(1).map(|bytes| bytes[0])
+    }
+
+    fn take(&mut self, length: usize) -> Result<&'a [u8]> {
+        self.rest.split_off(..length).ok_or(TRUNCATED)
+    }
+}

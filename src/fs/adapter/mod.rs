@@ -1,0 +1,393 @@
+//! The FUSE side of [`Filesystem`]: each handler is one call and one reply.
+
+mod reply;
+
+use std::cell::RefCell;
+use std::ffi::OsStr;
+use std::io;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use fuser::*;
+use rustix::fs::{self, AtFlags, OFlags, SeekFrom, Timestamps};
+use tracing::warn;
+
+use self::reply::{UNCACHED, errno};
+use super::Filesystem;
+use super::attributes::Changes;
+use super::creator::Creator;
+use super::files::Write;
+use crate::serve;
+
+const MAX_REQUEST_BYTES: u32 = 1 << 20;
+/// More readahead than this makes unwanted columns look read.
+const PAGE_CACHE_READAHEAD: u32 = 16 << 10;
+const MAX_BACKGROUND_REQUESTS: u16 = 64;
+
+pub struct Adapter {
+    fs: Arc<Filesystem>,
+    page_cache: bool,
+}
+
+impl Adapter {
+    /// With `page_cache`, reads go through the kernel's cache rather than arriving exact.
+    pub fn new(fs: Arc<Filesystem>, page_cache: bool) -> Self {
+        Self { fs, page_cache }
+    }
+
+    fn open_flags(&self) -> FopenFlags {
+        if self.page_cache { FopenFlags::empty() } else { FopenFlags::FOPEN_DIRECT_IO }
+    }
+}
+
+fn creator(owner: Owner, umask: u32) -> Creator {
+    Creator { uid: owner.uid, gid: owner.gid, umask }
+}
+
+fn oflags(flags: i32) -> OFlags {
+    OFlags::from_bits_retain(flags as u32)
+}
+
+impl fuser::Filesystem for Adapter {
+    fn init(&mut self, _: &Request, config: &mut KernelConfig) -> io::Result<()> {
+        let wanted = InitFlags::FUSE_POSIX_ACL
+            | InitFlags::FUSE_DONT_MASK
+            | InitFlags::FUSE_PARALLEL_DIROPS
+            | InitFlags::FUSE_AUTO_INVAL_DATA
+            | InitFlags::FUSE_DIRECT_IO_ALLOW_MMAP;
+        let offered = wanted & config.capabilities();
+        if self.page_cache {
+            let _ = config.set_max_readahead(PAGE_CACHE_READAHEAD);
+        } else if !offered.contains(InitFlags::FUSE_DIRECT_IO_ALLOW_MMAP) {
+            warn!("this kernel refuses shared mappings here, which Polars needs; use --page-cache");
+        }
+        let _ = config.set_max_write(MAX_REQUEST_BYTES);
+        let _ = config.set_max_background(MAX_BACKGROUND_REQUESTS);
+        config.add_capabilities(offered).map_err(|_| io::Error::from_raw_os_error(libc::EPROTO))
+    }
+
+    fn lookup(&self, _: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
+        reply::entry(reply, self.fs.lookup((parent.0, name)));
+    }
+
+    fn forget(&self, _: &Request, id: INodeNo, lookups: u64) {
+        self.fs.nodes.forget(id.0, lookups);
+    }
+
+    fn getattr(&self, _: &Request, id: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {
+        reply::attr(reply, id, self.fs.stat(id.0));
+    }
+
+    fn setattr(
+        &self,
+        _: &Request,
+        id: INodeNo,
+        mode: Option<u32>,
+        uid: Option<u32>,
+        gid: Option<u32>,
+        size: Option<u64>,
+        atime: Option<TimeOrNow>,
+        mtime: Option<TimeOrNow>,
+        _ctime: Option<SystemTime>,
+        handle: Option<FileHandle>,
+        _crtime: Option<SystemTime>,
+        _chgtime: Option<SystemTime>,
+        _bkuptime: Option<SystemTime>,
+        _: Option<BsdFileFlags>,
+        _kill_suid_gid: bool,
+        reply: ReplyAttr,
+    ) {
+        let times = atime.or(mtime).map(|_| Timestamps {
+            last_access: reply::timespec(atime),
+            last_modification: reply::timespec(mtime),
+        });
+        let changes =
+            Changes { mode, uid, gid, size, times, handle: handle.map(|handle| handle.0) };
+        reply::attr(reply, id, self.fs.set_attributes(id.0, changes));
+    }
+
+    fn readlink(&self, _: &Request, id: INodeNo, reply: ReplyData) {
+        match self.fs.readlink(id.0) {
+            Ok(target) => reply.data(target.as_bytes()),
+            Err(error) => reply.error(errno(error)),
+        }
+    }
+
+    fn mknod(
+        &self,
+        _: &Request,
+        parent: INodeNo,
+        name: &OsStr,
+        mode: u32,
+        umask: u32,
+        device: u32,
+        owner: Owner,
+        reply: ReplyEntry,
+    ) {
+        reply::entry(reply, self.fs.mknod((parent.0, name), mode, device, creator(owner, umask)));
+    }
+
+    fn mkdir(
+        &self,
+        _: &Request,
+        parent: INodeNo,
+        name: &OsStr,
+        mode: u32,
+        umask: u32,
+        owner: Owner,
+        reply: ReplyEntry,
+    ) {
+        reply::entry(reply, self.fs.mkdir((parent.0, name), mode, creator(owner, umask)));
+    }
+
+    fn unlink(&self, _: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
+        reply::empty(reply, self.fs.remove((parent.0, name), AtFlags::empty()));
+    }
+
+    fn rmdir(&self, _: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
+        reply::empty(reply, self.fs.remove((parent.0, name), AtFlags::REMOVEDIR));
+    }
+
+    fn symlink(
+        &self,
+        _: &Request,
+        parent: INodeNo,
+        name: &OsStr,
+        target: &Path,
+        owner: Owner,
+        reply: ReplyEntry,
+    ) {
+        reply::entry(reply, self.fs.symlink((parent.0, name), target, creator(owner, 0)));
+    }
+
+    fn rename(
+        &self,
+        _: &Request,
+        parent: INodeNo,
+        name: &OsStr,
+        new_parent: INodeNo,
+        new_name: &OsStr,
+        flags: RenameFlags,
+        _: Option<Owner>,
+        reply: ReplyEmpty,
+    ) {
+        let flags = fs::RenameFlags::from_bits_retain(flags.bits());
+        reply::empty(reply, self.fs.rename((parent.0, name), (new_parent.0, new_name), flags));
+    }
+
+    fn link(&self, _: &Request, id: INodeNo, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
+        reply::entry(reply, self.fs.link(id.0, (parent.0, name)));
+    }
+
+    fn open(&self, _: &Request, id: INodeNo, flags: OpenFlags, _: bool, reply: ReplyOpen) {
+        match self.fs.open(id.0, oflags(flags.0)) {
+            Ok(handle) => reply.opened(FileHandle(handle), self.open_flags()),
+            Err(error) => reply.error(errno(error)),
+        }
+    }
+
+    fn create(
+        &self,
+        _: &Request,
+        parent: INodeNo,
+        name: &OsStr,
+        mode: u32,
+        umask: u32,
+        flags: i32,
+        _: bool,
+        owner: Owner,
+        reply: ReplyCreate,
+    ) {
+        match self.fs.create((parent.0, name), mode, oflags(flags), creator(owner, umask)) {
+            Ok((entry, handle)) => {
+                let attributes = reply::attributes(entry.id, &entry.stat);
+                reply.created(
+                    &UNCACHED,
+                    &attributes,
+                    Generation(0),
+                    FileHandle(handle),
+                    self.open_flags(),
+                );
+            }
+            Err(error) => reply.error(errno(error)),
+        }
+    }
+
+    fn read(
+        &self,
+        _: &Request,
+        _: INodeNo,
+        handle: FileHandle,
+        offset: u64,
+        length: u32,
+        _: OpenFlags,
+        owner: Option<LockOwner>,
+        reply: ReplyData,
+    ) {
+        thread_local!(static BUFFER: RefCell<Vec<u8>> = const { RefCell::new(Vec::new()) });
+        let request = serve::Request { offset, length, process: owner.map(|owner| owner.0) };
+        BUFFER.with_borrow_mut(|buffer| match self.fs.read(handle.0, request, buffer) {
+            Ok(data) => reply.data(data),
+            Err(error) => reply.error(errno(error)),
+        });
+    }
+
+    fn write(
+        &self,
+        _: &Request,
+        _: INodeNo,
+        handle: FileHandle,
+        offset: u64,
+        data: &[u8],
+        how: WriteFlags,
+        flags: OpenFlags,
+        _: Option<LockOwner>,
+        reply: ReplyWrite,
+    ) {
+        let append = flags.0 & libc::O_APPEND != 0 && !how.contains(WriteFlags::FUSE_WRITE_CACHE);
+        let drop_privileges = how.contains(WriteFlags::FUSE_WRITE_KILL_SUIDGID);
+        match self.fs.write(handle.0, data, Write { offset, append, drop_privileges }) {
+            Ok(length) => reply.written(length as u32),
+            Err(error) => reply.error(errno(error)),
+        }
+    }
+
+    fn flush(&self, _: &Request, _: INodeNo, handle: FileHandle, _: LockOwner, reply: ReplyEmpty) {
+        reply::empty(reply, self.fs.flush(handle.0));
+    }
+
+    fn release(
+        &self,
+        _: &Request,
+        _: INodeNo,
+        handle: FileHandle,
+        _: OpenFlags,
+        _: Option<LockOwner>,
+        _: bool,
+        reply: ReplyEmpty,
+    ) {
+        self.fs.release(handle.0);
+        reply.ok();
+    }
+
+    fn fsync(
+        &self,
+        _: &Request,
+        _: INodeNo,
+        handle: FileHandle,
+        data_only: bool,
+        reply: ReplyEmpty,
+    ) {
+        reply::empty(reply, self.fs.sync(handle.0, data_only));
+    }
+
+    fn fallocate(
+        &self,
+        _: &Request,
+        _: INodeNo,
+        handle: FileHandle,
+        offset: u64,
+        length: u64,
+        mode: i32,
+        reply: ReplyEmpty,
+    ) {
+        let mode = fs::FallocateFlags::from_bits_retain(mode as u32);
+        reply::empty(reply, self.fs.allocate(handle.0, mode, offset, length));
+    }
+
+    fn lseek(
+        &self,
+        _: &Request,
+        _: INodeNo,
+        handle: FileHandle,
+        offset: i64,
+        whence: i32,
+        reply: ReplyLseek,
+    ) {
+        // The kernel answers the other kinds itself.
+        let to = if whence == libc::SEEK_DATA { SeekFrom::Data } else { SeekFrom::Hole };
+        match self.fs.seek(handle.0, to(offset as u64)) {
+            Ok(offset) => reply.offset(offset as i64),
+            Err(error) => reply.error(errno(error)),
+        }
+    }
+
+    fn opendir(&self, _: &Request, id: INodeNo, _: OpenFlags, reply: ReplyOpen) {
+        match self.fs.open_dir(id.0) {
+            Ok(handle) => reply.opened(FileHandle(handle), FopenFlags::empty()),
+            Err(error) => reply.error(errno(error)),
+        }
+    }
+
+    fn readdir(
+        &self,
+        _: &Request,
+        id: INodeNo,
+        handle: FileHandle,
+        offset: u64,
+        mut reply: ReplyDirectory,
+    ) {
+        let add =
+            |id, next, kind, name: &OsStr| reply.add(INodeNo(id), next, reply::kind(kind), name);
+        match self.fs.list((id.0, handle.0), offset, add) {
+            Ok(()) => reply.ok(),
+            Err(error) => reply.error(errno(error)),
+        }
+    }
+
+    fn releasedir(
+        &self,
+        _: &Request,
+        _: INodeNo,
+        handle: FileHandle,
+        _: OpenFlags,
+        reply: ReplyEmpty,
+    ) {
+        self.fs.release_dir(handle.0);
+        reply.ok();
+    }
+
+    fn fsyncdir(&self, _: &Request, _: INodeNo, handle: FileHandle, _: bool, reply: ReplyEmpty) {
+        reply::empty(reply, self.fs.sync_dir(handle.0));
+    }
+
+    fn statfs(&self, _: &Request, id: INodeNo, reply: ReplyStatfs) {
+        match self.fs.statfs(id.0) {
+            Ok(s) => {
+                let (block, name, fragment) =
+                    (s.f_bsize as u32, s.f_namemax as u32, s.f_frsize as u32);
+                reply.statfs(
+                    s.f_blocks, s.f_bfree, s.f_bavail, s.f_files, s.f_ffree, block, name, fragment,
+                );
+            }
+            Err(error) => reply.error(errno(error)),
+        }
+    }
+
+    fn setxattr(
+        &self,
+        _: &Request,
+        id: INodeNo,
+        name: &OsStr,
+        value: &[u8],
+        flags: i32,
+        _: u32,
+        reply: ReplyEmpty,
+    ) {
+        let flags = fs::XattrFlags::from_bits_retain(flags as u32);
+        reply::empty(reply, self.fs.set_xattr(id.0, name, value, flags));
+    }
+
+    fn getxattr(&self, _: &Request, id: INodeNo, name: &OsStr, room: u32, reply: ReplyXattr) {
+        reply::xattr(reply, room, self.fs.xattr(id.0, name));
+    }
+
+    fn listxattr(&self, request: &Request, id: INodeNo, room: u32, reply: ReplyXattr) {
+        reply::xattr(reply, room, self.fs.xattr_names(id.0, request.uid() == Some(0)));
+    }
+
+    fn removexattr(&self, _: &Request, id: INodeNo, name: &OsStr, reply: ReplyEmpty) {
+        reply::empty(reply, self.fs.remove_xattr(id.0, name));
+    }
+}

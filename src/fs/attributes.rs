@@ -1,0 +1,95 @@
+//! Operations on a node's attributes, plain and extended.
+
+use std::ffi::OsStr;
+use std::io;
+
+use rustix::buffer::spare_capacity;
+use rustix::fs::{
+    self, AtFlags, CWD, Gid, Mode, OFlags, Stat, StatVfs, Timestamps, Uid, XattrFlags,
+};
+
+use super::{Filesystem, HandleId, NodeId, path_of};
+use crate::device::reopen;
+
+/// The kernel's limit on a value, and on a list of names.
+const MAX_XATTR_BYTES: usize = 64 << 10;
+
+/// The attributes to set.
+pub struct Changes {
+    pub mode: Option<u32>,
+    pub uid: Option<u32>,
+    pub gid: Option<u32>,
+    pub size: Option<u64>,
+    pub times: Option<Timestamps>,
+    /// Given by `ftruncate`, which needs no permission beyond the handle.
+    pub handle: Option<HandleId>,
+}
+
+impl Filesystem {
+    pub(super) fn stat(&self, id: NodeId) -> io::Result<Stat> {
+        Ok(fs::fstat(self.nodes.fd(id)?)?)
+    }
+
+    pub(super) fn set_attributes(&self, id: NodeId, changes: Changes) -> io::Result<Stat> {
+        let fd = self.nodes.fd(id)?;
+        // A change of owner clears mode bits, so it comes first.
+        if changes.uid.is_some() || changes.gid.is_some() {
+            let (uid, gid) = (changes.uid.map(Uid::from_raw), changes.gid.map(Gid::from_raw));
+            fs::chownat(&fd, "", uid, gid, AtFlags::EMPTY_PATH)?;
+        }
+        if let Some(mode) = changes.mode {
+            fs::chmod(path_of(&fd), Mode::from_raw_mode(mode))?;
+        }
+        match (changes.size, changes.handle) {
+            (Some(size), Some(handle)) => self.change(handle, |file| file.set_len(size))?,
+            (Some(size), None) => {
+                let file = reopen(&fd, OFlags::WRONLY)?;
+                self.server.store.retire(self.server.source.id(&fs::fstat(&file)?));
+                file.set_len(size)?;
+            }
+            (None, _) => {}
+        }
+        if let Some(times) = changes.times {
+            fs::utimensat(CWD, path_of(&fd), &times, AtFlags::empty())?;
+        }
+        Ok(fs::fstat(&fd)?)
+    }
+
+    pub(super) fn statfs(&self, id: NodeId) -> io::Result<StatVfs> {
+        Ok(fs::fstatvfs(self.nodes.fd(id)?)?)
+    }
+
+    pub(super) fn xattr(&self, id: NodeId, name: &OsStr) -> io::Result<Vec<u8>> {
+        let (fd, mut value) = (self.nodes.fd(id)?, Vec::with_capacity(MAX_XATTR_BYTES));
+        fs::getxattr(path_of(&fd), name, spare_capacity(&mut value))?;
+        Ok(value)
+    }
+
+    /// The names, each followed by a zero byte. Only root may know of those under `trusted.`.
+    pub(super) fn xattr_names(&self, id: NodeId, for_root: bool) -> io::Result<Vec<u8>> {
+        let (fd, mut names) = (self.nodes.fd(id)?, Vec::with_capacity(MAX_XATTR_BYTES));
+        fs::listxattr(path_of(&fd), spare_capacity(&mut names))?;
+        let names = names.split_inclusive(|&byte| byte == 0);
+        Ok(names
+            .filter(|name| for_root || !name.starts_with(b"trusted."))
+            .flatten()
+            .copied()
+            .collect())
+    }
+
+    pub(super) fn set_xattr(
+        &self,
+        id: NodeId,
+        name: &OsStr,
+        value: &[u8],
+        flags: XattrFlags,
+    ) -> io::Result<()> {
+        let fd = self.nodes.fd(id)?;
+        Ok(fs::setxattr(path_of(&fd), name, value, flags)?)
+    }
+
+    pub(super) fn remove_xattr(&self, id: NodeId, name: &OsStr) -> io::Result<()> {
+        let fd = self.nodes.fd(id)?;
+        Ok(fs::removexattr(path_of(&fd), name)?)
+    }
+}

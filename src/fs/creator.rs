@@ -1,0 +1,63 @@
+//! Creates files as the user who asked for them.
+//!
+//! A root daemon takes the caller's filesystem ids for the one call, so a file has the right owner
+//! from its first instant. It keeps its capabilities: the kernel has checked access already, with
+//! supplementary groups that a request does not carry.
+
+use std::cell::Cell;
+use std::io;
+
+use rustix::fs::Mode;
+use rustix::process::{getegid, geteuid, umask};
+use rustix::thread::{UnshareFlags, capabilities, set_capabilities, unshare_unsafe};
+
+#[derive(Clone, Copy, Debug)]
+pub struct Creator {
+    pub uid: u32,
+    pub gid: u32,
+    pub umask: u32,
+}
+
+impl Creator {
+    /// Runs `create` with the mode to ask for. The source applies the umask, or a default ACL in
+    /// its place.
+    pub fn create<T>(
+        self,
+        mode: u32,
+        create: impl FnOnce(Mode) -> rustix::io::Result<T>,
+    ) -> io::Result<T> {
+        let mut mode = mode & 0o7777;
+        if has_own_umask() {
+            umask(Mode::from_raw_mode(self.umask));
+        } else {
+            mode &= !self.umask;
+        }
+        let own = (geteuid().as_raw(), getegid().as_raw());
+        if own.0 != 0 || (self.uid, self.gid) == own {
+            return Ok(create(Mode::from_raw_mode(mode))?);
+        }
+        let kept = capabilities(None)?;
+        set_filesystem_ids((self.uid, self.gid));
+        let created = set_capabilities(None, kept).and_then(|()| create(Mode::from_raw_mode(mode)));
+        set_filesystem_ids(own);
+        Ok(created?)
+    }
+}
+
+/// Threads share one umask until they ask for their own, which a sandbox may forbid.
+fn has_own_umask() -> bool {
+    thread_local!(static UNSHARED: Cell<Option<bool>> = const { Cell::new(None) });
+    // SAFETY: only unsharing the descriptor table can break what other threads assume.
+    let unshared =
+        UNSHARED.get().unwrap_or_else(|| unsafe { unshare_unsafe(UnshareFlags::FS) }.is_ok());
+    UNSHARED.set(Some(unshared));
+    unshared
+}
+
+fn set_filesystem_ids((uid, gid): (u32, u32)) {
+    // SAFETY: the calls take only integers, and affect only this thread.
+    unsafe {
+        libc::setfsgid(gid);
+        libc::setfsuid(uid);
+    }
+}

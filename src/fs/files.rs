@@ -1,0 +1,174 @@
+//! Operations on open files.
+
+use std::fs::File;
+use std::io::{self, IoSlice};
+use std::os::unix::fs::FileExt;
+use std::sync::Arc;
+
+use rustix::fs::{self, FallocateFlags, Mode, OFlags, SeekFrom};
+use rustix::io::{Errno, ReadWriteFlags, pwritev2};
+
+use super::creator::Creator;
+use super::names::{At, Entry};
+use super::nodes::Held;
+use super::{Filesystem, HandleId, NodeId};
+use crate::device::reopen;
+use crate::serve::{Reader, Request};
+use crate::source::Writer;
+
+/// The flags of an open that are passed on. Appending is decided for each write, since the kernel
+/// may write mapped pages through any handle.
+const PASSED_ON: OFlags =
+    OFlags::RWMODE.union(OFlags::SYNC).union(OFlags::DSYNC).union(OFlags::NOATIME);
+
+pub struct OpenFile {
+    _node: Held,
+    pub reader: Reader,
+    writer: Option<Writer>,
+}
+
+/// How a write is to be made.
+#[derive(Clone, Copy)]
+pub struct Write {
+    pub offset: u64,
+    pub append: bool,
+    /// The writer lacks the privilege to keep set-user-id and set-group-id bits.
+    pub drop_privileges: bool,
+}
+
+impl Filesystem {
+    pub(super) fn open(&self, id: NodeId, flags: OFlags) -> io::Result<HandleId> {
+        let node = self.nodes.fd(id)?;
+        let file = reopen(&node, flags & PASSED_ON)?;
+        self.add_file(id, node, file, flags)
+    }
+
+    pub(super) fn create(
+        &self,
+        at: At,
+        mode: u32,
+        flags: OFlags,
+        creator: Creator,
+    ) -> io::Result<(Entry, HandleId)> {
+        let dir = self.nodes.fd(at.0)?;
+        let exclusive = flags & PASSED_ON | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
+        let file = creator.create(mode, |mode| match fs::openat(&dir, at.1, exclusive, mode) {
+            // It appeared behind the mount, and the kernel has not checked the caller's access to
+            // it. This makes the kernel start again.
+            Err(Errno::EXIST) if !flags.contains(OFlags::EXCL) => Err(Errno::STALE),
+            opened => opened,
+        })?;
+        let entry = self.enter(at, reopen(&file, OFlags::PATH)?.into())?;
+        let handle = self.add_file(entry.id, entry.fd.clone(), file.into(), flags)?;
+        Ok((entry, handle))
+    }
+
+    fn add_file(
+        &self,
+        node_id: NodeId,
+        node: Held,
+        file: File,
+        flags: OFlags,
+    ) -> io::Result<HandleId> {
+        let id = self.server.source.id(&fs::fstat(&file)?);
+        let writer =
+            (flags & OFlags::RWMODE != OFlags::RDONLY).then(|| self.server.source.add_writer(id));
+        let path = if writer.is_none() { self.nodes.path(node_id) } else { None };
+        let handle = self.new_handle();
+        self.files.insert(
+            handle,
+            Arc::new(OpenFile { _node: node, reader: Reader::new(file, id, path), writer }),
+        );
+        Ok(handle)
+    }
+
+    fn file(&self, handle: HandleId) -> io::Result<Arc<OpenFile>> {
+        Ok(self.files.get(&handle).ok_or(Errno::BADF)?.clone())
+    }
+
+    /// Runs `change` on an open file, once its layout is gone.
+    pub(super) fn change<T>(
+        &self,
+        handle: HandleId,
+        change: impl FnOnce(&File) -> io::Result<T>,
+    ) -> io::Result<T> {
+        let open = self.file(handle)?;
+        self.server.store.retire(open.reader.id());
+        change(open.reader.file())
+    }
+
+    pub(super) fn read<'a>(
+        &self,
+        handle: HandleId,
+        request: Request,
+        buffer: &'a mut Vec<u8>,
+    ) -> io::Result<&'a [u8]> {
+        self.file(handle)?.reader.read(&self.server, request, buffer)
+    }
+
+    pub(super) fn write(&self, handle: HandleId, data: &[u8], write: Write) -> io::Result<usize> {
+        self.change(handle, |file| {
+            if write.drop_privileges {
+                drop_privileges(file)?;
+            }
+            match write.append {
+                true => Ok(pwritev2(file, &[IoSlice::new(data)], 0, ReadWriteFlags::APPEND)?),
+                false => file.write_at(data, write.offset),
+            }
+        })
+    }
+
+    pub(super) fn allocate(
+        &self,
+        handle: HandleId,
+        mode: FallocateFlags,
+        offset: u64,
+        length: u64,
+    ) -> io::Result<()> {
+        self.change(handle, |file| Ok(fs::fallocate(file, mode, offset, length)?))
+    }
+
+    pub(super) fn seek(&self, handle: HandleId, to: SeekFrom) -> io::Result<u64> {
+        Ok(fs::seek(self.file(handle)?.reader.file(), to)?)
+    }
+
+    pub(super) fn sync(&self, handle: HandleId, data_only: bool) -> io::Result<()> {
+        let open = self.file(handle)?;
+        if data_only { open.reader.file().sync_data() } else { open.reader.file().sync_all() }
+    }
+
+    /// A close. Unlike the release that follows the last one, the caller waits for it.
+    pub(super) fn flush(&self, handle: HandleId) -> io::Result<()> {
+        let open = self.file(handle)?;
+        if open.writer.is_none() {
+            open.reader.close();
+            return Ok(());
+        }
+        // A network filesystem reports failed writes when a descriptor is closed.
+        let duplicate = std::os::fd::IntoRawFd::into_raw_fd(open.reader.file().try_clone()?);
+        // SAFETY: the descriptor was just made, and nothing else knows it.
+        if unsafe { libc::close(duplicate) } == 0 {
+            Ok(())
+        } else {
+            Err(io::Error::last_os_error())
+        }
+    }
+
+    pub(super) fn release(&self, handle: HandleId) {
+        // In this order, so that whoever asks for patterns finds the visits in one place or the other.
+        if let Ok(open) = self.file(handle) {
+            open.reader.finish(&self.server);
+        }
+        self.files.remove(&handle);
+    }
+}
+
+/// The source does this for a daemon without privileges, but not for root.
+fn drop_privileges(file: &File) -> io::Result<()> {
+    let mode = Mode::from_raw_mode(fs::fstat(file)?.st_mode);
+    let privileges = if mode.contains(Mode::XGRP) { Mode::SUID | Mode::SGID } else { Mode::SUID };
+    if mode.intersects(privileges) && rustix::process::geteuid().is_root() {
+        fs::fchmod(file, mode - privileges)?;
+    }
+    Ok(())
+}

@@ -1,0 +1,81 @@
+//! Inodes, handles and POSIX operations, behind a thin FUSE adapter.
+//!
+//! The kernel caches no names or attributes and checks every access itself, so the mount shows the
+//! source as it is now, and the daemon acts with its own rights. Each system call is relative to a
+//! descriptor and follows no symlink. `docs/semantics.md` states the resulting behaviour.
+
+mod adapter;
+mod attributes;
+mod creator;
+mod files;
+mod names;
+mod nodes;
+mod number;
+
+use std::os::fd::{AsFd, AsRawFd};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::{fs::File, io};
+
+use dashmap::DashMap;
+use parking_lot::Mutex;
+
+pub use adapter::Adapter;
+
+use self::files::OpenFile;
+use self::nodes::{Held, Nodes};
+use crate::serve::Server;
+
+type NodeId = u64;
+type HandleId = u64;
+
+/// A directory that is open for listing.
+struct OpenDir {
+    _node: Held,
+    listing: Mutex<File>,
+}
+
+pub struct Filesystem {
+    server: Arc<Server>,
+    nodes: Nodes,
+    files: DashMap<HandleId, Arc<OpenFile>>,
+    dirs: DashMap<HandleId, Arc<OpenDir>>,
+    next_handle: AtomicU64,
+}
+
+impl Filesystem {
+    pub fn new(server: Arc<Server>) -> io::Result<Self> {
+        let nodes = Nodes::new(server.source.root().try_clone_to_owned()?);
+        let (files, dirs) = Default::default();
+        Ok(Self { server, nodes, files, dirs, next_handle: AtomicU64::new(1) })
+    }
+
+    /// Ends idle visits and lets go of descriptors. To be called about once a second.
+    pub fn tick(&self) {
+        self.nodes.age();
+        self.open_files().iter().for_each(|file| file.reader.finish_if_idle(&self.server));
+    }
+
+    /// Brings the patterns up to date for every closed handle, whose release may still be on its way.
+    pub fn catch_up(&self) {
+        self.open_files().iter().for_each(|file| file.reader.finish_if_closed(&self.server));
+    }
+
+    /// Ends every visit, as before saving for the last time.
+    pub fn finish_visits(&self) {
+        self.open_files().iter().for_each(|file| file.reader.finish(&self.server));
+    }
+
+    fn open_files(&self) -> Vec<Arc<OpenFile>> {
+        self.files.iter().map(|file| file.clone()).collect()
+    }
+
+    fn new_handle(&self) -> HandleId {
+        self.next_handle.fetch_add(1, Relaxed)
+    }
+}
+
+/// A path to the very object behind `fd`, for calls that refuse an `O_PATH` descriptor.
+fn path_of(fd: impl AsFd) -> String {
+    format!("/proc/self/fd/{}", fd.as_fd().as_raw_fd())
+}

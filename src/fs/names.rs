@@ -1,0 +1,190 @@
+//! Operations on directory entries.
+
+use std::ffi::{CString, OsStr};
+use std::io::{self, Seek, SeekFrom};
+use std::mem::MaybeUninit;
+use std::os::fd::OwnedFd;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+use std::sync::Arc;
+
+use rustix::fs::{self, AtFlags, CWD, FileType, OFlags, RawDir, RenameFlags, Stat};
+use rustix::io::Errno;
+
+use super::creator::Creator;
+use super::nodes::Held;
+use super::number::number_at;
+use super::{Filesystem, HandleId, NodeId, OpenDir, path_of};
+use crate::device::reopen;
+use crate::source::open_entry;
+
+/// A name in a directory.
+pub type At<'a> = (NodeId, &'a OsStr);
+
+pub struct Entry {
+    pub id: NodeId,
+    pub stat: Stat,
+    pub fd: Held,
+}
+
+/// What a name stood for just before an operation on it.
+struct Occupant {
+    id: NodeId,
+    stat: Stat,
+}
+
+impl Filesystem {
+    pub(super) fn lookup(&self, at: At) -> io::Result<Entry> {
+        self.enter(at, open_entry(self.nodes.fd(at.0)?, at.1)?)
+    }
+
+    pub(super) fn enter(&self, (parent, name): At, fd: OwnedFd) -> io::Result<Entry> {
+        let stat = fs::fstat(&fd)?;
+        if self.server.source.is_hidden(&stat) || name == "." || name == ".." {
+            return Err(Errno::NOENT.into());
+        }
+        let (id, fd) = self.nodes.remember(parent, name, fd)?;
+        Ok(Entry { id, stat, fd })
+    }
+
+    pub(super) fn mkdir(&self, at: At, mode: u32, creator: Creator) -> io::Result<Entry> {
+        let dir = self.nodes.fd(at.0)?;
+        creator.create(mode, |mode| fs::mkdirat(&dir, at.1, mode))?;
+        self.lookup(at)
+    }
+
+    pub(super) fn mknod(
+        &self,
+        at: At,
+        mode: u32,
+        device: u32,
+        creator: Creator,
+    ) -> io::Result<Entry> {
+        let (dir, kind) = (self.nodes.fd(at.0)?, FileType::from_raw_mode(mode));
+        creator.create(mode, |mode| fs::mknodat(&dir, at.1, kind, mode, device.into()))?;
+        self.lookup(at)
+    }
+
+    pub(super) fn symlink(&self, at: At, target: &Path, creator: Creator) -> io::Result<Entry> {
+        let dir = self.nodes.fd(at.0)?;
+        creator.create(0, |_| fs::symlinkat(target, &dir, at.1))?;
+        self.lookup(at)
+    }
+
+    pub(super) fn link(&self, id: NodeId, at: At) -> io::Result<Entry> {
+        let (file, dir) = (self.nodes.fd(id)?, self.nodes.fd(at.0)?);
+        fs::linkat(CWD, path_of(&file), &dir, at.1, AtFlags::SYMLINK_FOLLOW)?;
+        self.lookup(at)
+    }
+
+    pub(super) fn readlink(&self, id: NodeId) -> io::Result<CString> {
+        Ok(fs::readlinkat(self.nodes.fd(id)?, "", Vec::new())?)
+    }
+
+    /// Unlinks a file, or with `REMOVEDIR`, a directory.
+    pub(super) fn remove(&self, at: At, flags: AtFlags) -> io::Result<()> {
+        let dir = self.nodes.fd(at.0)?;
+        let occupant = self.occupant(&dir, at.1)?.ok_or(Errno::NOENT)?;
+        if !flags.contains(AtFlags::REMOVEDIR) {
+            self.nodes.release(occupant.id);
+        }
+        fs::unlinkat(&dir, at.1, flags)?;
+        self.lost_a_name(&occupant);
+        Ok(())
+    }
+
+    pub(super) fn rename(&self, from: At, to: At, flags: RenameFlags) -> io::Result<()> {
+        let (from_dir, to_dir) = (self.nodes.fd(from.0)?, self.nodes.fd(to.0)?);
+        let moving = self.occupant(&from_dir, from.1)?.ok_or(Errno::NOENT)?;
+        let displaced = self.occupant(&to_dir, to.1)?;
+
+        let renaming = self.nodes.renaming();
+        fs::renameat_with(&from_dir, from.1, &to_dir, to.1, flags)?;
+        self.nodes.moved(moving.id, from, to);
+        match displaced.filter(|displaced| displaced.id != moving.id) {
+            Some(other) if flags.contains(RenameFlags::EXCHANGE) => {
+                self.nodes.moved(other.id, to, from)
+            }
+            Some(other) => {
+                drop(renaming);
+                self.lost_a_name(&other);
+            }
+            None => {}
+        }
+        Ok(())
+    }
+
+    fn occupant(&self, dir: &OwnedFd, name: &OsStr) -> io::Result<Option<Occupant>> {
+        let fd = match open_entry(dir, name) {
+            Err(Errno::NOENT) => return Ok(None),
+            fd => fd?,
+        };
+        let stat = fs::fstat(&fd)?;
+        if self.server.source.is_hidden(&stat) {
+            return Err(Errno::PERM.into());
+        }
+        Ok(Some(Occupant { id: number_at(&fd, c"")?, stat }))
+    }
+
+    /// A deleted file's copy is deleted too.
+    fn lost_a_name(&self, occupant: &Occupant) {
+        if occupant.stat.st_nlink == 1 {
+            self.server.store.retire(self.server.source.id(&occupant.stat));
+        }
+    }
+
+    pub(super) fn open_dir(&self, id: NodeId) -> io::Result<HandleId> {
+        let node = self.nodes.fd(id)?;
+        let listing = reopen(&node, OFlags::RDONLY | OFlags::DIRECTORY)?.into();
+        let handle = self.new_handle();
+        self.dirs.insert(handle, Arc::new(OpenDir { _node: node, listing }));
+        Ok(handle)
+    }
+
+    fn dir(&self, handle: HandleId) -> io::Result<Arc<OpenDir>> {
+        Ok(self.dirs.get(&handle).ok_or(Errno::BADF)?.clone())
+    }
+
+    /// Passes `add` each entry from `offset` on, with the offset after it, until it returns that
+    /// it is full. Offsets are the source's own, so a listing of any size needs no memory.
+    pub(super) fn list(
+        &self,
+        (id, handle): (NodeId, HandleId),
+        offset: u64,
+        mut add: impl FnMut(NodeId, u64, FileType, &OsStr) -> bool,
+    ) -> io::Result<()> {
+        let dir = self.dir(handle)?;
+        let mut listing = dir.listing.lock();
+        listing.seek(SeekFrom::Start(offset))?;
+        let mut buffer = [MaybeUninit::uninit(); 8192];
+        let mut entries = RawDir::new(&*listing, &mut buffer);
+        while let Some(entry) = entries.next() {
+            let entry = entry?;
+            let (name, mut kind) = (entry.file_name(), entry.file_type());
+            if kind == FileType::Unknown || self.server.source.may_be_hidden(entry.ino()) {
+                match fs::statat(&*listing, name, AtFlags::SYMLINK_NOFOLLOW) {
+                    Ok(stat) if self.server.source.is_hidden(&stat) => continue,
+                    Ok(stat) => kind = FileType::from_raw_mode(stat.st_mode),
+                    Err(_) => {}
+                }
+            }
+            let number = match name.to_bytes() {
+                b"." => id,
+                b".." => self.nodes.parent(id),
+                _ => number_at(&*listing, name).unwrap_or(entry.ino()),
+            };
+            if add(number, entry.next_entry_cookie(), kind, OsStr::from_bytes(name.to_bytes())) {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn sync_dir(&self, handle: HandleId) -> io::Result<()> {
+        self.dir(handle)?.listing.lock().sync_all()
+    }
+
+    pub(super) fn release_dir(&self, handle: HandleId) {
+        self.dirs.remove(&handle);
+    }
+}

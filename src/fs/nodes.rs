@@ -1,0 +1,229 @@
+//! The inodes that the kernel knows, and how to reach each in the source.
+//!
+//! A node keeps no descriptor of its own. One that was just used stays open for a second or two,
+//! which carries a lookup over to the operation that follows it even if the name is replaced in
+//! between. Otherwise it is reopened by parent and name, and must prove to be the same file.
+//!
+//! Locking: `table` is never held across a system call. `renames` is, and comes first.
+
+use std::collections::HashMap;
+use std::ffi::{OsStr, OsString};
+use std::io;
+use std::os::fd::OwnedFd;
+use std::path::PathBuf;
+use std::sync::{Arc, Weak};
+
+use parking_lot::{Mutex, RwLock, RwLockWriteGuard};
+use rustix::io::Errno;
+
+use super::NodeId;
+use super::number::{ROOT, number_at};
+use crate::source::open_entry;
+
+/// Each of the two generations of recently used descriptors holds at most this many.
+const RECENT: usize = 256;
+/// The most names remembered for a file with hard links.
+const MAX_NAMES: usize = 8;
+/// Moves behind the mount can make the remembered parents a cycle.
+const MAX_DEPTH: usize = 2048;
+
+/// An `O_PATH` descriptor. While one is held, its node can be reached without a name.
+pub type Held = Arc<OwnedFd>;
+
+type Name = (NodeId, OsString);
+
+#[derive(Default)]
+struct Node {
+    lookups: u64,
+    /// The latest last.
+    names: Vec<Name>,
+    fd: Weak<OwnedFd>,
+}
+
+#[derive(Default)]
+struct Table {
+    nodes: HashMap<NodeId, Node>,
+    young: HashMap<NodeId, Held>,
+    old: HashMap<NodeId, Held>,
+}
+
+impl Table {
+    /// Returns the descriptors to close, which may take long if they were a file's last link.
+    #[must_use]
+    fn keep(&mut self, id: NodeId, fd: &Held) -> HashMap<NodeId, Held> {
+        self.young.insert(id, fd.clone());
+        if self.young.len() < RECENT { HashMap::new() } else { self.age() }
+    }
+
+    fn age(&mut self) -> HashMap<NodeId, Held> {
+        std::mem::replace(&mut self.old, std::mem::take(&mut self.young))
+    }
+
+    fn release(&mut self, id: NodeId) -> [Option<Held>; 2] {
+        [self.young.remove(&id), self.old.remove(&id)]
+    }
+}
+
+pub struct Nodes {
+    root: Held,
+    table: Mutex<Table>,
+    /// Written while a rename makes the remembered names wrong; read while names are relied on.
+    renames: RwLock<()>,
+}
+
+impl Nodes {
+    pub fn new(root: OwnedFd) -> Self {
+        Self { root: Arc::new(root), table: Mutex::default(), renames: RwLock::new(()) }
+    }
+
+    /// Counts a lookup of the file behind `fd` under this name.
+    pub fn remember(
+        &self,
+        parent: NodeId,
+        name: &OsStr,
+        fd: OwnedFd,
+    ) -> io::Result<(NodeId, Held)> {
+        let id = number_at(&fd, c"")?;
+        let mut table = self.table.lock();
+        let node = table.nodes.entry(id).or_default();
+        node.lookups += 1;
+        node.add_name(parent, name);
+        let fd = node.adopt(fd);
+        let closing = table.keep(id, &fd);
+        drop((table, closing));
+        Ok((id, fd))
+    }
+
+    pub fn forget(&self, id: NodeId, lookups: u64) {
+        let mut table = self.table.lock();
+        let Some(node) = table.nodes.get_mut(&id) else { return };
+        node.lookups = node.lookups.saturating_sub(lookups);
+        if node.lookups == 0 {
+            table.nodes.remove(&id);
+            let closing = table.release(id);
+            drop((table, closing));
+        }
+    }
+
+    /// A descriptor of the node, or `ESTALE`, which makes the kernel look its path up again.
+    pub fn fd(&self, id: NodeId) -> io::Result<Held> {
+        if let Some(fd) = self.held(id) {
+            return Ok(fd);
+        }
+        let _names = self.renames.read();
+        let names = self.table.lock().nodes.get(&id).map(|node| node.names.clone());
+        let mut reopened = Err(Errno::STALE.into());
+        for name in names.unwrap_or_default().into_iter().rev() {
+            reopened = self.reopen(id, name);
+            if reopened.is_ok() {
+                break;
+            }
+        }
+        reopened
+    }
+
+    fn held(&self, id: NodeId) -> Option<Held> {
+        if id == ROOT {
+            Some(self.root.clone())
+        } else {
+            self.table.lock().nodes.get(&id)?.fd.upgrade()
+        }
+    }
+
+    /// Climbs to the nearest ancestor that is open, and comes down again name by name.
+    fn reopen(&self, id: NodeId, (mut parent, name): Name) -> io::Result<Held> {
+        let mut steps = vec![(id, name)];
+        let mut fd = loop {
+            if let Some(fd) = self.held(parent) {
+                break fd;
+            }
+            let (above, name) =
+                self.name(parent).filter(|_| steps.len() < MAX_DEPTH).ok_or(Errno::STALE)?;
+            steps.push((std::mem::replace(&mut parent, above), name));
+        };
+        for (id, name) in steps.into_iter().rev() {
+            let opened = match open_entry(&fd, &name) {
+                Err(Errno::NOENT | Errno::NOTDIR) => Err(Errno::STALE),
+                opened => opened,
+            }?;
+            if number_at(&opened, c"")? != id {
+                return Err(Errno::STALE.into());
+            }
+            let mut table = self.table.lock();
+            fd = table.nodes.get_mut(&id).ok_or(Errno::STALE)?.adopt(opened);
+            let closing = table.keep(id, &fd);
+            drop((table, closing));
+        }
+        Ok(fd)
+    }
+
+    fn name(&self, id: NodeId) -> Option<Name> {
+        self.table.lock().nodes.get(&id)?.names.last().cloned()
+    }
+
+    pub fn parent(&self, id: NodeId) -> NodeId {
+        self.name(id).map_or(ROOT, |(parent, _)| parent)
+    }
+
+    /// The path from the root by which the node was last reached.
+    pub fn path(&self, mut id: NodeId) -> Option<PathBuf> {
+        let table = self.table.lock();
+        let mut names = Vec::new();
+        while id != ROOT {
+            let (parent, name) =
+                table.nodes.get(&id)?.names.last().filter(|_| names.len() < MAX_DEPTH)?;
+            names.push(name);
+            id = *parent;
+        }
+        Some(names.into_iter().rev().collect())
+    }
+
+    /// To be held across a rename and the [`Self::moved`] calls that follow it.
+    pub fn renaming(&self) -> RwLockWriteGuard<'_, ()> {
+        self.renames.write()
+    }
+
+    pub fn moved(&self, id: NodeId, from: (NodeId, &OsStr), to: (NodeId, &OsStr)) {
+        if let Some(node) = self.table.lock().nodes.get_mut(&id) {
+            node.remove_name(from.0, from.1);
+            node.add_name(to.0, to.1);
+        }
+    }
+
+    /// Lets go of a file that is about to lose a name. NFS cannot delete what is held open.
+    pub fn release(&self, id: NodeId) {
+        let closing = self.table.lock().release(id);
+        drop(closing);
+    }
+
+    /// Closes the descriptors that have not been used since the last call but one.
+    pub fn age(&self) {
+        let closing = self.table.lock().age();
+        drop(closing);
+    }
+}
+
+impl Node {
+    fn add_name(&mut self, parent: NodeId, name: &OsStr) {
+        if self.names.last().is_some_and(|last| last.0 == parent && last.1 == name) {
+            return;
+        }
+        self.remove_name(parent, name);
+        if self.names.len() == MAX_NAMES {
+            self.names.remove(0);
+        }
+        self.names.reserve_exact(1);
+        self.names.push((parent, name.into()));
+    }
+
+    fn remove_name(&mut self, parent: NodeId, name: &OsStr) {
+        self.names.retain(|known| known.0 != parent || known.1 != name);
+    }
+
+    /// The descriptor that open handles already hold, or else `fd`.
+    fn adopt(&mut self, fd: OwnedFd) -> Held {
+        let fd = self.fd.upgrade().unwrap_or_else(|| Arc::new(fd));
+        self.fd = Arc::downgrade(&fd);
+        fd
+    }
+}

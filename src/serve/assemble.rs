@@ -1,0 +1,170 @@
+//! Puts the bytes of one read together from a source and its layout.
+
+use std::fs::File;
+use std::io;
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::{Server, Side, Sweep};
+use crate::device::{self, PageCache, whole_pages};
+use crate::source::FileId;
+use crate::store::Layout;
+
+/// Whole pages of the source, and the offset of the copy to read them from, if any.
+#[derive(Debug)]
+pub struct Part {
+    source: Range<u64>,
+    copy: Option<u64>,
+}
+
+/// The places that one version of a file can be read from.
+pub struct Copies<'a> {
+    pub server: &'a Server,
+    pub id: FileId,
+    pub size: u64,
+    pub source: &'a File,
+    pub source_cache: PageCache,
+    pub layout: Option<&'a Layout>,
+}
+
+impl Copies<'_> {
+    /// Whether the page cache is known to hold a range.
+    pub fn holds(&self, side: Side, bytes: &Range<u64>) -> bool {
+        let held = match (side, self.layout) {
+            (Side::Layout, Some(layout)) => layout.cache.holds(&layout.file, bytes),
+            _ => self.source_cache.holds(self.source, &(bytes.start..bytes.end.min(self.size))),
+        };
+        held == Some(true)
+    }
+
+    /// How to read `bytes` with no new request to the device, if that is possible. No parts at all
+    /// means from the source. Where the cache cannot be asked about the source, there is no way to
+    /// tell when a prefetch is due, so that counts as possible.
+    pub fn cached(&self, bytes: &Range<u64>) -> Option<Vec<Part>> {
+        let unknown = self.source_cache == PageCache::Hidden;
+        if (unknown && self.layout.is_none()) || self.holds(Side::Source, bytes) {
+            return Some(Vec::new());
+        }
+        self.layout?;
+        self.parts(bytes, |side, range, alone| {
+            (side == Side::Source && alone && unknown) || self.holds(side, range)
+        })
+    }
+
+    /// How to read `bytes` now that `sweep` is under way.
+    pub fn after(&self, sweep: &Sweep, bytes: &Range<u64>) -> Vec<Part> {
+        let usable = |side, range: &Range<u64>, _| {
+            side == Side::Source
+                || sweep.layout.iter().any(|r| r.contains(&range.start))
+                || self.holds(side, range)
+        };
+        self.parts(bytes, usable).unwrap_or_default()
+    }
+
+    /// For each segment, the first `usable` copy, or else the source. `usable` is also told
+    /// whether the place is the only one.
+    fn parts(
+        &self,
+        bytes: &Range<u64>,
+        usable: impl Fn(Side, &Range<u64>, bool) -> bool,
+    ) -> Option<Vec<Part>> {
+        let mut parts: Vec<Part> = Vec::new();
+        for mut segment in self.layout?.pages.split(whole_pages(bytes)) {
+            let onward = parts
+                .last()
+                .and_then(|last| Some(last.copy? + last.source.end - last.source.start));
+            segment.copies.sort_by_key(|&copy| Some(copy) != onward);
+            let size = segment.size();
+            let copy = segment
+                .copies
+                .iter()
+                .copied()
+                .find(|&c| usable(Side::Layout, &(c..c + size), false));
+            if copy.is_none() && !usable(Side::Source, &segment.source, segment.copies.is_empty()) {
+                return None;
+            }
+            match parts.last_mut() {
+                Some(last) if copy == onward => last.source.end = segment.source.end,
+                _ => parts.push(Part { source: segment.source, copy }),
+            }
+        }
+        Some(parts)
+    }
+
+    /// Starts the device on a sweep.
+    pub fn fetch(&self, sweep: &Sweep) {
+        let layout =
+            self.layout.iter().flat_map(|layout| sweep.layout.iter().map(|r| (&layout.file, r)));
+        for (file, range) in layout.chain(sweep.source.iter().map(|range| (self.source, range))) {
+            device::fetch(file, range);
+            self.server.counters.bytes_prefetched.fetch_add(range.end - range.start, Relaxed);
+        }
+    }
+
+    /// Reads `bytes` into `buffer` and returns where they lie in it. Any failure of the layout
+    /// sends the whole read to the source, and the result is short only at the end of the file.
+    pub fn read(
+        &self,
+        parts: &[Part],
+        bytes: &Range<u64>,
+        buffer: &mut Vec<u8>,
+    ) -> io::Result<Range<usize>> {
+        let pages = whole_pages(bytes);
+        let length = (bytes.end - bytes.start) as usize;
+        if buffer.len() < (pages.end - pages.start) as usize {
+            buffer.resize((pages.end - pages.start) as usize, 0);
+        }
+        if let Some(layout) = self.layout.filter(|_| parts.iter().any(|part| part.copy.is_some()))
+            && self.read_parts(layout, parts, bytes, buffer)
+        {
+            let start = (bytes.start - pages.start) as usize;
+            return Ok(start..start + length);
+        }
+        let length = read_fully(self.source, &mut buffer[..length], bytes.start)?;
+        self.server.counters.bytes_from_source.fetch_add(length as u64, Relaxed);
+        Ok(0..length)
+    }
+
+    fn read_parts(
+        &self,
+        layout: &Layout,
+        parts: &[Part],
+        bytes: &Range<u64>,
+        buffer: &mut [u8],
+    ) -> bool {
+        let origin = whole_pages(bytes).start;
+        let within =
+            |range: &Range<u64>| (range.start - origin) as usize..(range.end - origin) as usize;
+        let mut copied = 0;
+        for Part { source, copy } in parts {
+            let wanted = source.start.max(bytes.start)..source.end.min(bytes.end);
+            let read = match *copy {
+                Some(copy) => layout
+                    .read(copy, source.start, &mut buffer[within(source)])
+                    .inspect(|()| copied += wanted.end - wanted.start)
+                    .inspect_err(|error| self.server.store.report_failure(self.id, layout, error)),
+                None => self.source.read_exact_at(&mut buffer[within(&wanted)], wanted.start),
+            };
+            if read.is_err() {
+                return false;
+            }
+        }
+        self.server.counters.bytes_from_layouts.fetch_add(copied, Relaxed);
+        self.server.counters.bytes_from_source.fetch_add(bytes.end - bytes.start - copied, Relaxed);
+        true
+    }
+}
+
+fn read_fully(file: &File, buffer: &mut [u8], offset: u64) -> io::Result<usize> {
+    let mut filled = 0;
+    while filled < buffer.len() {
+        match file.read_at(&mut buffer[filled..], offset + filled as u64) {
+            Ok(0) => break,
+            Ok(length) => filled += length,
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+            Err(error) => return Err(error),
+        }
+    }
+    Ok(filled)
+}

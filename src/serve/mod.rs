@@ -1,0 +1,81 @@
+//! Answers one read: picks the copy to serve it from, prefetches, and reports what it saw.
+//!
+//! The backing page cache is the only record of what was prefetched. A read takes whichever copy
+//! the cache holds, and a read that finds none plans a sweep. So a warm read does no planning,
+//! handles and processes agree on replicas without sharing state, and eviction needs no handling.
+
+mod assemble;
+mod prefetch;
+mod reader;
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use dashmap::DashMap;
+use parking_lot::RwLock;
+use serde::{Deserialize, Serialize};
+
+pub use prefetch::{Forecast, Side, Sweep, Sweeper};
+pub use reader::{Reader, Request};
+
+use crate::device::{Devices, Traffic};
+use crate::source::{FileId, Source};
+use crate::store::Store;
+use crate::workload::Workload;
+
+/// What the readers of one mount share.
+pub struct Server {
+    pub source: Source,
+    pub store: Store,
+    pub workload: Workload,
+    pub traffic: Traffic,
+    /// Unknown until the device has been probed.
+    devices: RwLock<Option<Arc<Devices>>>,
+    /// Visits to each file since mounting.
+    pub visits: DashMap<FileId, u64>,
+    counters: Counters<AtomicU64>,
+}
+
+/// Totals since mounting.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Counters<T = u64> {
+    pub reads: T,
+    pub bytes_from_source: T,
+    pub bytes_from_layouts: T,
+    /// Reads that found no copy in the page cache and planned a prefetch.
+    pub sweeps: T,
+    pub bytes_prefetched: T,
+}
+
+impl Server {
+    pub fn new(source: Source, store: Store, workload: Workload) -> Self {
+        Self {
+            source,
+            store,
+            workload,
+            traffic: Traffic::default(),
+            devices: RwLock::default(),
+            visits: DashMap::new(),
+            counters: Counters::default(),
+        }
+    }
+
+    pub fn devices(&self) -> Option<Arc<Devices>> {
+        self.devices.read().clone()
+    }
+
+    pub fn set_devices(&self, devices: Devices) {
+        *self.devices.write() = Some(Arc::new(devices));
+    }
+
+    pub fn counters(&self) -> Counters {
+        let counters = &self.counters;
+        Counters {
+            reads: counters.reads.load(Relaxed),
+            bytes_from_source: counters.bytes_from_source.load(Relaxed),
+            bytes_from_layouts: counters.bytes_from_layouts.load(Relaxed),
+            sweeps: counters.sweeps.load(Relaxed),
+            bytes_prefetched: counters.bytes_prefetched.load(Relaxed),
+        }
+    }
+}

@@ -1,0 +1,283 @@
+//! Plans what to read when a read misses the page cache. No I/O.
+//!
+//! Readers ask in schema order or in parallel, never in a layout's order, so a layout helps only
+//! if the columns about to be wanted are fetched in one ascending sweep.
+
+use std::ops::Range;
+
+use crate::device::{Devices, SeekModel, whole_pages};
+use crate::format::ColumnMap;
+use crate::plan::{Spot, Want, choose, nearest, sweep};
+use crate::store::{PageMap, Segment};
+
+/// A column this likely is treated as certain.
+const CERTAIN: f64 = 0.9;
+/// A guess is not looked up unless it could save this share of a seek.
+const MIN_SEEKS: f64 = 0.002;
+/// A chunk that takes longer than this many seeks is fetched only as it is read: a reader that
+/// skips pages may want little of it.
+const MAX_CHUNK_SEEKS: f64 = 4.0;
+/// A read this large is a piece of a longer one, and is extended within its chunk.
+const LARGE_READ: u64 = 512 << 10;
+const LARGE_READAHEAD: u64 = 8 << 20;
+/// The most bytes in one sweep.
+const MAX_BYTES: u64 = 64 << 20;
+/// The source must be this many seeks cheaper to be preferred, since columns not yet foreseen are
+/// likely to lie near in the layout.
+const SOURCE_MARGIN: f64 = 1.0;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Side {
+    Source,
+    Layout,
+}
+
+/// A column of the file that may be read. The fields are those of [`crate::workload::Guess`].
+#[derive(Clone, Copy, Debug)]
+pub struct Forecast {
+    pub column: u32,
+    pub probability: f64,
+    pub seeks: f64,
+}
+
+impl Forecast {
+    pub fn certain(column: u32) -> Self {
+        Self { column, probability: 1.0, seeks: 1.0 }
+    }
+}
+
+/// Ascending ranges of each file.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Sweep {
+    pub layout: Vec<Range<u64>>,
+    pub source: Vec<Range<u64>>,
+}
+
+pub struct Sweeper<'a> {
+    pub map: &'a ColumnMap,
+    /// A layout's pages and span.
+    pub layout: Option<(&'a PageMap, u32)>,
+    pub devices: &'a Devices,
+    /// Whether the page cache holds a range already.
+    pub holds: &'a dyn Fn(Side, &Range<u64>) -> bool,
+}
+
+/// Pages that may be wanted and are not cached.
+struct Need {
+    segment: Segment,
+    probability: f64,
+    seeks: f64,
+    /// In the row group being read, rather than another of its span.
+    current: bool,
+}
+
+impl Need {
+    fn is_certain(&self) -> bool {
+        self.probability >= CERTAIN
+    }
+
+    fn spots(&self) -> Vec<Spot> {
+        let spot =
+            |&copy: &u64| Spot { start: copy as f64, end: (copy + self.segment.size()) as f64 };
+        self.segment.copies.iter().map(spot).collect()
+    }
+
+    /// Reading it at `start`, where one later seek would fetch `sharing` such needs.
+    fn want(&self, start: u64, sharing: usize, model: &SeekModel) -> Want {
+        let size = self.segment.size();
+        let regret = match self.is_certain() {
+            true => f64::INFINITY,
+            false => {
+                self.probability * model.transfer_ms(size as f64)
+                    + self.seeks * model.access_ms() / sharing as f64
+            }
+        };
+        Want { bytes: start..start + size, regret }
+    }
+}
+
+impl Sweeper<'_> {
+    /// The sweep that reads `demand`, and whatever of `forecasts` is worth reading with it.
+    pub fn plan(&self, demand: &Range<u64>, row_group: u32, forecasts: &[Forecast]) -> Sweep {
+        let span = self.layout.map_or(1, |(_, span)| span);
+        let first = row_group / span * span;
+        let groups = first..self.map.row_groups().min(first.saturating_add(span));
+        let needs = self.needs(demand, row_group, groups.clone(), forecasts);
+        let (copied, left): (Vec<&Need>, Vec<&Need>) =
+            needs.iter().partition(|need| !need.segment.copies.is_empty());
+
+        let (certain, guessed): (Vec<&Need>, Vec<&Need>) =
+            copied.iter().partition(|n| n.is_certain());
+        let options: Vec<_> = certain.iter().map(|need| need.spots()).collect();
+        let picks = choose(&options, &self.devices.store);
+        let mut route: Vec<Spot> =
+            options.iter().zip(&picks).map(|(spots, &pick)| spots[pick]).collect();
+        route.sort_by(|a, b| a.start.total_cmp(&b.start));
+
+        let through_layout =
+            self.devices.store.sweep_ms(route.iter().map(|spot| (spot.start, spot.end)))
+                + self.source_ms(left.iter().copied());
+        let margin = SOURCE_MARGIN * self.devices.source.access_ms();
+        if self.source_ms(needs.iter()) + margin < through_layout {
+            return Sweep { layout: Vec::new(), source: self.source_sweep(needs.iter()) };
+        }
+        let near = guessed.iter().map(|need| nearest(&need.spots(), &route, &self.devices.store));
+        let wants = certain.iter().zip(picks).chain(guessed.iter().zip(near));
+        let wants = wants.map(|(need, pick)| {
+            need.want(need.segment.copies[pick], groups.len().max(1), &self.devices.store)
+        });
+        Sweep {
+            layout: sweep(wants.collect(), &self.devices.store),
+            source: self.source_sweep(left.into_iter()),
+        }
+    }
+
+    /// The largest chunk that is fetched before it is asked for.
+    pub fn largest_chunk(&self) -> u64 {
+        let model = &self.devices.source;
+        model.bytes_in(MAX_CHUNK_SEEKS * model.access_ms()) as u64
+    }
+
+    /// Other row groups of the source are far away, so only the current one is fetched from there.
+    fn source_sweep<'n>(&self, needs: impl Iterator<Item = &'n Need>) -> Vec<Range<u64>> {
+        let model = &self.devices.source;
+        let wants =
+            needs.filter(|need| need.current).map(|n| n.want(n.segment.source.start, 1, model));
+        sweep(wants.collect(), model)
+    }
+
+    /// Reading those of `needs` that are certain from the source.
+    fn source_ms<'n>(&self, needs: impl Iterator<Item = &'n Need>) -> f64 {
+        let mut ranges: Vec<_> =
+            needs.filter(|n| n.is_certain()).map(|n| &n.segment.source).collect();
+        ranges.sort_by_key(|range| range.start);
+        self.devices
+            .source
+            .sweep_ms(ranges.iter().map(|range| (range.start as f64, range.end as f64)))
+    }
+
+    fn needs(
+        &self,
+        demand: &Range<u64>,
+        row_group: u32,
+        groups: Range<u32>,
+        forecasts: &[Forecast],
+    ) -> Vec<Need> {
+        let largest = self.largest_chunk();
+        let mut wanted = vec![(whole_pages(&self.extended(demand)), Forecast::certain(0), true)];
+        for group in groups {
+            for forecast in
+                forecasts.iter().filter(|f| f.probability >= CERTAIN || f.seeks >= MIN_SEEKS)
+            {
+                let chunks =
+                    self.map.chunks_of(group, forecast.column).filter(|c| c.size() <= largest);
+                wanted.extend(
+                    chunks.map(|chunk| (whole_pages(&chunk.bytes), *forecast, group == row_group)),
+                );
+            }
+        }
+        // Tiny neighbours share their pages.
+        wanted[1..].sort_by_key(|(pages, ..)| (pages.start, pages.end));
+        wanted.dedup_by(|next, kept| {
+            let same = next.0 == kept.0;
+            if same {
+                kept.1.probability = kept.1.probability.max(next.1.probability);
+                kept.1.seeks = (kept.1.seeks + next.1.seeks).min(kept.1.probability);
+            }
+            same
+        });
+
+        let mut needs = Vec::new();
+        let mut bytes = 0;
+        for (pages, Forecast { probability, seeks, .. }, current) in wanted {
+            let segments = match self.layout {
+                Some((layout, _)) => layout.runs(pages),
+                None => vec![Segment { source: pages, copies: Vec::new() }],
+            };
+            for segment in segments.into_iter().filter(|s| s.size() > 0 && !self.is_cached(s)) {
+                if current || !segment.copies.is_empty() {
+                    bytes += (segment.size() as f64 * probability) as u64;
+                }
+                needs.push(Need { segment, probability, seeks, current });
+            }
+            if bytes > MAX_BYTES {
+                break;
+            }
+        }
+        needs
+    }
+
+    /// A read in the tail leads to the footer, and a large read to more of its chunk.
+    fn extended(&self, demand: &Range<u64>) -> Range<u64> {
+        let footer = self.map.footer();
+        match self.map.overlapping(demand).last() {
+            _ if demand.end > footer.start + crate::device::PAGE || demand.end >= footer.end => {
+                demand.start.min(footer.start)..footer.end
+            }
+            Some(chunk) if demand.end - demand.start >= LARGE_READ => {
+                demand.start..chunk.bytes.end.clamp(demand.end, demand.end + LARGE_READAHEAD)
+            }
+            _ => demand.clone(),
+        }
+    }
+
+    fn is_cached(&self, segment: &Segment) -> bool {
+        let held = |&copy: &u64| (self.holds)(Side::Layout, &(copy..copy + segment.size()));
+        segment.copies.iter().any(held) || (self.holds)(Side::Source, &segment.source)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::device::PAGE;
+
+    const CHUNK: u64 = 25 * PAGE;
+
+    /// Sweeps for the first of `columns` in two row groups of a hundred, through a layout that
+    /// has both chunks of each of `laid` together. Ranges are in chunks, each with a margin page.
+    fn planned(laid: &[u32], columns: &[Forecast], cached: Range<u64>) -> (Vec<(u64, u64)>, usize) {
+        let map = ColumnMap::regular(&[CHUNK; 100], 2);
+        let chunk = |group, column| map.chunks_of(group, column).next().unwrap().bytes.clone();
+        let extents = laid.iter().flat_map(|&c| [0, 1].map(|group| whole_pages(&chunk(group, c))));
+        let pages = PageMap::new(extents.collect(), 0);
+        let slot = CHUNK + PAGE;
+        let holds = |side, range: &Range<u64>| {
+            side == Side::Layout && cached.contains(&(range.start / slot))
+        };
+        let devices = Devices::same(SeekModel::hdd());
+        let sweeper =
+            Sweeper { map: &map, layout: Some((&pages, 2)), devices: &devices, holds: &holds };
+        let sweep = sweeper.plan(&chunk(0, columns[0].column), 0, columns);
+        (sweep.layout.iter().map(|r| (r.start / slot, r.end / slot)).collect(), sweep.source.len())
+    }
+
+    #[test]
+    fn one_range_covers_the_span_and_the_source_has_the_rest() {
+        let columns = [10, 50, 90].map(Forecast::certain);
+        assert_eq!(planned(&[70, 50, 10], &columns, 0..0), (vec![(2, 6)], 1));
+        assert_eq!(planned(&[70, 50, 10], &columns, 2..4), (vec![(4, 6)], 1), "one is cached");
+    }
+
+    #[test]
+    fn each_pattern_takes_its_own_replica() {
+        let laid = [10, 30, 60, 62, 64, 66, 68, 70, 90, 10];
+        assert_eq!(planned(&laid, &[10, 30].map(Forecast::certain), 0..0).0, [(0, 4)]);
+        assert_eq!(planned(&laid, &[10, 90].map(Forecast::certain), 0..0).0, [(16, 20)]);
+    }
+
+    #[test]
+    fn a_likely_neighbour_is_fetched_and_an_unlikely_one_is_not() {
+        let with = |p| [Forecast::certain(10), Forecast { column: 30, probability: p, seeks: p }];
+        assert_eq!(planned(&[10, 30], &with(0.4), 0..0).0, [(0, 4)]);
+        assert_eq!(planned(&[10, 30], &with(0.05), 0..0).0, [(0, 2)]);
+    }
+
+    #[test]
+    fn a_full_scan_is_left_to_the_source() {
+        let laid: Vec<u32> = (0..100).step_by(8).collect();
+        let all: Vec<_> = (0..100).map(Forecast::certain).collect();
+        let (layout, source) = planned(&laid, &all, 0..0);
+        assert_eq!((layout, source), (vec![], 1));
+    }
+}

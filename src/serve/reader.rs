@@ -1,0 +1,348 @@
+//! The reads of one open file.
+
+use std::fs::File;
+use std::io;
+use std::ops::Range;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use parking_lot::Mutex;
+use tracing::{error, trace};
+
+use super::assemble::Copies;
+use super::{Forecast, Server, Side, Sweep, Sweeper};
+use crate::device::{PAGE, PageCache, whole_pages};
+use crate::format::ColumnMap;
+use crate::source::{FileId, Found, Stamp};
+use crate::workload::{Binding, Origin, Place, Process, Seconds, Tracker, Visit, table_dir};
+
+/// A handle that reads nothing for this long has finished its visits.
+const IDLE: Seconds = 5.0;
+/// How much of a checksum sidecar is fetched at once.
+const SIDECAR_WINDOW: u64 = 4 << 20;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Request {
+    pub offset: u64,
+    pub length: u32,
+    /// Only a read call carries one. The page cache reads on nobody's behalf.
+    pub process: Option<Process>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Role {
+    /// It may belong to a table.
+    Data,
+    /// Hadoop's `.NAME.crc`, read in step with its file.
+    Sidecar,
+    Other,
+}
+
+/// A version of a file that belongs to a table.
+struct View {
+    map: Arc<ColumnMap>,
+    binding: Arc<Binding>,
+}
+
+#[derive(Default)]
+struct State {
+    /// How far the handle has read, while all its reads have run on from offset 0.
+    streamed: Option<u64>,
+    view: Option<(Stamp, Option<Arc<View>>)>,
+    tracker: Tracker,
+    process: Option<Process>,
+    last_read: Seconds,
+    /// A descriptor was closed, and there has been no read since.
+    closed: bool,
+}
+
+pub struct Reader {
+    file: File,
+    id: FileId,
+    path: PathBuf,
+    role: Role,
+    cache: PageCache,
+    state: Mutex<State>,
+}
+
+impl Reader {
+    /// `path` is the one that it was opened by, or `None` to learn nothing from this handle.
+    pub fn new(file: File, id: FileId, path: Option<PathBuf>) -> Self {
+        let path = path.unwrap_or_default();
+        let role = match path.file_name().map(|name| name.as_encoded_bytes()) {
+            Some([b'.', .., b'.', b'c', b'r', b'c']) => Role::Sidecar,
+            _ if table_dir(&path).is_some() => Role::Data,
+            _ => Role::Other,
+        };
+        let state = Mutex::new(State { streamed: Some(0), ..State::default() });
+        Self { cache: PageCache::of(&file), file, id, path, role, state }
+    }
+
+    pub fn file(&self) -> &File {
+        &self.file
+    }
+
+    pub fn id(&self) -> FileId {
+        self.id
+    }
+
+    /// Reads into `buffer`, and returns the bytes.
+    pub fn read<'a>(
+        &self,
+        server: &Server,
+        request: Request,
+        buffer: &'a mut Vec<u8>,
+    ) -> io::Result<&'a [u8]> {
+        server.counters.reads.fetch_add(1, Relaxed);
+        let stamp = Stamp::of(&self.file)?;
+        let bytes =
+            request.offset..stamp.size.min(request.offset.saturating_add(request.length.into()));
+        if bytes.is_empty() {
+            return Ok(&[]);
+        }
+        let plain = Copies {
+            server,
+            id: self.id,
+            size: stamp.size,
+            source: &self.file,
+            source_cache: self.cache,
+            layout: None,
+        };
+        let attempt =
+            AssertUnwindSafe(|| self.serve(&plain, stamp, &bytes, request.process, buffer));
+        let found = catch_unwind(attempt).unwrap_or_else(|_| {
+            error!(path = ?self.path, "a read panicked; the source serves it");
+            plain.read(&[], &bytes, buffer)
+        })?;
+        Ok(&buffer[found])
+    }
+
+    /// Notes that a descriptor was closed. It may have been a duplicate or a forked child's, so the
+    /// visits go on until the release, unless someone asks for them first.
+    pub fn close(&self) {
+        self.state.lock().closed = true;
+    }
+
+    /// Ends the visits under way.
+    pub fn finish(&self, server: &Server) {
+        self.end_visits(server, &mut self.state.lock());
+    }
+
+    pub fn finish_if_closed(&self, server: &Server) {
+        let mut state = self.state.lock();
+        if state.closed {
+            self.end_visits(server, &mut state);
+        }
+    }
+
+    fn end_visits(&self, server: &Server, state: &mut State) {
+        if let (Some(1..), Role::Data, Ok(stamp)) =
+            (state.streamed, self.role, Stamp::of(&self.file))
+            && let Some(Ok(map)) = server.source.known_map(self.id, stamp)
+        {
+            let view = self.bind(server, map);
+            self.end_stream(server, state, view.as_deref());
+            state.view = Some((stamp, view));
+        }
+        let visits = state.tracker.finish();
+        self.report(server, state, visits);
+    }
+
+    pub fn finish_if_idle(&self, server: &Server) {
+        let Some(mut state) = self.state.try_lock() else { return };
+        if server.workload.now() - state.last_read > IDLE {
+            let visits = state.tracker.finish();
+            self.report(server, &state, visits);
+        }
+    }
+
+    fn serve(
+        &self,
+        plain: &Copies,
+        stamp: Stamp,
+        bytes: &Range<u64>,
+        process: Option<Process>,
+        buffer: &mut Vec<u8>,
+    ) -> io::Result<Range<usize>> {
+        let server = plain.server;
+        trace!(path = ?self.path, handle = ?std::ptr::from_ref(self), ?bytes, process, "read");
+        if self.role != Role::Data || self.streams(bytes) {
+            return self.read_source(plain, bytes, buffer);
+        }
+        let layout = server.store.serving(self.id, &stamp);
+        let copies = Copies { layout: layout.as_deref(), ..*plain };
+        let Some(view) = self.observe(&copies, stamp, bytes, process) else {
+            return self.read_source(plain, bytes, buffer);
+        };
+        if let Some(parts) = copies.cached(bytes) {
+            return copies.read(&parts, bytes, buffer);
+        }
+        let sweep = self.plan(&copies, &view, bytes);
+        server.traffic.reading(|| {
+            trace!(path = ?self.path, ?bytes, ?sweep, "miss");
+            server.counters.sweeps.fetch_add(1, Relaxed);
+            copies.fetch(&sweep);
+            copies.read(&copies.after(&sweep, bytes), bytes, buffer)
+        })
+    }
+
+    fn read_source(
+        &self,
+        plain: &Copies,
+        bytes: &Range<u64>,
+        buffer: &mut Vec<u8>,
+    ) -> io::Result<Range<usize>> {
+        if plain.holds(Side::Source, bytes) {
+            return plain.read(&[], bytes, buffer);
+        }
+        plain.server.traffic.reading(|| {
+            if self.role == Role::Sidecar {
+                // Read as asked, it would add a seek for each chunk of its file.
+                let start = bytes.start / SIDECAR_WINDOW * SIDECAR_WINDOW;
+                let window = start..plain.size.min(start + SIDECAR_WINDOW);
+                plain.fetch(&Sweep { layout: Vec::new(), source: vec![window] });
+            }
+            plain.read(&[], bytes, buffer)
+        })
+    }
+
+    /// Whether this read continues a pass from the start of the file, as a copy's does.
+    fn streams(&self, bytes: &Range<u64>) -> bool {
+        let State { streamed, closed, .. } = &mut *self.state.lock();
+        *closed = false;
+        // A checksummed read of the first column also starts at 0, but seldom ends on a page.
+        let streams =
+            *streamed == Some(bytes.start) && (bytes.start > 0 || bytes.end.is_multiple_of(PAGE));
+        if streams {
+            *streamed = Some(bytes.end);
+        }
+        streams
+    }
+
+    /// A pass from the start counts as a visit only if it stopped where a column does.
+    fn end_stream(&self, server: &Server, state: &mut State, view: Option<&View>) {
+        if let (Some(end), Some(View { map, .. })) = (state.streamed.take(), view)
+            && Tracker::ends_a_chunk(map, end)
+        {
+            let visits = state.tracker.record(map, &(0..end), Origin::Direct);
+            self.report(server, state, visits);
+        }
+    }
+
+    /// Learns from a read, mapping the file first if need be.
+    fn observe(
+        &self,
+        copies: &Copies,
+        stamp: Stamp,
+        bytes: &Range<u64>,
+        process: Option<Process>,
+    ) -> Option<Arc<View>> {
+        let server = copies.server;
+        let state = &mut *self.state.lock();
+        if state.view.as_ref().is_none_or(|(known, _)| *known != stamp) {
+            let visits = state.tracker.finish();
+            self.report(server, state, visits);
+            let map = self.map(copies, stamp, bytes);
+            state.view = Some((stamp, map.and_then(|map| self.bind(server, map))));
+        }
+        let view = state.view.as_ref().and_then(|(_, view)| view.clone());
+        self.end_stream(server, state, view.as_deref());
+        let view = view?;
+
+        state.process = process.or(state.process);
+        state.last_read = server.workload.now();
+        if process.is_some() && bytes.end == stamp.size && bytes.start > 0 {
+            view.binding.record_tail_probe(stamp.size - bytes.start);
+        }
+        let origin = if process.is_some() { Origin::Direct } else { Origin::Paged };
+        let visits = state.tracker.record(&view.map, bytes, origin);
+        self.report(server, state, visits);
+        Some(view)
+    }
+
+    fn map(&self, copies: &Copies, stamp: Stamp, demand: &Range<u64>) -> Option<Arc<ColumnMap>> {
+        let read = |bytes: Range<u64>| {
+            let mut buffer = Vec::new();
+            let found = match copies.cached(&bytes) {
+                Some(parts) => copies.read(&parts, &bytes, &mut buffer),
+                None => copies.server.traffic.reading(|| {
+                    let sweep = tail_sweep(copies, demand);
+                    copies.fetch(&sweep);
+                    copies.read(&copies.after(&sweep, &bytes), &bytes, &mut buffer)
+                }),
+            }?;
+            buffer.truncate(found.end);
+            buffer.drain(..found.start);
+            Ok(buffer)
+        };
+        copies.server.source.map(&Found { path: self.path.clone(), id: self.id, stamp }, read).ok()
+    }
+
+    fn bind(&self, server: &Server, map: Arc<ColumnMap>) -> Option<Arc<View>> {
+        server.workload.bind(&self.path, &map).map(|binding| Arc::new(View { map, binding }))
+    }
+
+    fn report(&self, server: &Server, state: &State, visits: Vec<Visit>) {
+        let Some((_, Some(view))) = &state.view else { return };
+        for visit in visits {
+            view.binding.record(
+                &visit,
+                (self.id.inode, &view.map),
+                state.process,
+                server.workload.now(),
+            );
+            *server.visits.entry(self.id).or_default() += 1;
+        }
+    }
+
+    fn plan(&self, copies: &Copies, View { map, binding }: &View, demand: &Range<u64>) -> Sweep {
+        let Some(devices) = copies.server.devices() else { return Sweep::default() };
+        let (seen, process) = {
+            let state = self.state.lock();
+            (state.tracker.seen().clone(), state.process)
+        };
+        let probes = Tracker::is_tail_probe(map, demand, Origin::Direct);
+        let chunk = map.overlapping(demand).last().filter(|_| !probes);
+        let place =
+            Place { file: self.id.inode, row_group: chunk.map_or(0, |chunk| chunk.row_group) };
+        // Nobody reading a footer need want any column, unless a scan is on its way here.
+        let now = copies.server.workload.now();
+        let mut guesses = binding.continuations(&seen, place, process, now);
+        if guesses.is_empty() && !probes {
+            guesses = binding.precedents(&seen, now);
+        }
+
+        let guessed = guesses.iter().filter_map(|guess| {
+            let column =
+                binding.index(guess.column).filter(|column| !seen.columns.contains(column))?;
+            Some(Forecast { column, probability: guess.probability, seeks: guess.seeks })
+        });
+        let forecasts: Vec<_> =
+            seen.columns.iter().copied().map(Forecast::certain).chain(guessed).collect();
+        let layout = copies.layout.map(|layout| (&layout.pages, layout.header.span));
+        let holds = |side, range: &Range<u64>| copies.holds(side, range);
+        Sweeper { map, layout, devices: &devices, holds: &holds }.plan(
+            demand,
+            place.row_group,
+            &forecasts,
+        )
+    }
+}
+
+/// Fetches the tail forwards, since a parser reads it backwards: a layout's whole copy of it, or
+/// else as much as the reader is asking for anyway.
+fn tail_sweep(copies: &Copies, demand: &Range<u64>) -> Sweep {
+    let mut sweep = Sweep::default();
+    let extents = copies.layout.iter().flat_map(|layout| layout.pages.placed());
+    match extents
+        .filter(|(source, _)| source.end >= copies.size)
+        .min_by_key(|(source, _)| source.start)
+    {
+        Some((source, copy)) => sweep.layout.push(copy..copy + source.end - source.start),
+        None if demand.end == copies.size => sweep.source.push(whole_pages(demand)),
+        None => {}
+    }
+    sweep
+}

@@ -1,0 +1,216 @@
+//! The directory under the mount: finding files, and what is known about each.
+//!
+//! Everything goes through one descriptor that was opened before mounting. The mount may cover the
+//! directory itself, and then any path to it would lead back into the mount.
+
+mod stamp;
+mod walk;
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io;
+use std::ops::Range;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::path::{Component, Path, PathBuf};
+use std::sync::{Arc, OnceLock};
+
+use dashmap::DashMap;
+use parking_lot::Mutex;
+use quick_cache::Weighter;
+use quick_cache::sync::{Cache, DefaultLifecycle};
+use rustix::fs::{FileType, Mode, OFlags, Stat, fstat, openat};
+
+pub use stamp::{FileId, Stamp, Time};
+pub use walk::Found;
+
+use crate::device::reopen;
+use crate::format::{self, ColumnMap, Unmapped};
+
+/// The memory for column maps of files that are not open.
+const CACHED_MAP_BYTES: u64 = 96 << 20;
+/// The most files whose reason for being left alone is remembered.
+const MAX_LEFT_ALONE: usize = 1000;
+/// Not in `libc` for every target; the same on all but PA-RISC.
+const F_SETSIG: libc::c_int = 10;
+
+type Mapped = Result<Arc<ColumnMap>, Unmapped>;
+
+#[derive(Clone)]
+struct ByHeapBytes;
+
+impl Weighter<(FileId, Stamp), Mapped> for ByHeapBytes {
+    fn weight(&self, _: &(FileId, Stamp), map: &Mapped) -> u64 {
+        1024 + map.as_ref().map_or(0, |map| map.heap_bytes() as u64)
+    }
+}
+
+pub struct Source {
+    root: OwnedFd,
+    device: u64,
+    hidden: OnceLock<FileId>,
+    maps: Cache<(FileId, Stamp), Mapped, ByHeapBytes>,
+    left_alone: Mutex<BTreeMap<PathBuf, String>>,
+    /// Handles open for writing through the mount.
+    writers: Arc<DashMap<FileId, usize>>,
+}
+
+impl Source {
+    pub fn open(path: &Path) -> io::Result<Self> {
+        let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC;
+        let root = rustix::fs::open(path, flags, Mode::empty())?;
+        // One shard, so that a single large map may use the whole allowance.
+        let mut options = quick_cache::OptionsBuilder::new();
+        options.shards(1).estimated_items_capacity(4096).weight_capacity(CACHED_MAP_BYTES);
+        let options = options.build().map_err(io::Error::other)?;
+        Ok(Self {
+            device: fstat(&root)?.st_dev,
+            root,
+            hidden: OnceLock::new(),
+            maps: Cache::with_options(
+                options,
+                ByHeapBytes,
+                Default::default(),
+                DefaultLifecycle::default(),
+            ),
+            left_alone: Mutex::default(),
+            writers: Arc::default(),
+        })
+    }
+
+    pub fn root(&self) -> BorrowedFd<'_> {
+        self.root.as_fd()
+    }
+
+    pub fn id(&self, stat: &Stat) -> FileId {
+        FileId {
+            device: if stat.st_dev == self.device { 0 } else { stat.st_dev },
+            inode: stat.st_ino,
+        }
+    }
+
+    /// Keeps the store's directory out of sight, wherever under the root it may be.
+    pub fn hide(&self, store: BorrowedFd) -> io::Result<()> {
+        let _ = self.hidden.set(self.id(&fstat(store)?));
+        Ok(())
+    }
+
+    pub fn is_hidden(&self, stat: &Stat) -> bool {
+        self.hidden.get() == Some(&self.id(stat))
+    }
+
+    /// Whether an entry with this inode number has to be checked with [`Self::is_hidden`].
+    pub fn may_be_hidden(&self, inode: u64) -> bool {
+        self.hidden.get().is_some_and(|hidden| hidden.inode == inode)
+    }
+
+    /// Opens a regular file for background reading, following no symlink on the way to it.
+    pub fn open_file(&self, path: &Path) -> io::Result<(File, Found)> {
+        let fd = self.resolve(path)?;
+        let stat = fstat(&fd)?;
+        if !FileType::from_raw_mode(stat.st_mode).is_file() {
+            return Err(io::ErrorKind::NotFound.into());
+        }
+        // Only the owner may ask for the access time to be left alone.
+        let flags = OFlags::RDONLY | OFlags::NONBLOCK;
+        let file = reopen(&fd, flags | OFlags::NOATIME).or_else(|_| reopen(&fd, flags))?;
+        Ok((file, Found { path: path.into(), id: self.id(&stat), stamp: Stamp::from(&stat) }))
+    }
+
+    fn resolve(&self, path: &Path) -> io::Result<OwnedFd> {
+        path.components().try_fold(self.root.try_clone()?, |dir, component| match component {
+            Component::Normal(name) => Ok(open_entry(&dir, name)?),
+            _ => Err(io::ErrorKind::InvalidInput.into()),
+        })
+    }
+
+    /// The column map of one version of a file. `read` is called only if it is not yet known.
+    pub fn map(&self, file: &Found, read: impl FnMut(Range<u64>) -> io::Result<Vec<u8>>) -> Mapped {
+        let parse = || {
+            let map = format::map_columns(file.stamp.size, read).map(Arc::new);
+            self.note_left_alone(&file.path, map.as_ref().err().map(Unmapped::to_string));
+            match map {
+                // A failed read says nothing about the file, so it is not remembered.
+                Err(failure @ Unmapped::Unreadable(_)) => Err(failure),
+                map => Ok(map),
+            }
+        };
+        self.maps.get_or_insert_with(&(file.id, file.stamp), parse)?
+    }
+
+    pub fn known_map(&self, id: FileId, stamp: Stamp) -> Option<Mapped> {
+        self.maps.get(&(id, stamp))
+    }
+
+    /// Records why a file is served unchanged, or that it no longer is.
+    pub fn note_left_alone(&self, path: &Path, reason: Option<String>) {
+        let mut left_alone = self.left_alone.lock();
+        left_alone.remove(path);
+        if let Some(reason) = reason.filter(|_| left_alone.len() < MAX_LEFT_ALONE) {
+            left_alone.insert(path.into(), reason);
+        }
+    }
+
+    /// The files that are served unchanged, with the reason for each.
+    pub fn left_alone(&self) -> BTreeMap<PathBuf, String> {
+        let mut noted = self.left_alone.lock().clone();
+        let gone = noted.extract_if(.., |path, _| self.resolve(path).is_err());
+        gone.for_each(|(path, _)| self.note_left_alone(&path, None));
+        noted
+    }
+
+    /// Counts a writer of the file until the guard is dropped.
+    pub fn add_writer(&self, id: FileId) -> Writer {
+        *self.writers.entry(id).or_default() += 1;
+        Writer { id, writers: self.writers.clone() }
+    }
+
+    /// Whether anyone is known to have the file open for writing, or mapped writable.
+    ///
+    /// A store to a dirty mapped page moves no timestamp, so stamps alone cannot tell. A read
+    /// lease can, where this process may take one.
+    pub fn has_writers(&self, id: FileId, file: &File) -> bool {
+        let fd = file.as_raw_fd();
+        // SAFETY: these calls take only integers. A broken lease raises the signal set first,
+        // which is ignored by default, in place of the fatal SIGIO.
+        let refused = unsafe {
+            libc::fcntl(fd, F_SETSIG, libc::SIGURG);
+            let refused = libc::fcntl(fd, libc::F_SETLEASE, libc::F_RDLCK) != 0
+                && io::Error::last_os_error().raw_os_error() == Some(libc::EAGAIN);
+            libc::fcntl(fd, libc::F_SETLEASE, libc::F_UNLCK);
+            refused
+        };
+        (refused && !is_remote(file)) || self.writers.contains_key(&id)
+    }
+}
+
+/// NFS and SMB refuse every lease for which they hold no delegation, writers or not.
+fn is_remote(file: &File) -> bool {
+    const REMOTE: [u32; 3] = [0x6969, 0xFF53_4D42, 0xFE53_4D42];
+    rustix::fs::fstatfs(file).is_ok_and(|stat| REMOTE.contains(&(stat.f_type as u32)))
+}
+
+/// A descriptor that names a directory entry itself, even a symlink, without opening it.
+pub fn open_entry(dir: impl AsFd, name: &std::ffi::OsStr) -> rustix::io::Result<OwnedFd> {
+    openat(dir, name, OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty())
+}
+
+/// Reads exactly `bytes` of a file.
+pub fn read_range(file: &File, bytes: Range<u64>) -> io::Result<Vec<u8>> {
+    let mut buffer = vec![0; (bytes.end - bytes.start) as usize];
+    std::os::unix::fs::FileExt::read_exact_at(file, &mut buffer, bytes.start)?;
+    Ok(buffer)
+}
+
+pub struct Writer {
+    id: FileId,
+    writers: Arc<DashMap<FileId, usize>>,
+}
+
+impl Drop for Writer {
+    fn drop(&mut self) {
+        self.writers.remove_if_mut(&self.id, |_, count| {
+            *count -= 1;
+            *count == 0
+        });
+    }
+}

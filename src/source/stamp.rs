@@ -1,0 +1,70 @@
+//! Which file this is, and which version of it.
+
+use std::io;
+use std::os::fd::AsFd;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use rustix::fs::{Stat, fstat};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct FileId {
+    /// Zero for the source directory's own filesystem, whose number may change at a reboot.
+    pub device: u64,
+    pub inode: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Time {
+    pub seconds: i64,
+    pub nanos: u32,
+}
+
+impl From<Time> for SystemTime {
+    fn from(time: Time) -> Self {
+        let seconds = Duration::from_secs(time.seconds.unsigned_abs());
+        let whole = if time.seconds < 0 { UNIX_EPOCH - seconds } else { UNIX_EPOCH + seconds };
+        whole.checked_add(Duration::from_nanos(time.nanos.into())).unwrap_or(whole)
+    }
+}
+
+/// A version of a file. Anything derived from its bytes is valid only while this is unchanged.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Stamp {
+    pub inode: u64,
+    pub size: u64,
+    pub mtime: Time,
+    pub ctime: Time,
+}
+
+impl Stamp {
+    pub fn of(file: impl AsFd) -> io::Result<Self> {
+        Ok(Self::from(&fstat(file)?))
+    }
+
+    /// Whether they differ at most in ctime, as after a rename or a chmod. They also do after a
+    /// rewrite that restored the mtime, so this is a reason to compare, not to trust.
+    pub fn resembles(&self, other: &Self) -> bool {
+        *self == Self { ctime: self.ctime, ..*other }
+    }
+
+    /// How much longer until the file has been unchanged for `settle`, and for long enough that
+    /// any further change must move its ctime.
+    pub fn time_to_settle(&self, settle: Duration) -> Duration {
+        let tick = Duration::from_millis(if self.ctime.nanos == 0 { 2000 } else { 20 });
+        match SystemTime::from(self.ctime).elapsed() {
+            Ok(age) => settle.max(tick).saturating_sub(age),
+            Err(ahead) => settle.max(tick).saturating_add(ahead.duration()),
+        }
+    }
+}
+
+impl From<&Stat> for Stamp {
+    fn from(stat: &Stat) -> Self {
+        Self {
+            inode: stat.st_ino,
+            size: stat.st_size as u64,
+            mtime: Time { seconds: stat.st_mtime, nanos: stat.st_mtime_nsec as u32 },
+            ctime: Time { seconds: stat.st_ctime, nanos: stat.st_ctime_nsec as u32 },
+        }
+    }
+}

@@ -1,0 +1,108 @@
+//! Fits a table's blueprint to one of its files.
+
+use std::ops::Range;
+
+use super::header::file_bytes;
+use crate::device::{PAGE, whole_pages};
+use crate::format::ColumnMap;
+use crate::plan::{Blueprint, Piece};
+use crate::workload::ColumnId;
+
+/// More than this of page indexes and bloom filters is left to the source.
+const MAX_INDEX_BYTES: u64 = 2 << 20;
+/// The largest layout, which bounds the memory of its index.
+const MAX_LAYOUT_BYTES: u64 = 32 << 30;
+
+/// The pages at the end of a file that go in its layout, given the longest tail `probe` seen.
+pub fn tail_to_copy(map: &ColumnMap, probe: u64) -> Range<u64> {
+    let footer = map.footer();
+    let indexes = map.tail().start.max(footer.start.saturating_sub(MAX_INDEX_BYTES));
+    whole_pages(&(indexes.min(footer.end.saturating_sub(probe))..footer.end))
+}
+
+/// The ranges of the source to copy, in order, for a layout of at most `budget` bytes. Empty if
+/// nothing fits. `index` finds a column of the table in this file.
+pub fn arrange(
+    blueprint: &Blueprint,
+    map: &ColumnMap,
+    index: impl Fn(ColumnId) -> Option<u32>,
+    tail: Range<u64>,
+    budget: u64,
+) -> Vec<Range<u64>> {
+    let spans = (0..map.row_groups()).step_by(blueprint.span as usize);
+    let spans: Vec<_> =
+        spans.map(|first| first..map.row_groups().min(first + blueprint.span)).collect();
+    let extents_of = |piece: &Piece, span: &Range<u32>| {
+        let columns: Vec<u32> = piece.columns.iter().filter_map(|&id| index(id)).collect();
+        let chunks =
+            span.clone().flat_map(|g| columns.iter().flat_map(move |&c| map.chunks_of(g, c)));
+        let mut pages: Vec<_> = chunks.map(|chunk| whole_pages(&chunk.bytes)).collect();
+        pages.extend((piece.is_tail() && span.start == 0).then(|| tail.clone()));
+        pages.sort_by_key(|pages| pages.start);
+        joined(pages)
+    };
+    // By piece, then by span.
+    let mut extents: Vec<Vec<_>> = (blueprint.pieces.iter())
+        .map(|piece| spans.iter().map(|span| extents_of(piece, span)).collect())
+        .collect();
+
+    let mut ranked: Vec<_> = blueprint.pieces.iter().zip(&mut extents).collect();
+    ranked.sort_by(|a, b| b.0.worth.total_cmp(&a.0.worth));
+    let (mut count, mut pages) = (0, 0);
+    for (_, extents) in ranked {
+        let sizes = extents.iter().flatten().map(|extent| (extent.end - extent.start) / PAGE);
+        let more = sizes.fold((count, pages), |(count, pages), size| (count + 1, pages + size));
+        if file_bytes(more.0, more.1) <= budget.min(MAX_LAYOUT_BYTES) {
+            (count, pages) = more;
+        } else {
+            extents.fill(Vec::new());
+        }
+    }
+    joined(
+        (0..spans.len()).flat_map(|span| extents.iter().flat_map(move |piece| piece[span].clone())),
+    )
+}
+
+/// Joins each extent to the one before it, where it starts inside that one or at its end.
+pub fn joined(extents: impl IntoIterator<Item = Range<u64>>) -> Vec<Range<u64>> {
+    let mut extents = Vec::from_iter(extents);
+    extents.dedup_by(|next, kept| {
+        let continues = (kept.start..=kept.end).contains(&next.start);
+        if continues {
+            kept.end = kept.end.max(next.end);
+        }
+        continues
+    });
+    extents
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Three row groups of four columns, each of ten pages and starting four bytes into a page.
+    fn arranged(span: u32, pieces: &[(&[u32], f64)], budget_pages: u64) -> Vec<(u64, u64)> {
+        let map = ColumnMap::regular(&[10 * PAGE; 4], 3);
+        let pieces =
+            pieces.iter().map(|&(columns, worth)| Piece { columns: columns.into(), worth });
+        let blueprint = Blueprint { span, pieces: pieces.collect() };
+        let index = |id| (id < 4).then_some(id);
+        let extents = arrange(&blueprint, &map, index, tail_to_copy(&map, 0), budget_pages * PAGE);
+        extents.iter().map(|extent| (extent.start / PAGE, extent.end / PAGE)).collect()
+    }
+
+    #[test]
+    fn a_span_keeps_a_column_together_and_the_tail_comes_once() {
+        let pieces: [(&[u32], f64); 4] = [(&[2], 1.0), (&[], 1.0), (&[0], 1.0), (&[9], 1.0)];
+        let expected = [(20, 31), (60, 71), (120, 123), (0, 11), (40, 51), (100, 111), (80, 91)];
+        assert_eq!(arranged(2, &pieces, 1000), expected);
+    }
+
+    #[test]
+    fn a_tight_budget_loses_the_least_worthy_piece() {
+        let pieces: [(&[u32], f64); 2] = [(&[0], 1.0), (&[2], 2.0)];
+        assert_eq!(arranged(3, &pieces, 67).len(), 6);
+        assert_eq!(arranged(3, &pieces, 66), [(20, 31), (60, 71), (100, 111)]);
+        assert_eq!(arranged(3, &pieces, 33), []);
+    }
+}

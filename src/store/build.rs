@@ -1,0 +1,198 @@
+//! Builds a layout and swaps it in.
+
+use std::fs::File;
+use std::io;
+use std::ops::Range;
+
+use rustix::fs::{Advice, OFlags, fadvise};
+
+use super::catalog::{SET_ASIDE, name_of};
+use super::disk::Draft;
+use super::header::{encode_index, page_checksum};
+use super::layout::read_pages;
+use super::{Header, Layout, PageMap, Segment, Store};
+use crate::device::{self, PAGE};
+use crate::source::{Found, Source, Stamp};
+
+/// The device is given about this much at a time.
+const STEP_BYTES: u64 = 4 << 20;
+
+/// What to build.
+pub struct Recipe {
+    /// Whole pages of the source, in the order of the layout.
+    pub extents: Vec<Range<u64>>,
+    pub span: u32,
+    pub table: u64,
+    pub plan: u64,
+}
+
+/// What a step asked of the device.
+#[derive(Clone, Copy, Debug)]
+pub struct Work {
+    pub bytes: u64,
+    pub seeks: u64,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum BuildError {
+    #[error("it is open for writing")]
+    Busy,
+    #[error("it changed while it was copied")]
+    Changed,
+    #[error("it is too small for its share of the budget to hold anything")]
+    TooSmall,
+    #[error("the store's disk is too full; free some space, or use --store")]
+    NoRoom,
+    #[error(transparent)]
+    Io(#[from] io::Error),
+}
+
+impl Store {
+    /// Builds a layout of `file`, which must have settled. `pace` is called after each step: it
+    /// may sleep, or fail to abandon the build.
+    pub fn build(
+        &self,
+        source: &Source,
+        (file, found): (&File, &Found),
+        recipe: Recipe,
+        mut pace: impl FnMut(Work) -> io::Result<()>,
+    ) -> Result<(), BuildError> {
+        let pages =
+            recipe.extents.iter().map(|extent| (extent.end - extent.start) / PAGE).sum::<u64>();
+        let mut header = Header {
+            source: found.stamp,
+            table: recipe.table,
+            plan: recipe.plan,
+            span: recipe.span,
+            extents: recipe.extents.len() as u32,
+            pages: pages as u32,
+            index_checksum: 0,
+        };
+        if pages == 0 {
+            return Err(BuildError::TooSmall);
+        }
+        if !self.disk.has_room_for(header.file_bytes())? {
+            return Err(BuildError::NoRoom);
+        }
+        quiesce(source, file, found)?;
+
+        let name = name_of(found.id);
+        let mut draft = self.disk.begin(&name, header.file_bytes())?;
+        let map = PageMap::new(recipe.extents, header.index().end.next_multiple_of(PAGE));
+        let copied = self.copy(file, found.stamp.size, &map, &draft, &mut pace);
+        // A source that shrank fails the copy, and that is the better explanation.
+        unchanged(source, file, found)?;
+        let index = encode_index(map.extents(), &copied?);
+        header.index_checksum = crc32fast::hash(&index);
+        self.disk.write(&draft.file, &[header.encode(), index].concat(), 0)?;
+        for start in (0..header.file_bytes()).step_by(STEP_BYTES as usize) {
+            draft.write_back(start..start + STEP_BYTES)?;
+            pace(Work { bytes: STEP_BYTES.min(header.file_bytes() - start), seeks: 1 })?;
+        }
+        self.disk.sync(&draft.file)?;
+
+        let matches = Layout::open(draft.file.try_clone()?)?.matches(Some(file));
+        unchanged(source, file, found)?;
+        if !matches? {
+            return Err(BuildError::Changed);
+        }
+        device::evict(&draft.file);
+        self.publish(found.id, header, Some(&mut draft))?;
+        self.disk.remove(&format!("{name}{SET_ASIDE}"))?;
+        Ok(self.disk.sync(self.disk.dir())?)
+    }
+
+    /// Reads the source in its own order, which takes one sweep, and lets the page cache gather
+    /// the scattered writes. Returns the checksum of each page.
+    fn copy(
+        &self,
+        source: &File,
+        size: u64,
+        map: &PageMap,
+        draft: &Draft,
+        pace: &mut impl FnMut(Work) -> io::Result<()>,
+    ) -> io::Result<Vec<u32>> {
+        let _ = fadvise(source, 0, None, Advice::Random);
+        let data = map.data();
+        let mut checksums = vec![0; ((data.end - data.start) / PAGE) as usize];
+        let mut buffer = Vec::new();
+        let mut at = 0;
+        while let Some(next) =
+            map.segments().get(map.segments().partition_point(|s| s.source.end <= at))
+        {
+            let start = next.source.start.max(at);
+            at = start + STEP_BYTES;
+            let step: Vec<Segment> =
+                map.split(start..at).filter(|s| !s.copies.is_empty()).collect();
+            step.iter().for_each(|segment| device::fetch(source, &segment.source));
+            for segment in &step {
+                buffer.resize(segment.size() as usize, 0);
+                read_pages(source, size, segment.source.start, &mut buffer)?;
+                let pages =
+                    buffer.chunks(PAGE as usize).zip(segment.source.clone().step_by(PAGE as usize));
+                let sums: Vec<u32> =
+                    pages.map(|(page, offset)| page_checksum(offset, page)).collect();
+                for &copy in &segment.copies {
+                    checksums[((copy - data.start) / PAGE) as usize..][..sums.len()]
+                        .copy_from_slice(&sums);
+                    self.disk.write(&draft.file, &buffer, copy)?;
+                }
+            }
+            pace(Work { bytes: step.last().map_or(0, |last| last.source.end - start), seeks: 1 })?;
+        }
+        Ok(checksums)
+    }
+
+    /// After only the ctime of a settled `file` has moved: compares it with its layout, which then
+    /// serves again or is deleted.
+    pub fn recheck(
+        &self,
+        source: &Source,
+        (file, found): (&File, &Found),
+        mut pace: impl FnMut(Work) -> io::Result<()>,
+    ) -> Result<(), BuildError> {
+        let Some(layout) = self.layout(found.id) else { return Ok(()) };
+        quiesce(source, file, found)?;
+        let mut matches = layout.header.source.resembles(&found.stamp);
+        if matches {
+            // Comparing goes in the layout's order, so both are first fetched in their own.
+            let copies =
+                layout.pages.segments().iter().map(|segment| (file, segment.source.clone()));
+            for (file, range) in copies.chain([(&layout.file, layout.pages.data())]) {
+                for start in range.clone().step_by(STEP_BYTES as usize) {
+                    let step = start..range.end.min(start + STEP_BYTES);
+                    device::fetch(file, &step);
+                    pace(Work { bytes: step.end - step.start, seeks: 0 })?;
+                }
+            }
+            matches = layout.matches(Some(file)).unwrap_or(false);
+        }
+        unchanged(source, file, found)?;
+        if !matches {
+            self.retire(found.id);
+            return Ok(());
+        }
+        let header = Header { source: found.stamp, ..layout.header };
+        let writable = device::reopen(&layout.file, OFlags::WRONLY)?;
+        self.disk.write(&writable, &header.encode(), 0)?;
+        self.disk.sync(&writable)?;
+        Ok(self.publish(found.id, header, None)?)
+    }
+}
+
+/// Flushing write-protects every mapped page, so that any later store to one moves the stamp.
+fn quiesce(source: &Source, file: &File, found: &Found) -> Result<(), BuildError> {
+    match file.sync_data() {
+        Err(error) if !matches!(error.raw_os_error(), Some(libc::EINVAL | libc::EROFS)) => {
+            Err(error.into())
+        }
+        _ => unchanged(source, file, found),
+    }
+}
+
+fn unchanged(source: &Source, file: &File, found: &Found) -> Result<(), BuildError> {
+    if source.has_writers(found.id, file) {
+        return Err(BuildError::Busy);
+    }
+    if Stamp::of(file)? == found.stamp { Ok(()) } else { Err(BuildError::Changed) }
+}

@@ -1,0 +1,205 @@
+//! The store's directory. Every change to it passes through here, so tests can fail each in turn.
+
+use std::fs::{File, TryLockError};
+use std::io;
+use std::ops::Range;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+
+use rustix::fs::{self, AtFlags, Dir, FallocateFlags, FileType, Mode, OFlags};
+use rustix::io::Errno;
+use rustix::process::geteuid;
+
+const LOCK: &str = "colfs.lock";
+const TEMPORARY: &str = ".tmp";
+/// Free space is kept above the lesser of this and a twentieth of the filesystem.
+const RESERVE_BYTES: u64 = 2 << 30;
+
+#[derive(Debug, thiserror::Error)]
+pub enum OpenError {
+    #[error("it is locked by another colfs mount; unmount that one, or choose another --store")]
+    Locked,
+    #[error("another user owns it or can write to it; remove it, or choose another --store")]
+    Foreign,
+    #[error("it holds files that are not colfs's; give --store an empty directory")]
+    Occupied,
+    #[error("{0}; give --store a directory that this user can write to")]
+    Io(#[from] io::Error),
+}
+
+impl From<Errno> for OpenError {
+    fn from(errno: Errno) -> Self {
+        Self::Io(errno.into())
+    }
+}
+
+pub struct Disk {
+    dir: OwnedFd,
+    lock: parking_lot::Mutex<Option<File>>,
+    #[cfg(test)]
+    pub faults: super::tests::Faults,
+}
+
+impl Disk {
+    /// Opens an existing store without locking it.
+    pub fn inspect(parent: BorrowedFd, path: &Path) -> Result<Self, OpenError> {
+        let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+        let dir = fs::openat(parent, path, flags, Mode::empty())?;
+        if fs::fstat(&dir)?.st_uid != geteuid().as_raw() {
+            return Err(OpenError::Foreign);
+        }
+        Ok(Self {
+            dir,
+            lock: None.into(),
+            #[cfg(test)]
+            faults: Default::default(),
+        })
+    }
+
+    /// Opens or creates a store, locks it, and removes what an interrupted write left.
+    pub fn claim(parent: BorrowedFd, path: &Path) -> Result<Self, OpenError> {
+        match fs::mkdirat(parent, path, Mode::RWXU) {
+            Ok(()) | Err(Errno::EXIST) => {}
+            Err(errno) => return Err(errno.into()),
+        }
+        let disk = Self::inspect(parent, path)?;
+        let mut names = disk.names()?;
+        names.retain(|name| name != "lost+found");
+        if !names.is_empty() && !names.iter().any(|name| name == LOCK) {
+            return Err(OpenError::Occupied);
+        }
+        if !names.is_empty() && fs::fstat(&disk.dir)?.st_mode & 0o022 != 0 {
+            return Err(OpenError::Foreign);
+        }
+        fs::fchmod(&disk.dir, Mode::RWXU)?;
+
+        let lock = disk.open(LOCK, OFlags::RDWR | OFlags::CREATE)?;
+        lock.try_lock().map_err(|error| match error {
+            TryLockError::WouldBlock => OpenError::Locked,
+            TryLockError::Error(error) => error.into(),
+        })?;
+        *disk.lock.lock() = Some(lock);
+        for name in disk.names()?.iter().filter(|name| name.ends_with(TEMPORARY)) {
+            disk.remove(name)?;
+        }
+        Ok(disk)
+    }
+
+    /// Lets another daemon have the store.
+    pub fn unlock(&self) {
+        self.lock.lock().take();
+    }
+
+    pub fn dir(&self) -> BorrowedFd<'_> {
+        self.dir.as_fd()
+    }
+
+    pub fn names(&self) -> io::Result<Vec<String>> {
+        let mut names = Vec::new();
+        for entry in Dir::read_from(&self.dir)? {
+            names.push(entry?.file_name().to_string_lossy().into_owned());
+        }
+        names.retain(|name| name != "." && name != "..");
+        Ok(names)
+    }
+
+    /// Opens a regular file that this user owns.
+    pub fn open(&self, name: &str, flags: OFlags) -> io::Result<File> {
+        let flags = flags | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
+        let fd = fs::openat(&self.dir, name, flags, Mode::RUSR | Mode::WUSR)?;
+        let stat = fs::fstat(&fd)?;
+        if stat.st_uid != geteuid().as_raw() || !FileType::from_raw_mode(stat.st_mode).is_file() {
+            return Err(super::damaged("it is not a file of this user"));
+        }
+        Ok(fd.into())
+    }
+
+    /// Starts a file of `size` bytes that takes the place of `name` once it is committed.
+    pub fn begin<'a>(&'a self, name: &'a str, size: u64) -> io::Result<Draft<'a>> {
+        self.step()?;
+        let temporary = format!("{name}.{:08x}{TEMPORARY}", rand::random::<u32>());
+        let file = self.open(&temporary, OFlags::RDWR | OFlags::CREATE | OFlags::EXCL)?;
+        let draft = Draft { disk: self, name, temporary: Some(temporary), file };
+        self.step()?;
+        match fs::fallocate(&draft.file, FallocateFlags::empty(), 0, size) {
+            Ok(()) | Err(Errno::OPNOTSUPP) => Ok(draft),
+            Err(errno) => Err(errno.into()),
+        }
+    }
+
+    /// Whether `bytes` more would leave the filesystem its reserve.
+    pub fn has_room_for(&self, bytes: u64) -> io::Result<bool> {
+        let stat = fs::fstatvfs(&self.dir)?;
+        let reserve = RESERVE_BYTES.min(stat.f_blocks * stat.f_frsize / 20);
+        Ok(stat.f_bavail * stat.f_frsize >= bytes + reserve)
+    }
+
+    pub fn write(&self, file: &File, bytes: &[u8], offset: u64) -> io::Result<()> {
+        self.step()?;
+        file.write_all_at(bytes, offset)
+    }
+
+    pub fn sync(&self, file: impl AsFd) -> io::Result<()> {
+        self.step()?;
+        Ok(fs::fsync(file)?)
+    }
+
+    pub fn rename(&self, from: &str, to: &str) -> io::Result<()> {
+        self.step()?;
+        Ok(fs::renameat(&self.dir, from, &self.dir, to)?)
+    }
+
+    pub fn remove(&self, name: &str) -> io::Result<()> {
+        self.step()?;
+        match fs::unlinkat(&self.dir, name, AtFlags::empty()) {
+            Ok(()) | Err(Errno::NOENT) => Ok(()),
+            Err(errno) => Err(errno.into()),
+        }
+    }
+
+    fn step(&self) -> io::Result<()> {
+        #[cfg(test)]
+        self.faults.step()?;
+        Ok(())
+    }
+}
+
+/// A temporary file that is removed unless it is committed.
+pub struct Draft<'a> {
+    disk: &'a Disk,
+    name: &'a str,
+    temporary: Option<String>,
+    pub file: File,
+}
+
+impl Draft<'_> {
+    /// Sends `bytes` to the device now, so that the caller can pace writeback.
+    pub fn write_back(&self, bytes: Range<u64>) -> io::Result<()> {
+        self.disk.step()?;
+        let flags = libc::SYNC_FILE_RANGE_WRITE | libc::SYNC_FILE_RANGE_WAIT_AFTER;
+        let (fd, length) = (self.file.as_raw_fd(), bytes.end - bytes.start);
+        // SAFETY: the call takes only integers.
+        match unsafe { libc::sync_file_range(fd, bytes.start as _, length as _, flags) } {
+            0 => Ok(()),
+            _ => Err(io::Error::last_os_error()),
+        }
+    }
+
+    /// Gives the file its name, atomically. It must have been synced, and the name is durable only
+    /// once the directory is.
+    pub fn commit(&mut self) -> io::Result<()> {
+        if let Some(temporary) = &self.temporary {
+            self.disk.rename(temporary, self.name)?;
+        }
+        self.temporary = None;
+        Ok(())
+    }
+}
+
+impl Drop for Draft<'_> {
+    fn drop(&mut self) {
+        // If this fails too, the next mount removes it.
+        let _ = self.temporary.take().map(|temporary| self.disk.remove(&temporary));
+    }
+}

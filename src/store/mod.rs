@@ -1,0 +1,32 @@
+//! Layout files and saved state, in a directory private to one daemon.
+//!
+//! Nothing here is the only copy of anything but what was learned, so the answer to any damage is
+//! to set the file aside and carry on. `docs/store.md` gives the formats.
+
+mod arrange;
+mod build;
+mod catalog;
+mod disk;
+mod header;
+mod layout;
+mod pages;
+mod state;
+#[cfg(test)]
+mod tests;
+mod verify;
+
+pub use arrange::{arrange, joined, tail_to_copy};
+pub use build::{BuildError, Recipe, Work};
+pub use catalog::{Store, Summary};
+pub use disk::OpenError;
+pub use header::Header;
+pub use layout::Layout;
+pub use pages::{PageMap, Segment};
+pub use verify::{Finding, Verdict, verify};
+
+/// The store's name inside the source, unless it is put elsewhere.
+pub const DEFAULT_NAME: &str = ".colfs";
+
+fn damaged(what: &'static str) -> std::io::Error {
+    std::io::Error::new(std::io::ErrorKind::InvalidData, what)
+}

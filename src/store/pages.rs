@@ -1,0 +1,151 @@
+//! Which pages of a source a layout holds, and where.
+
+use std::ops::Range;
+
+use crate::device::PAGE;
+
+/// A range of the source whose pages all have the same copies.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Segment {
+    pub source: Range<u64>,
+    /// The offset in the layout file at which each copy starts. Empty if only the source has it.
+    pub copies: Vec<u64>,
+}
+
+impl Segment {
+    pub fn size(&self) -> u64 {
+        self.source.end - self.source.start
+    }
+}
+
+/// All offsets are multiples of [`PAGE`].
+#[derive(Debug)]
+pub struct PageMap {
+    /// Ranges of the source, in the order of the layout. They may overlap.
+    extents: Vec<Range<u64>>,
+    /// Ascending and disjoint, and each with a copy.
+    segments: Vec<Segment>,
+    data: Range<u64>,
+}
+
+impl PageMap {
+    /// Lays `extents` end to end from `start`.
+    pub fn new(extents: Vec<Range<u64>>, start: u64) -> Self {
+        let mut cuts: Vec<u64> =
+            extents.iter().flat_map(|extent| [extent.start, extent.end]).collect();
+        cuts.sort_unstable();
+        cuts.dedup();
+        let blank = |pair: &[u64]| Segment { source: pair[0]..pair[1], copies: Vec::new() };
+        let mut segments: Vec<Segment> = cuts.windows(2).map(blank).collect();
+
+        let mut at = start;
+        for extent in &extents {
+            debug_assert!(extent.start % PAGE == 0 && extent.end % PAGE == 0);
+            let first = segments.partition_point(|segment| segment.source.start < extent.start);
+            for segment in segments[first..].iter_mut().take_while(|s| s.source.end <= extent.end) {
+                segment.copies.push(at);
+                at += segment.size();
+            }
+        }
+        segments.retain(|segment| !segment.copies.is_empty());
+        Self { extents, segments, data: start..at }
+    }
+
+    pub fn extents(&self) -> &[Range<u64>] {
+        &self.extents
+    }
+
+    /// Each extent, with its offset in the layout file.
+    pub fn placed(&self) -> impl Iterator<Item = (Range<u64>, u64)> {
+        self.extents.iter().scan(self.data.start, |at, extent| {
+            Some((extent.clone(), std::mem::replace(at, *at + extent.end - extent.start)))
+        })
+    }
+
+    pub fn segments(&self) -> &[Segment] {
+        &self.segments
+    }
+
+    /// The part of the layout file that holds pages.
+    pub fn data(&self) -> Range<u64> {
+        self.data.clone()
+    }
+
+    /// Splits `pages` of the source into consecutive segments.
+    pub fn split(&self, pages: Range<u64>) -> impl Iterator<Item = Segment> {
+        let mut rest =
+            &self.segments[self.segments.partition_point(|s| s.source.end <= pages.start)..];
+        let mut at = pages.start;
+        std::iter::from_fn(move || {
+            let (end, copies) = match rest.first() {
+                _ if at >= pages.end => return None,
+                Some(next) if next.source.start <= at => {
+                    rest = &rest[1..];
+                    let skipped = at - next.source.start;
+                    (next.source.end, next.copies.iter().map(|copy| copy + skipped).collect())
+                }
+                next => (next.map_or(pages.end, |next| next.source.start), Vec::new()),
+            };
+            let source = at..end.min(pages.end);
+            at = source.end;
+            Some(Segment { source, copies })
+        })
+    }
+
+    /// Like [`Self::split`], but joins segments for as long as some copy runs through them all.
+    pub fn runs(&self, pages: Range<u64>) -> Vec<Segment> {
+        let mut runs: Vec<Segment> = Vec::new();
+        for next in self.split(pages) {
+            let continues = |copy: &u64, size: u64| next.copies.contains(&(copy + size));
+            match runs.last_mut() {
+                Some(run) if run.copies.iter().any(|copy| continues(copy, run.size())) => {
+                    let size = run.size();
+                    run.copies.retain(|copy| continues(copy, size));
+                    run.source.end = next.source.end;
+                }
+                _ => runs.push(next),
+            }
+        }
+        runs
+    }
+
+    pub fn heap_bytes(&self) -> usize {
+        self.extents.len() * size_of::<Range<u64>>()
+            + self.segments.len() * (size_of::<Segment>() + 32)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(crate::seeded(500))]
+
+        #[test]
+        fn every_page_is_found_wherever_it_was_put(
+            extents in prop::collection::vec((0..40u64, 1..9u64), 0..12),
+            (start, length) in (0..50u64, 0..20u64),
+        ) {
+            let laid: Vec<u64> = extents.iter().flat_map(|&(first, count)| first..first + count).collect();
+            let map = PageMap::new(extents.iter().map(|&(f, c)| f * PAGE..(f + c) * PAGE).collect(), PAGE);
+            let pages = start * PAGE..(start + length) * PAGE;
+            let copies_by_page = |segments: Vec<Segment>| -> Vec<Vec<u64>> {
+                let page = |s: &Segment, i: u64| s.copies.iter().map(|copy| copy / PAGE + i).collect();
+                segments.iter().flat_map(|s| (0..s.size() / PAGE).map(move |i| page(s, i))).collect()
+            };
+            let expected: Vec<Vec<u64>> = (start..start + length)
+                .map(|page| (1..).zip(&laid).filter(|&(_, &p)| p == page).map(|(at, _)| at).collect())
+                .collect();
+
+            prop_assert_eq!(&copies_by_page(map.split(pages.clone()).collect()), &expected);
+            let runs = copies_by_page(map.runs(pages));
+            prop_assert_eq!(runs.len(), expected.len());
+            for (some, all) in runs.iter().zip(&expected) {
+                prop_assert!(some.iter().all(|copy| all.contains(copy)) && some.is_empty() == all.is_empty());
+            }
+        }
+    }
+}

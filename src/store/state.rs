@@ -1,0 +1,71 @@
+//! Saved state: JSON behind a version and a checksum, replaced atomically.
+
+use std::io::{self, Read};
+
+use bytes::{Buf, BufMut};
+use rustix::fs::OFlags;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use tracing::warn;
+
+use super::catalog::SET_ASIDE;
+use super::{Store, damaged};
+
+pub(super) const SUFFIX: &str = ".state";
+const MAGIC: &[u8; 8] = b"COLFSSTA";
+const VERSION: u32 = 1;
+const MAX_BYTES: u64 = 256 << 20;
+
+impl Store {
+    pub fn save(&self, key: &str, value: &impl Serialize) -> io::Result<()> {
+        let body = serde_json::to_vec(value)?;
+        let mut bytes = MAGIC.to_vec();
+        bytes.put_u32_le(VERSION);
+        bytes.put_u32_le(crc32fast::hash(&body));
+        bytes.extend(body);
+
+        let name = format!("{key}{SUFFIX}");
+        let mut draft = self.disk.begin(&name, bytes.len() as u64)?;
+        self.disk.write(&draft.file, &bytes, 0)?;
+        self.disk.sync(&draft.file)?;
+        draft.commit()?;
+        self.disk.remove(&format!("{name}{SET_ASIDE}"))?;
+        self.disk.sync(self.disk.dir())
+    }
+
+    /// Every saved value whose key starts with `prefix`. Damaged ones are set aside.
+    pub fn load_all<T: DeserializeOwned>(&self, prefix: &str) -> io::Result<Vec<T>> {
+        let mut names = self.disk.names()?;
+        names.retain(|name| name.starts_with(prefix) && name.ends_with(SUFFIX));
+        let load = |name: &String| {
+            let value = self.read_state(name).and_then(|body| Ok(serde_json::from_slice(&body)?));
+            let set_aside = |error: &io::Error| {
+                warn!(file = name, %error, "set a damaged state file aside; it will be learned again");
+                let _ = self.disk.rename(name, &format!("{name}{SET_ASIDE}"));
+            };
+            value.inspect_err(set_aside).ok()
+        };
+        Ok(names.iter().filter_map(load).collect())
+    }
+
+    pub fn forget(&self, key: &str) -> io::Result<()> {
+        self.disk.remove(&format!("{key}{SUFFIX}"))
+    }
+
+    pub(super) fn read_state(&self, name: &str) -> io::Result<Vec<u8>> {
+        let mut bytes = Vec::new();
+        self.disk.open(name, OFlags::RDONLY)?.take(MAX_BYTES).read_to_end(&mut bytes)?;
+        decode_state(&bytes).map(Vec::from)
+    }
+}
+
+/// The JSON inside a state file.
+pub fn decode_state(bytes: &[u8]) -> io::Result<&[u8]> {
+    let rest = bytes.strip_prefix(MAGIC).filter(|rest| rest.len() >= 8);
+    let mut rest = rest.ok_or_else(|| damaged("it is not a state file"))?;
+    if rest.get_u32_le() != VERSION {
+        return Err(damaged("its format version is unknown"));
+    }
+    let checksum = rest.get_u32_le();
+    if checksum == crc32fast::hash(rest) { Ok(rest) } else { Err(damaged("it fails its checksum")) }
+}

@@ -1,0 +1,205 @@
+//! The patterns of one table, and when they have changed enough to plan again.
+//!
+//! This is Rainbow's access-pattern cache with two additions. A pattern has a heat, which fades,
+//! so that a plan follows recent weights. And when a pattern returns after it was evicted, the
+//! lifetime stretches to span its absence, so that a periodic workload is seen as one workload.
+
+use std::collections::HashMap;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use twox_hash::XxHash3_64;
+
+use super::{ColumnSet, Seconds};
+
+/// The most patterns kept for a table.
+pub const MAX_PATTERNS: usize = 10_000;
+/// The most columns kept in all patterns of a table together.
+const MAX_ENTRIES: usize = 2_000_000;
+/// The most that returning patterns can lengthen the lifetime.
+const MAX_STRETCH: f64 = 32.0;
+
+/// How quickly a table follows its workload.
+#[derive(Clone, Copy, Debug)]
+pub struct Adaptation {
+    /// A pattern that goes unused this long is forgotten.
+    pub lifetime: Duration,
+    /// The share of patterns that must come or go before planning again.
+    pub threshold: f64,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Pattern {
+    pub columns: ColumnSet,
+    /// The number of visits.
+    pub weight: f64,
+    /// The weight as of `last_used`, each visit halved for every lifetime since.
+    heat: f64,
+    last_used: Seconds,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct PatternCache {
+    /// Ordered by columns.
+    patterns: Vec<Pattern>,
+    /// When each evicted pattern was last used, by the hash of its columns.
+    evicted: HashMap<u64, Seconds>,
+    /// The lifetime that returning patterns have called for.
+    stretched: Seconds,
+    updates: usize,
+    size_at_trigger: usize,
+    /// All weight ever added.
+    visits: f64,
+}
+
+impl PatternCache {
+    pub fn add(&mut self, columns: ColumnSet, weight: f64, now: Seconds, adaptation: &Adaptation) {
+        self.visits += weight;
+        let lifetime = self.lifetime(adaptation);
+        match self.patterns.binary_search_by(|pattern| pattern.columns.cmp(&columns)) {
+            Ok(known) => {
+                let pattern = &mut self.patterns[known];
+                pattern.heat = pattern.heat_at(now, lifetime) + weight;
+                pattern.weight += weight;
+                pattern.last_used = now;
+            }
+            Err(place) => {
+                if let Some(last_used) = self.evicted.remove(&hash(&columns)) {
+                    self.stretched = self.stretched.max(8.0 * (now - last_used));
+                }
+                let pattern = Pattern { columns, weight, heat: weight, last_used: now };
+                self.patterns.insert(place, pattern);
+                self.updates += 1;
+                self.keep_within_bounds(now, lifetime);
+            }
+        }
+    }
+
+    /// Evicts the patterns that have outlived their lifetime.
+    pub fn expire(&mut self, now: Seconds, adaptation: &Adaptation) {
+        let oldest = now - self.lifetime(adaptation);
+        for pattern in self.patterns.extract_if(.., |pattern| pattern.last_used < oldest) {
+            self.updates += 1;
+            if self.evicted.len() == MAX_PATTERNS {
+                self.evicted.clear();
+            }
+            self.evicted.insert(hash(&pattern.columns), pattern.last_used);
+        }
+    }
+
+    /// Whether enough patterns have come and gone since [`Self::reset_trigger`].
+    pub fn has_triggered(&self, adaptation: &Adaptation) -> bool {
+        self.updates as f64 > adaptation.threshold * self.size_at_trigger as f64
+    }
+
+    pub fn reset_trigger(&mut self) {
+        (self.updates, self.size_at_trigger) = (0, self.patterns.len());
+    }
+
+    pub fn patterns(&self) -> &[Pattern] {
+        &self.patterns
+    }
+
+    /// Each pattern with its heat.
+    pub fn heats(
+        &self,
+        now: Seconds,
+        adaptation: &Adaptation,
+    ) -> impl Iterator<Item = (&ColumnSet, f64)> + use<'_> {
+        let lifetime = self.lifetime(adaptation);
+        self.patterns.iter().map(move |pattern| (&pattern.columns, pattern.heat_at(now, lifetime)))
+    }
+
+    /// The weight of every visit so far, evicted ones too.
+    pub fn visits(&self) -> f64 {
+        self.visits
+    }
+
+    /// Makes `origin` the zero of the clock.
+    pub fn rebase(&mut self, origin: Seconds) {
+        let times = self.patterns.iter_mut().map(|pattern| &mut pattern.last_used);
+        times.chain(self.evicted.values_mut()).for_each(|time| *time -= origin);
+    }
+
+    fn lifetime(&self, adaptation: &Adaptation) -> Seconds {
+        let lifetime = adaptation.lifetime.as_secs_f64();
+        self.stretched.clamp(lifetime, MAX_STRETCH * lifetime)
+    }
+
+    /// Drops the coldest quarter at a time, so that a stream of new patterns sorts only rarely.
+    fn keep_within_bounds(&mut self, now: Seconds, lifetime: Seconds) {
+        let entries: usize = self.patterns.iter().map(|pattern| pattern.columns.len()).sum();
+        if self.patterns.len() <= MAX_PATTERNS && entries <= MAX_ENTRIES {
+            return;
+        }
+        let heat = |pattern: &Pattern| pattern.heat_at(now, lifetime);
+        self.patterns.sort_by(|a, b| heat(b).total_cmp(&heat(a)));
+        self.patterns.truncate(self.patterns.len() * 3 / 4);
+        self.patterns.sort_by(|a, b| a.columns.cmp(&b.columns));
+    }
+}
+
+impl Pattern {
+    fn heat_at(&self, now: Seconds, lifetime: Seconds) -> f64 {
+        self.heat * ((self.last_used - now).min(0.0) / lifetime).exp2()
+    }
+}
+
+fn hash(columns: &ColumnSet) -> u64 {
+    XxHash3_64::oneshot(&columns.iter().flat_map(|c| c.to_le_bytes()).collect::<Vec<_>>())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const RULE: Adaptation = Adaptation { lifetime: Duration::from_secs(100), threshold: 0.5 };
+
+    fn visit(cache: &mut PatternCache, columns: impl IntoIterator<Item = u32>, now: Seconds) {
+        columns.into_iter().for_each(|c| cache.add([c].into_iter().collect(), 1.0, now, &RULE));
+    }
+
+    #[test]
+    fn arrivals_and_evictions_trigger_and_repeats_do_not() {
+        let mut cache = PatternCache::default();
+        assert!(!cache.has_triggered(&RULE));
+        visit(&mut cache, 0..4, 0.0);
+        assert!(cache.has_triggered(&RULE));
+        cache.reset_trigger();
+        visit(&mut cache, 1..6, 90.0);
+        assert!(!cache.has_triggered(&RULE), "two updates are not over half of four");
+        cache.expire(101.0, &RULE);
+        assert_eq!(cache.patterns().len(), 5);
+        assert!(cache.has_triggered(&RULE));
+    }
+
+    #[test]
+    fn heat_halves_each_lifetime_and_weight_does_not() {
+        let mut cache = PatternCache::default();
+        visit(&mut cache, [7, 7], 0.0);
+        visit(&mut cache, [7], 100.0);
+        cache.rebase(150.0);
+        assert_eq!(cache.heats(50.0, &RULE).next().unwrap().1, 1.0);
+        assert_eq!(cache.patterns()[0].weight, 3.0);
+    }
+
+    #[test]
+    fn a_pattern_that_returns_is_kept_through_its_next_absence() {
+        let mut cache = PatternCache::default();
+        visit(&mut cache, [1], 0.0);
+        cache.expire(150.0, &RULE);
+        assert!(cache.patterns().is_empty());
+        visit(&mut cache, [1], 200.0);
+        cache.expire(400.0, &RULE);
+        assert_eq!(cache.patterns().len(), 1);
+    }
+
+    #[test]
+    fn a_flood_of_patterns_is_bounded_and_spares_the_hot_one() {
+        let mut cache = PatternCache::default();
+        visit(&mut cache, [0, 0], 0.0);
+        visit(&mut cache, 1..MAX_PATTERNS as u32 + 10, 1.0);
+        assert!(cache.patterns().len() <= MAX_PATTERNS);
+        assert_eq!(cache.patterns()[0].weight, 2.0);
+    }
+}

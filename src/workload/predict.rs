@@ -1,0 +1,80 @@
+//! Guesses the rest of a visit from its first few columns.
+
+use std::collections::BTreeMap;
+
+use super::{ColumnId, ColumnSet};
+
+/// What a pattern's likelihood is multiplied by for each column that was seen and that it lacks.
+const MISMATCH: f64 = 1e-3;
+/// However many columns a wrong guess leaves out, a few more sweeps find them all.
+const SWEEPS_TO_RECOVER: f64 = 3.0;
+/// Patterns less likely than this share of the likeliest are not worth adding up.
+const NEGLIGIBLE: f64 = 1e-3;
+/// More evidence than this only takes longer to weigh.
+const MAX_EVIDENCE: usize = 32;
+
+/// A column that may be read next.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Guess {
+    pub column: ColumnId,
+    pub probability: f64,
+    /// The seeks that leaving it out is expected to cost. The columns of a pattern share these.
+    pub seeks: f64,
+}
+
+/// Weighs `patterns` by how likely each is to have produced exactly the columns `seen`.
+///
+/// A few columns are a subset of many huge patterns, so the weight of a pattern is divided by the
+/// number of ways to draw that many columns from it.
+pub fn guess<'a>(
+    patterns: impl Iterator<Item = (&'a ColumnSet, f64)>,
+    seen: &ColumnSet,
+) -> Vec<Guess> {
+    let seen = &seen[..seen.len().min(MAX_EVIDENCE)];
+    let weigh = |(columns, weight): (&'a ColumnSet, f64)| {
+        let shared = seen.iter().filter(|&&column| columns.has(column)).count();
+        let draws: f64 = (0..shared).map(|i| (columns.len() - i) as f64 / (i + 1) as f64).product();
+        let likelihood = weight / draws * MISMATCH.powi((seen.len() - shared) as i32);
+        (shared * 4 >= seen.len() * 3).then_some((columns, shared, likelihood))
+    };
+    let candidates: Vec<_> = patterns.filter_map(weigh).collect();
+    let total: f64 = candidates.iter().map(|&(.., likelihood)| likelihood).sum();
+    let floor = NEGLIGIBLE * candidates.iter().map(|&(.., l)| l).fold(0.0, f64::max);
+
+    let mut guesses = BTreeMap::new();
+    for (columns, shared, likelihood) in candidates.into_iter().filter(|&(.., l)| l > floor) {
+        // A pattern that lacks something seen is at best a relative of this one.
+        let probability = likelihood / total * if shared == seen.len() { 1.0 } else { 0.5 };
+        let seeks = probability * (SWEEPS_TO_RECOVER / (columns.len() - shared) as f64).min(1.0);
+        for &column in columns.iter() {
+            let blank = Guess { column, probability: 0.0, seeks: 0.0 };
+            let guess = guesses.entry(column).or_insert(blank);
+            guess.probability += probability;
+            guess.seeks += seeks;
+        }
+    }
+    guesses.into_values().collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn probability(patterns: &[(ColumnSet, f64)], seen: &[u32], column: u32) -> f64 {
+        let guesses = guess(patterns.iter().map(|(c, w)| (c, *w)), &seen.iter().copied().collect());
+        guesses.iter().find(|guess| guess.column == column).map_or(0.0, |guess| guess.probability)
+    }
+
+    #[test]
+    fn a_small_pattern_outweighs_a_popular_huge_superset() {
+        let patterns = [((0..4).collect(), 1.0), ((0..200).collect(), 50.0)];
+        assert!(probability(&patterns, &[0, 1, 2], 3) > 0.99);
+        assert!(probability(&patterns, &[0, 1, 2], 100) < 0.01);
+        assert_eq!(probability(&patterns, &[0, 50], 100), 1.0);
+    }
+
+    #[test]
+    fn nothing_is_guessed_for_a_query_unlike_any_other() {
+        assert_eq!(probability(&[((0..4).collect(), 9.0)], &[0, 8, 9], 1), 0.0);
+    }
+}

@@ -1,0 +1,124 @@
+//! Follows the queries under way, so that one row group predicts the next.
+//!
+//! A scan is a run of similar visits by one process. A query reads a row group once, so a visit to
+//! a place where a scan has been belongs to another query. That tells a repeat from a continuation
+//! with no knowledge of where queries begin.
+
+use std::collections::HashSet;
+
+use super::{ColumnSet, Process, Seconds};
+
+const MAX_SCANS: usize = 64;
+const MAX_PLACES: usize = 4096;
+/// A scan that has not moved for this long is over.
+const PATIENCE: Seconds = 10.0;
+
+/// One row group of one file.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Place {
+    pub file: u64,
+    pub row_group: u32,
+}
+
+#[derive(Debug)]
+struct Scan {
+    process: Process,
+    columns: ColumnSet,
+    landmarks: ColumnSet,
+    places: HashSet<Place>,
+    last_moved: Seconds,
+}
+
+#[derive(Debug, Default)]
+pub struct Scans(Vec<Scan>);
+
+impl Scans {
+    /// Adds a finished visit, and returns how many of the two row groups beside it the same scan
+    /// has read.
+    pub fn advance(
+        &mut self,
+        process: Process,
+        place: Place,
+        columns: &ColumnSet,
+        landmarks: &ColumnSet,
+        now: Seconds,
+    ) -> usize {
+        self.0.retain(|scan| now - scan.last_moved < PATIENCE);
+        let continued = self.0.iter().rposition(|scan| {
+            scan.may_reach(process, place, now) && scan.resembles(columns, landmarks)
+        });
+        let mut places = continued.map(|index| self.0.remove(index).places).unwrap_or_default();
+        let beside = [place.row_group.wrapping_sub(1), place.row_group + 1];
+        let beside =
+            beside.iter().filter(|&&row_group| places.contains(&Place { row_group, ..place }));
+        let neighbours = beside.count();
+
+        if places.len() == MAX_PLACES {
+            places.clear();
+        }
+        places.insert(place);
+        if self.0.len() == MAX_SCANS {
+            self.0.remove(0);
+        }
+        let (columns, landmarks) = (columns.clone(), landmarks.clone());
+        self.0.push(Scan { process, columns, landmarks, places, last_moved: now });
+        neighbours
+    }
+
+    /// The columns of each scan of `process` that has yet to read `place`.
+    pub fn heading_for(
+        &self,
+        process: Process,
+        place: Place,
+        now: Seconds,
+    ) -> impl Iterator<Item = &ColumnSet> {
+        self.0.iter().filter(move |scan| scan.may_reach(process, place, now)).map(|s| &s.columns)
+    }
+}
+
+impl Scan {
+    fn may_reach(&self, process: Process, place: Place, now: Seconds) -> bool {
+        self.process == process && now - self.last_moved < PATIENCE && !self.places.contains(&place)
+    }
+
+    /// Visits of one query differ in what alignment and merging swept up, but each holds the
+    /// other's landmarks.
+    fn resembles(&self, columns: &ColumnSet, landmarks: &ColumnSet) -> bool {
+        let shared = landmarks.shared_with(&self.columns) + self.landmarks.shared_with(columns);
+        shared * 20 >= (landmarks.len() + self.landmarks.len()) * 19
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn advance(scans: &mut Scans, file: u64, row_group: u32, columns: &[u32]) -> usize {
+        let columns = columns.iter().copied().collect();
+        scans.advance(7, Place { file, row_group }, &columns, &columns, 0.0)
+    }
+
+    fn expected(scans: &Scans, process: Process, file: u64, now: Seconds) -> Vec<Vec<u32>> {
+        scans.heading_for(process, Place { file, row_group: 0 }, now).map(|c| c.to_vec()).collect()
+    }
+
+    #[test]
+    fn a_scan_predicts_only_its_own_process_and_only_new_places() {
+        let mut scans = Scans::default();
+        assert_eq!(advance(&mut scans, 1, 0, &[1, 2]), 0);
+        assert_eq!(advance(&mut scans, 1, 1, &[1, 2]), 1);
+        assert_eq!(expected(&scans, 7, 2, 1.0), [[1, 2]]);
+        assert!(expected(&scans, 7, 1, 1.0).is_empty(), "it has been there");
+        assert!(expected(&scans, 8, 2, 1.0).is_empty(), "another process");
+        assert!(expected(&scans, 7, 2, 60.0).is_empty(), "long ago");
+    }
+
+    #[test]
+    fn concurrent_queries_stay_apart() {
+        let mut scans = Scans::default();
+        advance(&mut scans, 1, 0, &[1, 2]);
+        advance(&mut scans, 2, 0, &[1, 3]);
+        assert_eq!(expected(&scans, 7, 1, 0.0), [[1, 3]]);
+        assert_eq!(expected(&scans, 7, 3, 0.0), [[1, 2], [1, 3]]);
+    }
+}

@@ -1,0 +1,251 @@
+//! Infers which columns one handle wanted from the byte ranges that it read.
+
+use std::collections::{BTreeSet, HashMap, VecDeque};
+use std::ops::Range;
+
+use crate::device::PAGE;
+use crate::format::{Chunk, ColumnMap};
+
+/// Hadoop's checksummed reads are aligned to this.
+const CHECKSUM_BLOCK: u64 = 512;
+/// A handle that walks a long file ends its oldest visit when it has this many.
+const MAX_OPEN_VISITS: usize = 64;
+
+/// How a read reached the mount.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Origin {
+    /// A read call, with its exact range.
+    Direct,
+    /// The kernel's page cache, for a page fault or readahead: whole pages, and maybe extra ones.
+    Paged,
+}
+
+impl Origin {
+    /// The most that alignment adds at either end of a read.
+    fn sliver(self) -> u64 {
+        match self {
+            Self::Direct => CHECKSUM_BLOCK - 1,
+            Self::Paged => PAGE - 1,
+        }
+    }
+}
+
+/// What one handle read from one row group. Columns are indexes into the file's map.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Visit {
+    pub row_group: u32,
+    pub columns: BTreeSet<u32>,
+    /// The columns that were certainly wanted: those at the ends of a read, and too large to have
+    /// been swept up by alignment. The others may be gaps that the reader merged.
+    pub landmarks: BTreeSet<u32>,
+}
+
+/// Which bytes of a chunk have been read.
+#[derive(Default)]
+struct Cover {
+    first: bool,
+    last: bool,
+    /// A read began with this chunk.
+    led: bool,
+}
+
+struct OpenVisit {
+    origin: Origin,
+    visit: Visit,
+    /// By the offset of the chunk.
+    covers: HashMap<u64, Cover>,
+}
+
+/// The unfinished visits of one handle.
+#[derive(Default)]
+pub struct Tracker {
+    open: VecDeque<OpenVisit>,
+    /// Readers that announce their ranges send each twice, first paged and then exact.
+    reads_directly: bool,
+    seen: Visit,
+}
+
+impl Tracker {
+    /// Whether a read is after the footer, whatever columns it covers on the way there.
+    pub fn is_tail_probe(map: &ColumnMap, bytes: &Range<u64>, origin: Origin) -> bool {
+        let footer = map.footer();
+        match origin {
+            _ if bytes.start >= map.tail().start => true,
+            Origin::Direct => bytes.end >= footer.end || bytes.end > footer.start + origin.sliver(),
+            Origin::Paged => bytes.end > footer.start,
+        }
+    }
+
+    /// Whether a reader that stopped at `end` had just finished a chunk.
+    pub fn ends_a_chunk(map: &ColumnMap, end: u64) -> bool {
+        let before = end.saturating_sub(CHECKSUM_BLOCK)..end;
+        end < map.footer().end && map.overlapping(&before).iter().any(|c| c.bytes.end <= end)
+    }
+
+    /// Notes a read, and returns the visits that it ended.
+    pub fn record(&mut self, map: &ColumnMap, bytes: &Range<u64>, origin: Origin) -> Vec<Visit> {
+        if Self::is_tail_probe(map, bytes, origin) {
+            return Vec::new();
+        }
+        self.reads_directly |= origin == Origin::Direct;
+        let chunks = map.overlapping(bytes);
+        let mut ended = Vec::new();
+        for group in chunks.chunk_by(|a, b| a.row_group == b.row_group) {
+            let row_group = group[0].row_group;
+            let current =
+                |open: &OpenVisit| open.origin == origin && open.visit.row_group == row_group;
+            if self.open.iter().any(|open| current(open) && open.is_reread(group, bytes)) {
+                ended.extend(self.finish());
+            }
+            let index = self.open.iter().position(current).unwrap_or_else(|| {
+                let visit = Visit { row_group, ..Visit::default() };
+                self.open.push_back(OpenVisit { origin, visit, covers: HashMap::new() });
+                self.open.len() - 1
+            });
+            self.open[index].cover(group, bytes, &mut self.seen);
+        }
+        ended.extend(self.end_oldest(self.open.len().saturating_sub(MAX_OPEN_VISITS)));
+        ended
+    }
+
+    /// Ends every visit.
+    pub fn finish(&mut self) -> Vec<Visit> {
+        self.seen = Visit::default();
+        self.end_oldest(self.open.len())
+    }
+
+    /// The columns of all row groups since the last finish. One handle serves one query.
+    pub fn seen(&self) -> &Visit {
+        &self.seen
+    }
+
+    fn end_oldest(&mut self, count: usize) -> Vec<Visit> {
+        let counts = |open: &OpenVisit| open.origin == Origin::Direct || !self.reads_directly;
+        let ended = self.open.drain(..count).filter(counts).map(|open| open.visit);
+        ended.filter(|visit| !visit.columns.is_empty()).collect()
+    }
+}
+
+impl OpenVisit {
+    /// Whether `bytes` is a request for `chunk` from its start, rather than a read that passes
+    /// over it, a later piece of one, or a neighbour's with a sliver.
+    fn leads(&self, chunk: &Chunk, bytes: &Range<u64>) -> bool {
+        let sliver = self.origin.sliver();
+        (bytes.start..=bytes.start + sliver).contains(&chunk.bytes.start)
+            && bytes.end.min(chunk.bytes.end) - chunk.bytes.start > 2 * sliver
+    }
+
+    fn is_reread(&self, chunks: &[Chunk], bytes: &Range<u64>) -> bool {
+        let led = |chunk: &Chunk| self.covers.get(&chunk.bytes.start).is_some_and(|c| c.led);
+        chunks.iter().any(|chunk| self.leads(chunk, bytes) && led(chunk))
+    }
+
+    fn cover(&mut self, chunks: &[Chunk], bytes: &Range<u64>, seen: &mut Visit) {
+        let sliver = self.origin.sliver();
+        let (mut first, mut last) = (None, None);
+        for chunk in chunks {
+            let leads = self.leads(chunk, bytes);
+            let cover = self.covers.entry(chunk.bytes.start).or_default();
+            cover.first |= bytes.start <= chunk.bytes.start;
+            cover.led |= leads;
+            cover.last |= bytes.end >= chunk.bytes.end;
+            let shared = chunk.bytes.end.min(bytes.end) - chunk.bytes.start.max(bytes.start);
+            let small_and_whole = cover.first && cover.last && chunk.size() <= 2 * sliver;
+            let aimed_at =
+                bytes.start == chunk.bytes.start && !bytes.start.is_multiple_of(sliver + 1);
+            if shared > sliver || small_and_whole || aimed_at {
+                self.visit.columns.insert(chunk.column);
+                seen.columns.insert(chunk.column);
+                if chunk.size() > 2 * sliver {
+                    (first, last) = (first.or(Some(chunk.column)), Some(chunk.column));
+                }
+            }
+        }
+        self.visit.landmarks.extend(first.into_iter().chain(last));
+        seen.landmarks.extend(first.into_iter().chain(last));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    fn chunk(map: &ColumnMap, row_group: u32, column: u32) -> Range<u64> {
+        map.chunks_of(row_group, column).next().unwrap().bytes.clone()
+    }
+
+    fn aligned(bytes: Range<u64>, to: u64) -> Range<u64> {
+        bytes.start / to * to..bytes.end.next_multiple_of(to)
+    }
+
+    fn visits(map: &ColumnMap, reads: &[(Range<u64>, Origin)]) -> Vec<(u32, Vec<u32>)> {
+        let mut tracker = Tracker::default();
+        let mut ended: Vec<_> =
+            reads.iter().flat_map(|(r, o)| tracker.record(map, r, *o)).collect();
+        ended.extend(tracker.finish());
+        ended.into_iter().map(|v| (v.row_group, Vec::from_iter(v.columns))).collect()
+    }
+
+    #[test]
+    fn a_tail_probe_is_no_visit() {
+        let map = ColumnMap::regular(&[5000; 20], 1);
+        let end = map.footer().end;
+        let probes = [(end - 65_536..end, Origin::Direct), (40_960..102_400, Origin::Paged)];
+        assert_eq!(visits(&map, &probes), []);
+    }
+
+    #[test]
+    fn reading_a_chunk_again_starts_a_new_visit() {
+        let map = ColumnMap::regular(&[5000; 4], 2);
+        let reads = [(0, 1), (0, 3), (1, 1), (0, 1), (0, 2)];
+        let reads = reads.map(|(group, column)| (chunk(&map, group, column), Origin::Direct));
+        assert_eq!(visits(&map, &reads), [(0, vec![1, 3]), (1, vec![1]), (0, vec![1, 2])]);
+    }
+
+    #[test]
+    fn paged_reads_count_only_where_there_are_no_exact_ones() {
+        let map = ColumnMap::regular(&[100, 20_000, 20_000], 1);
+        let paged = (aligned(chunk(&map, 0, 1), PAGE), Origin::Paged);
+        let exact = (chunk(&map, 0, 1), Origin::Direct);
+        assert_eq!(visits(&map, &[paged.clone(), exact]), [(0, vec![1])]);
+        assert_eq!(visits(&map, &[paged]), [(0, vec![0, 1])]);
+    }
+
+    #[test]
+    fn only_the_ends_of_a_merged_read_are_landmarks() {
+        let map = ColumnMap::regular(&[60, 5000, 5000, 5000, 5000], 1);
+        let mut tracker = Tracker::default();
+        tracker.record(&map, &(4..chunk(&map, 0, 3).end), Origin::Direct);
+        assert_eq!(tracker.seen().columns, [0, 1, 2, 3].into());
+        assert_eq!(tracker.seen().landmarks, [1, 3].into());
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded(300))]
+
+        #[test]
+        fn aligned_and_split_reads_miss_nothing_and_add_no_large_column(
+            columns in prop::collection::vec((prop_oneof![1..600u64, 4097..40_000u64], any::<bool>()), 1..40),
+            alignment in prop::sample::select(vec![1, 512]),
+            piece in 4096..50_000u64,
+        ) {
+            let sizes: Vec<u64> = columns.iter().map(|&(size, _)| size).collect();
+            let map = ColumnMap::regular(&sizes, 1);
+            let wanted = (0..).zip(&columns).filter(|(_, (_, wanted))| *wanted);
+            let reads: Vec<_> = wanted
+                .map(|(column, _)| aligned(chunk(&map, 0, column), alignment))
+                .flat_map(|r| r.clone().step_by(piece as usize).map(move |at| at..r.end.min(at + piece)))
+                .map(|bytes| (bytes, Origin::Direct))
+                .collect();
+
+            let found = visits(&map, &reads);
+            prop_assert!(found.len() <= 1);
+            for (column, &(size, wanted)) in (0..).zip(&columns) {
+                let reported = found.iter().any(|(_, columns)| columns.contains(&column));
+                prop_assert!(reported == wanted || (reported && size < 4096 && alignment > 1));
+            }
+        }
+    }
+}
