@@ -203,7 +203,8 @@ fn start_session(daemon: &Daemon) -> Result<Session<Adapter>> {
     let mut config = fuser::Config::default();
     config.mount_options = vec![
         MountOption::FSName(settings.source.to_string_lossy().into()),
-        MountOption::Subtype("colfs".into()),
+        // fuser passes its own `Subtype` only to the helper, not to a direct mount.
+        MountOption::CUSTOM("subtype=colfs".into()),
         MountOption::DefaultPermissions,
     ];
     config.mount_options.extend(settings.options.iter().cloned());

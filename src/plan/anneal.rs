@@ -26,10 +26,6 @@ const STEPS_TO_MELT: f64 = 200.0;
 /// The share of the run that orders the items before any is duplicated.
 const ORDER_FIRST: f64 = 0.2;
 
-fn env(n: &str, d: f64) -> f64 {
-    std::env::var(n).map_or(d, |v| v.parse().unwrap())
-}
-
 pub fn anneal(
     problem: &Problem,
     model: &SeekModel,
@@ -59,10 +55,8 @@ pub fn anneal(
             break;
         }
         let steps_per_item = steps as f64 / progress.max(1e-9) / problem.sizes.len() as f64;
-        let cold = env("COLD", COLD);
-        let hot =
-            (env("HOT", HOT) * (steps_per_item / env("MELT", STEPS_TO_MELT)).min(1.0)).max(cold);
-        let temperature = best.0 / line.slots.len() as f64 * hot * (cold / hot).powf(progress);
+        let hot = (HOT * (steps_per_item / STEPS_TO_MELT).min(1.0)).max(COLD);
+        let temperature = best.0 / line.slots.len() as f64 * hot * (COLD / hot).powf(progress);
 
         for _ in 0..ROUND {
             cost += step(&mut line, entries, temperature, &mut random);
@@ -71,8 +65,8 @@ pub fn anneal(
             }
         }
         steps += ROUND;
-        if options.budget > 0.0 && progress > env("FIRST", ORDER_FIRST) {
-            let solution = duplicator.round(line.solution(), temperature, &mut random);
+        if options.budget > 0.0 && progress > ORDER_FIRST {
+            let solution = duplicator.round(line.solution(), &mut random);
             cost = problem.cost(&solution, model);
             line = Line::new(problem, model, &solution);
         }

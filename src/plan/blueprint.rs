@@ -18,29 +18,23 @@ const MAX_SPAN: u32 = 64;
 /// Only this many of the hottest patterns are planned for.
 const MAX_PATTERNS: usize = 2000;
 /// When columns alone would fill the budget, replicas are tried with this share of it.
-const REPLICA_SHARE: f64 = 0.15;
+const REPLICA_SHARE: f64 = 0.25;
 
 /// The plan that every file of a table is built to.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Blueprint {
     /// How many consecutive row groups have their chunks of a piece together.
     pub span: u32,
-    /// In the order of the layout. Equal pieces are replicas.
+    /// In the order of the layout, after the file's tail. Equal pieces are replicas.
     pub pieces: Vec<Piece>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Piece {
-    /// Neighbours in the source. None at all stands for the file's tail.
+    /// Neighbours in the source.
     pub columns: Vec<ColumnId>,
     /// Visits per byte. A file too large for its budget loses the lowest first.
     pub worth: f64,
-}
-
-impl Piece {
-    pub fn is_tail(&self) -> bool {
-        self.columns.is_empty()
-    }
 }
 
 /// How to plan. Anything but the default serves to show what each technique is worth.
@@ -128,13 +122,10 @@ impl Drafter<'_> {
     /// Orders the units that fit once `reserved` of the room is set aside for replicas.
     fn order(&self, span: u32, reserved: f64, strategy: &Strategy) -> (Blueprint, Costs) {
         let units = self.select(self.room * (1.0 - reserved));
-        let tail = units.len() as u32;
-        let mut sizes: Vec<f64> =
+        let sizes: Vec<f64> =
             units.iter().map(|u| with_margins(u.bytes) * f64::from(span)).collect();
         let spare = self.room * f64::from(span) - sizes.iter().sum::<f64>();
-        sizes.push(self.shape.tail_bytes);
-        // Every query reads the tail, so it belongs among the hottest columns.
-        let mut items = vec![vec![tail]; self.patterns.len()];
+        let mut items = vec![Vec::new(); self.patterns.len()];
         for (item, unit) in (0..).zip(&units) {
             unit.readers.iter().for_each(|&pattern| items[pattern as usize].push(item));
         }
@@ -142,10 +133,8 @@ impl Drafter<'_> {
 
         let item_of: HashMap<_, u32> =
             (0..).zip(&units).map(|(item, u)| (u.columns[0], item)).collect();
-        let start = self.current.iter().flat_map(|current| &current.pieces).flat_map(|piece| {
-            let items = piece.columns.iter().filter_map(|column| item_of.get(column).copied());
-            items.chain(piece.is_tail().then_some(tail))
-        });
+        let pieces = self.current.iter().flat_map(|current| &current.pieces);
+        let start = pieces.flat_map(|piece| &piece.columns).filter_map(|c| item_of.get(c).copied());
         let options = Options {
             algorithm: strategy.algorithm,
             effort: strategy.effort,
@@ -161,9 +150,7 @@ impl Drafter<'_> {
         }
         let replicas = problem.replicas(&solution.order);
         let piece = |(position, &item): (usize, &u32)| {
-            let Some(unit) = units.get(item as usize) else {
-                return Piece { columns: Vec::new(), worth: served[position] };
-            };
+            let unit = units[item as usize];
             // Losing a replica costs its readers a detour; losing the last copy costs far more.
             let busiest = replicas[item as usize]
                 .iter()

@@ -77,8 +77,7 @@ impl Blueprint {
     pub fn bytes(&self, shape: &Shape) -> f64 {
         let devices = Devices::same(SeekModel::memory());
         let span = Pricer::new(self, shape, &devices).layout_offsets.last().copied().unwrap_or(0.0);
-        let tail = if self.pieces.iter().any(Piece::is_tail) { shape.tail_bytes } else { 0.0 };
-        tail + (span - tail) * f64::from(shape.row_groups) / f64::from(self.span)
+        shape.tail_bytes + span * f64::from(shape.row_groups) / f64::from(self.span)
     }
 }
 
@@ -95,20 +94,16 @@ struct Pricer<'a> {
     places: Vec<Option<usize>>,
     source_offsets: Vec<f64>,
     layout_offsets: Vec<f64>,
-    /// For each place in the source, the pieces that hold it. Last, those that hold the tail.
+    /// For each place in the source, the pieces that hold it.
     replicas: Vec<Vec<u32>>,
 }
 
 impl<'a> Pricer<'a> {
     fn new(blueprint: &Blueprint, shape: &'a Shape, devices: &'a Devices) -> Self {
         let places = shape.places();
-        let mut replicas = vec![Vec::new(); shape.columns.len() + 1];
+        let mut replicas = vec![Vec::new(); shape.columns.len()];
         let source_offsets = offsets(shape.columns.iter().map(|&(_, bytes)| bytes));
         let size = |(position, piece): (u32, &Piece)| {
-            if piece.is_tail() {
-                replicas[shape.columns.len()].push(position);
-                return shape.tail_bytes;
-            }
             let (mut start, mut end) = (f64::INFINITY, 0f64);
             for place in piece.columns.iter().filter_map(|&id| *places.get(id as usize)?) {
                 replicas[place].push(position);
@@ -137,22 +132,21 @@ impl<'a> Pricer<'a> {
             .collect();
         places.sort_unstable();
         let per_file = self.shape.row_groups_read(self.shape.row_groups);
-        let tail_ms = (source.access_ms() + source.transfer_ms(self.shape.tail_bytes)) / per_file;
-        let source_ms = read_ms(&places, &self.source_offsets, source) + tail_ms;
+        let tail_ms = |model: &SeekModel| {
+            (model.access_ms() + model.transfer_ms(self.shape.tail_bytes)) / per_file
+        };
+        let source_ms = read_ms(&places, &self.source_offsets, source) + tail_ms(source);
 
         let (mut copied, left): (Vec<u32>, Vec<u32>) =
             places.iter().partition(|&&place| !self.replicas[place as usize].is_empty());
         // The columns of one piece have the same replicas, and are read as one.
         copied.dedup_by_key(|place| &self.replicas[*place as usize]);
-        let tail = self.shape.columns.len();
-        let has_tail = !self.replicas[tail].is_empty();
-        copied.extend(has_tail.then_some(tail as u32));
         let mut pieces = route(&copied, &self.replicas, &self.layout_offsets, store);
         pieces.dedup();
         let layout_ms = read_ms(&pieces, &self.layout_offsets, store)
             / self.shape.row_groups_read(self.span)
             + read_ms(&left, &self.source_offsets, source)
-            + if has_tail { 0.0 } else { tail_ms };
+            + tail_ms(store);
         // The read path takes the source where that is cheaper.
         Costs { source_ms, layout_ms: layout_ms.min(source_ms) }
     }

@@ -20,9 +20,8 @@ const REROUTES_PER_ROUND: usize = 8;
 const MAX_RUN: usize = 64;
 /// The least price: a replica of 1% of the bytes must remove this share of 1% of the cost.
 const FLOOR: f64 = 0.05;
-fn env(n: &str, d: f64) -> f64 {
-    std::env::var(n).map_or(d, |v| v.parse().unwrap())
-}
+/// The share of the cost that a replica must remove however small it is. Each slows the search.
+const RENT: f64 = 1e-5;
 
 pub struct Duplicator<'a> {
     problem: &'a Problem,
@@ -36,7 +35,7 @@ impl<'a> Duplicator<'a> {
         Self { problem, model, budget, price: None }
     }
 
-    pub fn round(&mut self, solution: Solution, temperature: f64, random: &mut Random) -> Solution {
+    pub fn round(&mut self, solution: Solution, random: &mut Random) -> Solution {
         let mut draft = Draft::new(self.problem, self.model, solution);
         let cost = draft.weighted_costs().sum::<f64>();
         let full = draft.extra > 0.95 * self.budget;
@@ -45,25 +44,23 @@ impl<'a> Duplicator<'a> {
             .clamp(0.0, 1e30)
             .max(FLOOR * cost / draft.offsets[draft.offsets.len() - 1].max(1.0));
         self.price = Some(price);
-        // Slots are not free either: each one slows the search and splits a reader's request.
-        let rent = env("RENT", 1e-5) * cost;
+        let rent = RENT * cost;
 
-        for _ in 0..env("DROPS", DROPS_PER_ROUND as f64) as usize {
+        for _ in 0..DROPS_PER_ROUND {
             let position = random.random_range(0..draft.solution.order.len());
             let worth = price * draft.size_at(position as u32) + rent;
             draft.drop_if(position as u32, |loss| loss < worth);
         }
-        for _ in 0..env("COPIES", COPIES_PER_ROUND as f64) as usize {
+        for _ in 0..COPIES_PER_ROUND {
             let Some(copy) = draft.propose(random) else { continue };
-            let luck = -env("LUCK", 0.0) * temperature * random.random::<f64>().ln();
             let outcome = draft.try_copy(&copy);
             if draft.extra + outcome.bytes <= self.budget
-                && outcome.change + price * outcome.bytes + rent * outcome.slots < luck
+                && outcome.change + price * outcome.bytes + rent * outcome.slots < 0.0
             {
                 draft.apply(&copy, outcome);
             }
         }
-        for _ in 0..env("REROUTES", REROUTES_PER_ROUND as f64) as usize {
+        for _ in 0..REROUTES_PER_ROUND {
             draft.reroute(random.random_range(0..self.problem.patterns.len()));
         }
         draft.compact();

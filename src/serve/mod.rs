@@ -12,7 +12,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use dashmap::DashMap;
-use parking_lot::RwLock;
+use parking_lot::{Mutex, RwLock};
 use serde::{Deserialize, Serialize};
 
 pub use prefetch::{Forecast, Side, Sweep, Sweeper};
@@ -33,6 +33,8 @@ pub struct Server {
     devices: RwLock<Option<Arc<Devices>>>,
     /// Visits to each file since mounting.
     pub visits: DashMap<FileId, u64>,
+    /// Held to plan and start a sweep of a file, by its inode number.
+    sweeping: [Mutex<()>; 251],
     counters: Counters<AtomicU64>,
 }
 
@@ -56,6 +58,7 @@ impl Server {
             traffic: Traffic::default(),
             devices: RwLock::default(),
             visits: DashMap::new(),
+            sweeping: [const { Mutex::new(()) }; _],
             counters: Counters::default(),
         }
     }

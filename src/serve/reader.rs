@@ -7,19 +7,24 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use tracing::{error, trace};
 
-use super::assemble::Copies;
+use super::assemble::{Copies, Part};
 use super::{Forecast, Server, Side, Sweep, Sweeper};
-use crate::device::{PAGE, PageCache, whole_pages};
+use crate::device::{Devices, PAGE, PageCache, whole_pages};
 use crate::format::ColumnMap;
 use crate::source::{FileId, Found, Stamp};
 use crate::workload::{Binding, Origin, Place, Process, Seconds, Tracker, Visit, table_dir};
 
 /// A handle that reads nothing for this long has finished its visits.
 const IDLE: Seconds = 5.0;
+/// Most readers ask for many chunks at once. Where a seek takes this long, a miss waits a moment
+/// for the others, so that one sweep serves them all.
+const SLOW_SEEK_MS: f64 = 2.0;
+const GATHER: Duration = Duration::from_micros(600);
 /// How much of a checksum sidecar is fetched at once.
 const SIDECAR_WINDOW: u64 = 4 << 20;
 
@@ -179,13 +184,30 @@ impl Reader {
         if let Some(parts) = copies.cached(bytes) {
             return copies.read(&parts, bytes, buffer);
         }
-        let sweep = self.plan(&copies, &view, bytes);
         server.traffic.reading(|| {
-            trace!(path = ?self.path, ?bytes, ?sweep, "miss");
-            server.counters.sweeps.fetch_add(1, Relaxed);
-            copies.fetch(&sweep);
-            copies.read(&copies.after(&sweep, bytes), bytes, buffer)
+            let parts = self.prefetch(&copies, &view, bytes);
+            copies.read(&parts, bytes, buffer)
         })
+    }
+
+    /// Starts a sweep that holds `bytes`, unless another read's has by now.
+    fn prefetch(&self, copies: &Copies, view: &View, bytes: &Range<u64>) -> Vec<Part> {
+        let server = copies.server;
+        let Some(devices) = server.devices() else { return Vec::new() };
+        // Two threads advising the same range would take turns and shred it into tiny requests.
+        let _turn = server.sweeping[self.id.inode as usize % server.sweeping.len()].lock();
+        if let Some(parts) = copies.cached(bytes) {
+            return parts;
+        }
+        let seek_ms = devices.source.access_ms();
+        if seek_ms >= SLOW_SEEK_MS && !Tracker::is_tail_probe(&view.map, bytes, Origin::Direct) {
+            std::thread::sleep(GATHER);
+        }
+        let sweep = self.plan(copies, view, bytes, &devices);
+        trace!(path = ?self.path, ?bytes, ?sweep, "miss");
+        server.counters.sweeps.fetch_add(1, Relaxed);
+        copies.fetch(&sweep);
+        copies.after(&sweep, bytes)
     }
 
     fn read_source(
@@ -253,10 +275,10 @@ impl Reader {
 
         state.process = process.or(state.process);
         state.last_read = server.workload.now();
-        if process.is_some() && bytes.end == stamp.size && bytes.start > 0 {
+        let origin = if process.is_some() { Origin::Direct } else { Origin::Paged };
+        if bytes.start > 0 && Tracker::is_tail_probe(&view.map, bytes, origin) {
             view.binding.record_tail_probe(stamp.size - bytes.start);
         }
-        let origin = if process.is_some() { Origin::Direct } else { Origin::Paged };
         let visits = state.tracker.record(&view.map, bytes, origin);
         self.report(server, state, visits);
         Some(view)
@@ -297,8 +319,13 @@ impl Reader {
         }
     }
 
-    fn plan(&self, copies: &Copies, View { map, binding }: &View, demand: &Range<u64>) -> Sweep {
-        let Some(devices) = copies.server.devices() else { return Sweep::default() };
+    fn plan(
+        &self,
+        copies: &Copies,
+        View { map, binding }: &View,
+        demand: &Range<u64>,
+        devices: &Devices,
+    ) -> Sweep {
         let (seen, process) = {
             let state = self.state.lock();
             (state.tracker.seen().clone(), state.process)
@@ -307,12 +334,9 @@ impl Reader {
         let chunk = map.overlapping(demand).last().filter(|_| !probes);
         let place =
             Place { file: self.id.inode, row_group: chunk.map_or(0, |chunk| chunk.row_group) };
-        // Nobody reading a footer need want any column, unless a scan is on its way here.
         let now = copies.server.workload.now();
-        let mut guesses = binding.continuations(&seen, place, process, now);
-        if guesses.is_empty() && !probes {
-            guesses = binding.precedents(&seen, now);
-        }
+        // Nobody reading a footer need want any column.
+        let guesses = if probes { Vec::new() } else { binding.predict(&seen, place, process, now) };
 
         let guessed = guesses.iter().filter_map(|guess| {
             let column =
@@ -323,11 +347,7 @@ impl Reader {
             seen.columns.iter().copied().map(Forecast::certain).chain(guessed).collect();
         let layout = copies.layout.map(|layout| (&layout.pages, layout.header.span));
         let holds = |side, range: &Range<u64>| copies.holds(side, range);
-        Sweeper { map, layout, devices: &devices, holds: &holds }.plan(
-            demand,
-            place.row_group,
-            &forecasts,
-        )
+        Sweeper { map, layout, devices, holds: &holds }.plan(demand, place.row_group, &forecasts)
     }
 }
 

@@ -37,7 +37,6 @@ pub fn arrange(
         let chunks =
             span.clone().flat_map(|g| columns.iter().flat_map(move |&c| map.chunks_of(g, c)));
         let mut pages: Vec<_> = chunks.map(|chunk| whole_pages(&chunk.bytes)).collect();
-        pages.extend((piece.is_tail() && span.start == 0).then(|| tail.clone()));
         pages.sort_by_key(|pages| pages.start);
         joined(pages)
     };
@@ -48,19 +47,23 @@ pub fn arrange(
 
     let mut ranked: Vec<_> = blueprint.pieces.iter().zip(&mut extents).collect();
     ranked.sort_by(|a, b| b.0.worth.total_cmp(&a.0.worth));
-    let (mut count, mut pages) = (0, 0);
+    let budget = budget.min(MAX_LAYOUT_BYTES);
+    let (mut count, mut pages) = (1, (tail.end - tail.start) / PAGE);
+    if file_bytes(count, pages) > budget {
+        return Vec::new();
+    }
     for (_, extents) in ranked {
         let sizes = extents.iter().flatten().map(|extent| (extent.end - extent.start) / PAGE);
         let more = sizes.fold((count, pages), |(count, pages), size| (count + 1, pages + size));
-        if file_bytes(more.0, more.1) <= budget.min(MAX_LAYOUT_BYTES) {
+        if file_bytes(more.0, more.1) <= budget {
             (count, pages) = more;
         } else {
             extents.fill(Vec::new());
         }
     }
-    joined(
-        (0..spans.len()).flat_map(|span| extents.iter().flat_map(move |piece| piece[span].clone())),
-    )
+    let columns =
+        (0..spans.len()).flat_map(|span| extents.iter().flat_map(move |p| p[span].clone()));
+    joined([tail].into_iter().chain(columns))
 }
 
 /// Joins each extent to the one before it, where it starts inside that one or at its end.
@@ -92,17 +95,17 @@ mod tests {
     }
 
     #[test]
-    fn a_span_keeps_a_column_together_and_the_tail_comes_once() {
-        let pieces: [(&[u32], f64); 4] = [(&[2], 1.0), (&[], 1.0), (&[0], 1.0), (&[9], 1.0)];
-        let expected = [(20, 31), (60, 71), (120, 123), (0, 11), (40, 51), (100, 111), (80, 91)];
+    fn the_tail_comes_first_and_a_span_keeps_a_column_together() {
+        let pieces: [(&[u32], f64); 3] = [(&[2], 1.0), (&[0], 1.0), (&[9], 1.0)];
+        let expected = [(120, 123), (20, 31), (60, 71), (0, 11), (40, 51), (100, 111), (80, 91)];
         assert_eq!(arranged(2, &pieces, 1000), expected);
     }
 
     #[test]
     fn a_tight_budget_loses_the_least_worthy_piece() {
         let pieces: [(&[u32], f64); 2] = [(&[0], 1.0), (&[2], 2.0)];
-        assert_eq!(arranged(3, &pieces, 67).len(), 6);
-        assert_eq!(arranged(3, &pieces, 66), [(20, 31), (60, 71), (100, 111)]);
-        assert_eq!(arranged(3, &pieces, 33), []);
+        assert_eq!(arranged(3, &pieces, 70).len(), 7);
+        assert_eq!(arranged(3, &pieces, 69), [(120, 123), (20, 31), (60, 71), (100, 111)]);
+        assert_eq!(arranged(3, &pieces, 3), []);
     }
 }

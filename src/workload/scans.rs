@@ -47,7 +47,13 @@ impl Scans {
         let continued = self.0.iter().rposition(|scan| {
             scan.may_reach(process, place, now) && scan.resembles(columns, landmarks)
         });
-        let mut places = continued.map(|index| self.0.remove(index).places).unwrap_or_default();
+        let (columns, mut places) = match continued.map(|index| self.0.remove(index)) {
+            // What only some of its visits read was swept up by chance.
+            Some(scan) => {
+                (columns.iter().copied().filter(|&c| scan.columns.has(c)).collect(), scan.places)
+            }
+            None => (columns.clone(), HashSet::new()),
+        };
         let beside = [place.row_group.wrapping_sub(1), place.row_group + 1];
         let beside =
             beside.iter().filter(|&&row_group| places.contains(&Place { row_group, ..place }));
@@ -60,7 +66,7 @@ impl Scans {
         if self.0.len() == MAX_SCANS {
             self.0.remove(0);
         }
-        let (columns, landmarks) = (columns.clone(), landmarks.clone());
+        let landmarks = landmarks.clone();
         self.0.push(Scan { process, columns, landmarks, places, last_moved: now });
         neighbours
     }

@@ -154,9 +154,9 @@ impl Binding {
         }
     }
 
-    /// What a reader at `place` will want if it continues a scan of its process, given what it has
-    /// `seen`. Empty if no scan fits.
-    pub fn continuations(
+    /// What a reader at `place` will want, given what it has `seen`. A scan under way in its
+    /// process decides, if one fits; otherwise the table's history does.
+    pub fn predict(
         &self,
         seen: &Visit,
         place: Place,
@@ -164,17 +164,15 @@ impl Binding {
         now: Seconds,
     ) -> Vec<Guess> {
         let landmarks = self.set(&seen.landmarks);
-        let scans = &self.table.state.read().scans;
+        let State { learned, scans, .. } = &*self.table.state.read();
         let fitting = scans
             .heading_for(process.unwrap_or(0), place, now)
             .filter(|columns| landmarks.shared_with(columns) == landmarks.len());
-        guess(fitting.map(|columns| (columns, 1.0)), &landmarks)
-    }
-
-    /// What a reader will want, to judge by the table's history and what it has `seen`.
-    pub fn precedents(&self, seen: &Visit, now: Seconds) -> Vec<Guess> {
-        let learned = self.table.learned();
-        guess(learned.cache.heats(now, &self.table.adaptation), &self.set(&seen.landmarks))
+        let guesses = guess(fitting.map(|columns| (columns, 1.0)), &landmarks);
+        if !guesses.is_empty() {
+            return guesses;
+        }
+        guess(learned.cache.heats(now, &self.table.adaptation), &landmarks)
     }
 
     fn set(&self, indexes: &BTreeSet<u32>) -> ColumnSet {

@@ -142,27 +142,32 @@ impl OpenVisit {
 
     fn cover(&mut self, chunks: &[Chunk], bytes: &Range<u64>, seen: &mut Visit) {
         let sliver = self.origin.sliver();
-        let (mut first, mut last) = (None, None);
+        let is_aligned = |offset: u64| offset.is_multiple_of(sliver + 1);
+        // An aligned end only bounds where a wanted chunk ends. Any other is exactly that.
+        let meets = |edge: u64, chunk_edge: u64, chunk: &Chunk| match is_aligned(edge) {
+            true => edge.abs_diff(chunk_edge) <= sliver && chunk.size() > 2 * sliver,
+            false => edge == chunk_edge,
+        };
         for chunk in chunks {
             let leads = self.leads(chunk, bytes);
             let cover = self.covers.entry(chunk.bytes.start).or_default();
             cover.first |= bytes.start <= chunk.bytes.start;
-            cover.led |= leads;
             cover.last |= bytes.end >= chunk.bytes.end;
+            cover.led |= leads;
             let shared = chunk.bytes.end.min(bytes.end) - chunk.bytes.start.max(bytes.start);
             let small_and_whole = cover.first && cover.last && chunk.size() <= 2 * sliver;
-            let aimed_at =
-                bytes.start == chunk.bytes.start && !bytes.start.is_multiple_of(sliver + 1);
+            let aimed_at = bytes.start == chunk.bytes.start && !is_aligned(bytes.start);
             if shared > sliver || small_and_whole || aimed_at {
                 self.visit.columns.insert(chunk.column);
                 seen.columns.insert(chunk.column);
-                if chunk.size() > 2 * sliver {
-                    (first, last) = (first.or(Some(chunk.column)), Some(chunk.column));
+                if meets(bytes.start, chunk.bytes.start, chunk)
+                    || meets(bytes.end, chunk.bytes.end, chunk)
+                {
+                    self.visit.landmarks.insert(chunk.column);
+                    seen.landmarks.insert(chunk.column);
                 }
             }
         }
-        self.visit.landmarks.extend(first.into_iter().chain(last));
-        seen.landmarks.extend(first.into_iter().chain(last));
     }
 }
 
@@ -219,7 +224,7 @@ mod tests {
         let mut tracker = Tracker::default();
         tracker.record(&map, &(4..chunk(&map, 0, 3).end), Origin::Direct);
         assert_eq!(tracker.seen().columns, [0, 1, 2, 3].into());
-        assert_eq!(tracker.seen().landmarks, [1, 3].into());
+        assert_eq!(tracker.seen().landmarks, [0, 3].into());
     }
 
     proptest! {
