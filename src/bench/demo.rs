@@ -21,7 +21,7 @@ use crate::workload::rainbow::Query;
 const TRAINING_QUERIES: usize = 150;
 const MEASURED_QUERIES: usize = 8;
 /// A device that seeks faster than this is flash.
-const FLASH_MS: f64 = 1.0;
+const FLASH_MS: f64 = 1.5;
 
 #[derive(Debug, Serialize)]
 pub struct Demo {

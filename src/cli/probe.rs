@@ -55,6 +55,7 @@ fn describe(probe: &Probe) -> Vec<String> {
     let line = |name: String, ms: f64| format!("{name:<22} {ms:>8.3} ms");
     let mut lines = vec![
         format!("{:<22} {:>8.0} MB/s", "bandwidth", model.bytes_per_second / 1e6),
+        format!("{:<22} {:>8.1}", "reads at once", model.parallelism),
         line("each request".into(), model.request_ms),
         line("seek backward".into(), model.backward_ms),
     ];

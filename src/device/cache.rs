@@ -10,18 +10,22 @@ use rustix::fs::{Advice, fadvise, fstat};
 use rustix::param::page_size;
 use rustix::process::geteuid;
 
-/// The kernel silently cuts one piece of advice to the device's largest request. This is the
-/// default readahead window, which is the least that it allows.
-const ADVICE_BYTES: u64 = 128 << 10;
+/// The kernel silently cuts one piece of advice to the device's largest request. Most devices take
+/// the first of these; the second is the default readahead window, which all do.
+const LARGE_ADVICE: u64 = 1 << 20;
+const SMALL_ADVICE: u64 = 128 << 10;
 /// The same on every architecture, but not in `libc` for all of them.
 const SYS_CACHESTAT: libc::c_long = 451;
 
 /// Starts reading `bytes` into the page cache, skipping what is there or on its way.
 pub fn fetch(file: &File, bytes: &Range<u64>) {
-    for start in bytes.clone().step_by(ADVICE_BYTES as usize) {
-        let length = NonZeroU64::new(ADVICE_BYTES.min(bytes.end - start));
-        // Advice that fails costs only speed.
-        let _ = fadvise(file, start, length, Advice::WillNeed);
+    for start in bytes.clone().step_by(LARGE_ADVICE as usize) {
+        let end = bytes.end.min(start + LARGE_ADVICE);
+        // Each call after the first finds nothing to do, unless the one before was cut short.
+        for from in (start..end).step_by(SMALL_ADVICE as usize) {
+            // Advice that fails costs only speed.
+            let _ = fadvise(file, from, NonZeroU64::new(end - from), Advice::WillNeed);
+        }
     }
 }
 

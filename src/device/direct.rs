@@ -11,7 +11,7 @@ use rustix::fs::{Mode, OFlags};
 
 use super::{PAGE, whole_pages};
 
-const BUFFER_BYTES: usize = 4 << 20;
+const BUFFER_BYTES: usize = super::ONE_REQUEST as usize;
 
 /// Opens the very file behind `fd` again, with other flags, whatever has become of its name.
 pub fn reopen(fd: impl AsFd, flags: OFlags) -> io::Result<File> {
@@ -20,26 +20,25 @@ pub fn reopen(fd: impl AsFd, flags: OFlags) -> io::Result<File> {
 }
 
 /// Reads one file with `O_DIRECT`, for the sake of timing it.
-pub struct DirectReader {
-    file: File,
-    buffer: Vec<u8>,
-}
+pub struct DirectReader(File);
 
 impl DirectReader {
     /// Fails with `InvalidInput` where the filesystem has no direct I/O.
     pub fn open(file: impl AsFd) -> io::Result<Self> {
-        let file = reopen(file, OFlags::RDONLY | OFlags::DIRECT)?;
-        Ok(Self { file, buffer: vec![0; BUFFER_BYTES + PAGE as usize] })
+        reopen(file, OFlags::RDONLY | OFlags::DIRECT).map(Self)
     }
 
     /// Reads the pages that hold `bytes`, and returns the milliseconds that it took.
-    pub fn time(&mut self, bytes: &Range<u64>) -> io::Result<f64> {
+    pub fn time(&self, bytes: &Range<u64>) -> io::Result<f64> {
         let bytes = whole_pages(bytes);
-        let aligned = self.buffer.as_ptr().align_offset(PAGE as usize);
+        // Filled, so that no page of it is first touched while the clock runs.
+        let mut buffer =
+            vec![1u8; BUFFER_BYTES.min((bytes.end - bytes.start) as usize) + PAGE as usize];
+        let aligned = buffer.as_ptr().align_offset(PAGE as usize);
         let started = Instant::now();
         for start in bytes.clone().step_by(BUFFER_BYTES) {
             let length = BUFFER_BYTES.min((bytes.end - start) as usize);
-            self.file.read_at(&mut self.buffer[aligned..][..length], start)?;
+            self.0.read_at(&mut buffer[aligned..][..length], start)?;
         }
         Ok(started.elapsed().as_secs_f64() * 1e3)
     }

@@ -1,5 +1,6 @@
 //! The storage device: what a seek costs there, how that is measured, and its page cache.
 
+mod arm;
 mod cache;
 mod direct;
 mod extents;
@@ -7,6 +8,7 @@ mod model;
 mod probe;
 mod traffic;
 
+pub use arm::Arm;
 pub use cache::{PageCache, evict, fetch};
 pub use direct::{DirectReader, reopen};
 pub use model::{Curve, Devices, ModelError, SeekModel};
@@ -15,6 +17,9 @@ pub use traffic::Traffic;
 
 /// The unit in which the page cache reads a device, and in which layouts copy a file.
 pub const PAGE: u64 = 4096;
+
+/// This much reaches a device as one request. More may be split, and the pieces reordered.
+const ONE_REQUEST: u64 = 512 << 10;
 
 /// `bytes`, widened to whole pages.
 pub fn whole_pages(bytes: &std::ops::Range<u64>) -> std::ops::Range<u64> {

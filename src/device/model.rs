@@ -15,6 +15,13 @@ pub struct SeekModel {
     pub backward_ms: f64,
     /// A seek forward, by the bytes skipped.
     pub forward: Curve,
+    /// How many scattered reads it serves in the time of one: about the disks in an array.
+    #[serde(default = "one")]
+    pub parallelism: f64,
+}
+
+fn one() -> f64 {
+    1.0
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -56,18 +63,36 @@ impl SeekModel {
     pub fn hdd() -> Self {
         let points = vec![(900e3, 5.0), (1e9, 5.2), (1e11, 7.3), (4e12, 20.0)];
         let forward = Curve::Points(points);
-        Self { request_ms: 0.05, bytes_per_second: 180e6, backward_ms: 5.1, forward }
+        Self {
+            request_ms: 0.05,
+            bytes_per_second: 180e6,
+            backward_ms: 5.1,
+            forward,
+            parallelism: 1.0,
+        }
     }
 
     /// A filesystem in memory, which cannot be probed.
     pub fn memory() -> Self {
         let forward = Curve::Points(Vec::new());
-        Self { request_ms: 0.001, bytes_per_second: 5e9, backward_ms: 0.0, forward }
+        Self {
+            request_ms: 0.001,
+            bytes_per_second: 5e9,
+            backward_ms: 0.0,
+            forward,
+            parallelism: 1.0,
+        }
     }
 
     /// One of Rainbow's functions, which have no cost per request.
     pub fn rainbow(forward: Curve) -> Self {
-        Self { request_ms: 0.0, bytes_per_second: 100e6, backward_ms: 10.0, forward }
+        Self {
+            request_ms: 0.0,
+            bytes_per_second: 100e6,
+            backward_ms: 10.0,
+            forward,
+            parallelism: 1.0,
+        }
     }
 
     /// A built-in model by its name, or else the model in the file at that path.
@@ -120,6 +145,16 @@ impl SeekModel {
         self.request_ms + self.backward_ms
     }
 
+    /// Whether it is a disk or a network, rather than flash or memory.
+    pub fn seeks_slowly(&self) -> bool {
+        self.access_ms() >= 1.5
+    }
+
+    /// Whether it is a single disk. Reordering its queue lets one do up to two reads for one.
+    pub fn has_one_arm(&self) -> bool {
+        self.seeks_slowly() && self.parallelism < 2.5
+    }
+
     /// Starting a new request `gap` bytes past the end of the last.
     #[inline]
     pub fn jump_ms(&self, gap: f64) -> f64 {
@@ -168,7 +203,13 @@ mod tests {
 
     fn measured(points: &[(f64, f64)]) -> SeekModel {
         let forward = Curve::Points(points.to_vec());
-        SeekModel { request_ms: 1.0, bytes_per_second: 1e3, backward_ms: 9.0, forward }
+        SeekModel {
+            request_ms: 1.0,
+            bytes_per_second: 1e3,
+            backward_ms: 9.0,
+            forward,
+            parallelism: 1.0,
+        }
     }
 
     #[test]

@@ -9,12 +9,13 @@ use std::os::fd::BorrowedFd;
 use std::time::{Duration, Instant};
 
 use rand::rngs::SmallRng;
+use rand::seq::IndexedRandom;
 use rand::{Rng, RngExt, SeedableRng};
 use rustix::fs::{AtFlags, Mode, OFlags, fstatfs, openat, unlinkat};
 use serde::Serialize;
 
 use super::extents::{Extent, written_extents};
-use super::{Curve, DirectReader, PAGE, SeekModel, Traffic};
+use super::{Curve, DirectReader, ONE_REQUEST, PAGE, SeekModel, Traffic};
 
 const KIB: u64 = 1 << 10;
 const MIB: u64 = 1 << 20;
@@ -31,6 +32,8 @@ const GAPS: [u64; 10] = [
     MIB << 10,
 ];
 const BACKWARD: u64 = 8 * MIB;
+/// The reads that are issued together to see how many the device serves at once.
+const CROWD: usize = 8;
 const TRANSFER: u64 = 4 * MIB;
 /// Existing files are used if they hold this much; a scratch file is this large.
 const ENOUGH: u64 = 64 * MIB;
@@ -89,7 +92,7 @@ pub fn probe(
     while rounds < *ROUNDS.start() || (rounds < *ROUNDS.end() && spent < budget) {
         let took = traffic.alone(|| {
             let started = Instant::now();
-            samples.take_round(&mut surface, &mut rng).map(|()| started.elapsed())
+            samples.take_round(&surface, &mut rng).map(|()| started.elapsed())
         })?;
         if traffic.is_busy() {
             std::thread::sleep(took);
@@ -159,13 +162,34 @@ impl Surface {
         (inside + length <= extent.length).then_some((reader, extent.logical + inside))
     }
 
+    fn anywhere(&self, rng: &mut SmallRng) -> Option<u64> {
+        let (_, extent) = self.extents.choose_weighted(rng, |(_, extent)| extent.length).ok()?;
+        Some(extent.physical + rng.random_range(0..extent.length / PAGE) * PAGE)
+    }
+
+    /// Times [`CROWD`] reads of random pages, issued together.
+    fn sample_crowd(&self, rng: &mut SmallRng) -> io::Result<f64> {
+        let places: Vec<_> =
+            (0..CROWD).filter_map(|_| self.locate(self.anywhere(rng)?, PAGE)).collect();
+        let started = Instant::now();
+        std::thread::scope(|scope| {
+            let read = |&(reader, at): &(usize, u64)| {
+                scope.spawn(move || self.readers[reader].time(&(at..at + PAGE)))
+            };
+            let threads: Vec<_> = places.iter().map(read).collect();
+            threads
+                .into_iter()
+                .filter_map(|thread| thread.join().ok())
+                .try_for_each(|read| read.map(drop))
+        })?;
+        Ok(started.elapsed().as_secs_f64() * 1e3)
+    }
+
     /// Reads a page at a random place, then times a read of `length` bytes `gap` past its end.
-    fn sample(&mut self, gap: i64, length: u64, rng: &mut SmallRng) -> io::Result<Option<f64>> {
+    fn sample(&self, gap: i64, length: u64, rng: &mut SmallRng) -> io::Result<Option<f64>> {
         let pair = (0..200).find_map(|_| {
-            let (_, extent) = self.extents.get(rng.random_range(0..self.extents.len().max(1)))?;
-            let from = extent.physical + rng.random_range(0..extent.length / PAGE) * PAGE;
-            let to = (from + PAGE).checked_add_signed(gap)?;
-            self.locate(from, PAGE).zip(self.locate(to, length))
+            let from = self.anywhere(rng)?;
+            self.locate(from, PAGE).zip(self.locate((from + PAGE).checked_add_signed(gap)?, length))
         });
         let Some(((first, from), (second, to))) = pair else { return Ok(None) };
         self.readers[first].time(&(from..from + PAGE))?;
@@ -178,12 +202,14 @@ struct Samples {
     adjacent: Vec<f64>,
     transfer: Vec<f64>,
     backward: Vec<f64>,
+    crowd: Vec<f64>,
     forward: [Vec<f64>; GAPS.len()],
 }
 
 impl Samples {
-    fn take_round(&mut self, surface: &mut Surface, rng: &mut SmallRng) -> io::Result<()> {
+    fn take_round(&mut self, surface: &Surface, rng: &mut SmallRng) -> io::Result<()> {
         self.backward.extend(surface.sample(-(BACKWARD as i64), PAGE, rng)?);
+        self.crowd.push(surface.sample_crowd(rng)?);
         self.adjacent.extend(surface.sample(0, PAGE, rng)?);
         self.transfer.extend(surface.sample(0, TRANSFER, rng)?);
         for (samples, gap) in self.forward.iter_mut().zip(GAPS) {
@@ -195,14 +221,19 @@ impl Samples {
     fn fit(mut self) -> Option<SeekModel> {
         let adjacent = median(&mut self.adjacent)?;
         let transfer = median(&mut self.transfer)?;
-        let bytes_per_ms = (TRANSFER - PAGE) as f64 / (transfer - adjacent).max(transfer / 2.0);
+        let requests = TRANSFER / ONE_REQUEST;
+        let moving = (transfer - requests as f64 * adjacent).max(transfer / 4.0);
+        let bytes_per_ms = (TRANSFER - requests * PAGE) as f64 / moving;
         let seek = |samples: &mut Vec<f64>| median(samples).map(|ms| (ms - adjacent).max(0.0));
         let points = GAPS.iter().zip(&mut self.forward);
         let points = points.filter_map(|(&gap, samples)| Some((gap as f64, seek(samples)?)));
+        let backward_ms = seek(&mut self.backward)?;
         Some(SeekModel {
             request_ms: (adjacent - PAGE as f64 / bytes_per_ms).max(0.0),
             bytes_per_second: bytes_per_ms * 1e3,
-            backward_ms: seek(&mut self.backward)?,
+            backward_ms,
+            parallelism: (CROWD as f64 * (adjacent + backward_ms) / median(&mut self.crowd)?)
+                .max(1.0),
             forward: Curve::Points(points.collect()),
         })
     }
@@ -223,8 +254,9 @@ mod tests {
         let noisy = |ms: f64| vec![ms, 500.0, ms];
         let mut samples = Samples {
             adjacent: noisy(ms(0.0, PAGE)),
-            transfer: noisy(ms(0.0, TRANSFER)),
+            transfer: noisy(8.0 * ms(0.0, ONE_REQUEST)),
             backward: noisy(ms(6.0, PAGE)),
+            crowd: noisy(2.0 * ms(6.0, PAGE)),
             ..Samples::default()
         };
         samples.forward[4] = noisy(ms(5.0, PAGE));
@@ -232,6 +264,7 @@ mod tests {
             request_ms: 0.25,
             bytes_per_second: 131_072e3,
             backward_ms: 6.0,
+            parallelism: 4.0,
             forward: Curve::Points(vec![(MIB as f64, 5.0)]),
         };
         assert_eq!(samples.fit(), Some(expected));

@@ -4,10 +4,11 @@ use std::fs::File;
 use std::io;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::{Server, Side, Sweep};
-use crate::device::{self, PageCache, whole_pages};
+use crate::device::{self, Devices, PageCache, whole_pages};
 use crate::source::FileId;
 use crate::store::Layout;
 
@@ -94,11 +95,22 @@ impl Copies<'_> {
 
     /// Starts the device on a sweep.
     pub fn fetch(&self, sweep: &Sweep) {
-        let layout =
-            self.layout.iter().flat_map(|layout| sweep.layout.iter().map(|r| (&layout.file, r)));
-        for (file, range) in layout.chain(sweep.source.iter().map(|range| (self.source, range))) {
-            device::fetch(file, range);
-            self.server.counters.bytes_prefetched.fetch_add(range.end - range.start, Relaxed);
+        let layout = self
+            .layout
+            .iter()
+            .flat_map(|layout| sweep.layout.iter().map(|r| (&layout.file, r.clone())));
+        let runs: Vec<_> =
+            layout.chain(sweep.source.iter().map(|r| (self.source, r.clone()))).collect();
+        let bytes = runs.iter().map(|(_, run)| run.end - run.start).sum();
+        self.server.counters.bytes_prefetched.fetch_add(bytes, Relaxed);
+        let has_one_arm = |devices: Arc<Devices>| {
+            let model = if sweep.source.is_empty() { &devices.store } else { &devices.source };
+            model.has_one_arm()
+        };
+        if !runs.is_empty() && self.server.devices().is_some_and(has_one_arm) {
+            self.server.arm.sweep(runs);
+        } else {
+            runs.iter().for_each(|(file, run)| device::fetch(file, run));
         }
     }
 

@@ -18,7 +18,7 @@ use serde::{Deserialize, Serialize};
 pub use prefetch::{Forecast, Side, Sweep, Sweeper};
 pub use reader::{Reader, Request};
 
-use crate::device::{Devices, Traffic};
+use crate::device::{Arm, Devices, Traffic};
 use crate::source::{FileId, Source};
 use crate::store::Store;
 use crate::workload::Workload;
@@ -35,6 +35,7 @@ pub struct Server {
     pub visits: DashMap<FileId, u64>,
     /// Held to plan and start a sweep of a file, by its inode number.
     sweeping: [Mutex<()>; 251],
+    arm: Arm,
     counters: Counters<AtomicU64>,
 }
 
@@ -59,6 +60,7 @@ impl Server {
             devices: RwLock::default(),
             visits: DashMap::new(),
             sweeping: [const { Mutex::new(()) }; _],
+            arm: Arm::default(),
             counters: Counters::default(),
         }
     }

@@ -207,13 +207,9 @@ impl Sweeper<'_> {
         needs
     }
 
-    /// A read in the tail leads to the footer, and a large read to more of its chunk.
+    /// A large read leads to more of its chunk.
     fn extended(&self, demand: &Range<u64>) -> Range<u64> {
-        let footer = self.map.footer();
         match self.map.overlapping(demand).last() {
-            _ if demand.end > footer.start + crate::device::PAGE || demand.end >= footer.end => {
-                demand.start.min(footer.start)..footer.end
-            }
             Some(chunk) if demand.end - demand.start >= LARGE_READ => {
                 demand.start..chunk.bytes.end.clamp(demand.end, demand.end + LARGE_READAHEAD)
             }

@@ -17,13 +17,13 @@ use super::{Forecast, Server, Side, Sweep, Sweeper};
 use crate::device::{Devices, PAGE, PageCache, whole_pages};
 use crate::format::ColumnMap;
 use crate::source::{FileId, Found, Stamp};
+use crate::store::tail_to_copy;
 use crate::workload::{Binding, Origin, Place, Process, Seconds, Tracker, Visit, table_dir};
 
 /// A handle that reads nothing for this long has finished its visits.
 const IDLE: Seconds = 5.0;
-/// Most readers ask for many chunks at once. Where a seek takes this long, a miss waits a moment
-/// for the others, so that one sweep serves them all.
-const SLOW_SEEK_MS: f64 = 2.0;
+/// Most readers ask for many chunks at once. Where seeks are slow, a miss waits this long for the
+/// others, so that one sweep serves them all.
 const GATHER: Duration = Duration::from_micros(600);
 /// How much of a checksum sidecar is fetched at once.
 const SIDECAR_WINDOW: u64 = 4 << 20;
@@ -199,8 +199,9 @@ impl Reader {
         if let Some(parts) = copies.cached(bytes) {
             return parts;
         }
-        let seek_ms = devices.source.access_ms();
-        if seek_ms >= SLOW_SEEK_MS && !Tracker::is_tail_probe(&view.map, bytes, Origin::Direct) {
+        if devices.source.seeks_slowly()
+            && !Tracker::is_tail_probe(&view.map, bytes, Origin::Direct)
+        {
             std::thread::sleep(GATHER);
         }
         let sweep = self.plan(copies, view, bytes, &devices);
@@ -330,13 +331,18 @@ impl Reader {
             let state = self.state.lock();
             (state.tracker.seen().clone(), state.process)
         };
-        let probes = Tracker::is_tail_probe(map, demand, Origin::Direct);
-        let chunk = map.overlapping(demand).last().filter(|_| !probes);
-        let place =
-            Place { file: self.id.inode, row_group: chunk.map_or(0, |chunk| chunk.row_group) };
-        let now = copies.server.workload.now();
-        // Nobody reading a footer need want any column.
-        let guesses = if probes { Vec::new() } else { binding.predict(&seen, place, process, now) };
+        let layout = copies.layout.map(|layout| (&layout.pages, layout.header.span));
+        let holds = |side, range: &Range<u64>| copies.holds(side, range);
+        let sweeper = Sweeper { map, layout, devices, holds: &holds };
+        if Tracker::is_tail_probe(map, demand, Origin::Direct) {
+            // Readers work backwards through the tail, and need want no column at all.
+            let probe = binding.table().learned().tail_probe;
+            let tail = if layout.is_some() { tail_to_copy(map, probe) } else { map.footer() };
+            return sweeper.plan(&(demand.start.min(tail.start)..copies.size), 0, &[]);
+        }
+        let row_group = map.overlapping(demand).last().map_or(0, |chunk| chunk.row_group);
+        let place = Place { file: self.id.inode, row_group };
+        let guesses = binding.predict(&seen, place, process, copies.server.workload.now());
 
         let guessed = guesses.iter().filter_map(|guess| {
             let column =
@@ -345,9 +351,7 @@ impl Reader {
         });
         let forecasts: Vec<_> =
             seen.columns.iter().copied().map(Forecast::certain).chain(guessed).collect();
-        let layout = copies.layout.map(|layout| (&layout.pages, layout.header.span));
-        let holds = |side, range: &Range<u64>| copies.holds(side, range);
-        Sweeper { map, layout, devices, holds: &holds }.plan(demand, place.row_group, &forecasts)
+        sweeper.plan(demand, row_group, &forecasts)
     }
 }
 

@@ -53,9 +53,8 @@ impl Optimizer<'_> {
         devices: &Devices,
         mode: Mode,
     ) -> io::Result<Costs> {
-        let (mut source, mut copy) =
-            (DirectReader::open(&member.file)?, DirectReader::open(&layout.file)?);
-        let mut replay = |sweep: &Sweep| {
+        let (source, copy) = (DirectReader::open(&member.file)?, DirectReader::open(&layout.file)?);
+        let replay = |sweep: &Sweep| {
             let ms = self.server.traffic.alone(|| {
                 let copied = sweep.layout.iter().map(|range| copy.time(range));
                 copied

@@ -1,0 +1,41 @@
+//! Feeds sweeps to a disk that has one arm.
+//!
+//! A disk serves the nearest request in its queue. Given all the pieces of a long run at once, and
+//! coming from beyond it, it takes the last piece first and works backwards, a seek for each. So a
+//! long run is opened with one request, and the rest follows once the head is there.
+
+use std::fs::File;
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+
+use parking_lot::Mutex;
+
+use super::{ONE_REQUEST, PAGE, fetch};
+
+/// Held while a sweep is fed in. Any other request would draw the arm away between the opening of
+/// a run and its rest.
+#[derive(Default)]
+pub struct Arm(Mutex<()>);
+
+impl Arm {
+    /// Returns when the last of `runs` is under way.
+    pub fn sweep(&self, runs: Vec<(&File, Range<u64>)>) {
+        let (long, short): (Vec<_>, Vec<_>) =
+            runs.into_iter().partition(|(_, r)| r.end - r.start > ONE_REQUEST);
+        let _turn = self.0.lock();
+        // The disk orders single requests better than anyone can from outside.
+        short.iter().for_each(|(file, run)| fetch(file, run));
+        short.iter().for_each(|(file, run)| wait_for(file, run));
+        for (file, run) in long {
+            let opening = run.start..run.start + ONE_REQUEST;
+            fetch(file, &opening);
+            wait_for(file, &opening);
+            fetch(file, &(opening.end..run.end));
+        }
+    }
+}
+
+/// An error is left for the read that needs the page.
+fn wait_for(file: &File, run: &Range<u64>) {
+    let _ = file.read_at(&mut [0], run.end.saturating_sub(PAGE));
+}
