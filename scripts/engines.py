@@ -113,7 +113,9 @@ def serve(read: Engine) -> None:
             running = [pool.submit(read, batch["files"], query) for query in batch["queries"]]
             results = [query.result() for query in running]
             seconds = time.perf_counter() - started
-            print(json.dumps({"digests": list(map(digest, results)), "seconds": seconds}), flush=True)
+            print(
+                json.dumps({"digests": list(map(digest, results)), "seconds": seconds}), flush=True
+            )
 
 
 if __name__ == "__main__":

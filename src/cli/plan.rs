@@ -10,7 +10,7 @@ use super::{duration, positive, size};
 use crate::daemon::Budget;
 use crate::device::SeekModel;
 use crate::plan::{Algorithm, Effort, Options, Problem, recommend_row_group_bytes, solve};
-use crate::table::load_statements;
+use crate::table::{Dialect, load_statements};
 use crate::workload::rainbow::{self, Column};
 
 /// Pattern lines show this many columns, and then a count.
@@ -52,6 +52,9 @@ pub struct Args {
     /// Print Hive and Spark statements that load a table in the planned order
     #[arg(long, value_parser = ["sql"], conflicts_with = "json", value_name = "sql")]
     emit: Option<String>,
+    /// Whose SQL they are in
+    #[arg(long, value_enum, default_value = "spark", requires = "emit")]
+    dialect: Dialect,
     /// The table that the statements read, as NAME or DATABASE.NAME
     #[arg(long, default_value = "source_table", requires = "emit", value_name = "NAME")]
     table: String,
@@ -141,7 +144,8 @@ impl Args {
             return self.output.print(&report, describe);
         }
         let into = self.into.clone().unwrap_or_else(|| format!("{}_ordered", self.table));
-        let statements = load_statements(&ordered, &self.table, &into, row_group_bytes)?;
+        let statements =
+            load_statements(&ordered, &self.table, &into, row_group_bytes, self.dialect)?;
         self.output
             .print(&report, |report| [vec![format!("-- {}", summary(report))], statements].concat())
     }

@@ -5,5 +5,5 @@ mod sql;
 mod synthetic;
 
 pub use generate::{Generated, write_table};
-pub use sql::load_statements;
-pub use synthetic::{Synthetic, queries, schema};
+pub use sql::{Dialect, load_statements};
+pub use synthetic::{Synthetic, patterns, queries, schema};

@@ -1,8 +1,15 @@
-//! Statements that load a table in a given column order, in the SQL that Hive and Spark share.
+//! Statements that load a table in a given column order.
 
 use anyhow::{Result, ensure};
 
 use crate::workload::rainbow::Column;
+
+#[derive(Clone, Copy, Debug, clap::ValueEnum)]
+pub enum Dialect {
+    Spark,
+    /// Also accepted by Spark with Hive support
+    Hive,
+}
 
 /// The lines that create `into` from `table`. Types are taken from `table` itself.
 pub fn load_statements(
@@ -10,6 +17,7 @@ pub fn load_statements(
     table: &str,
     into: &str,
     row_group_bytes: Option<u64>,
+    dialect: Dialect,
 ) -> Result<Vec<String>> {
     let mut names = columns.iter().map(|column| &*column.name).chain([table, into]);
     let unsafe_name = names.find(|name| name.contains("${") || name.contains(char::is_control));
@@ -24,7 +32,11 @@ pub fn load_statements(
     let block_size = row_group_bytes.map(|bytes| bytes.min(i32::MAX as u64));
     let mut lines: Vec<String> =
         block_size.iter().map(|bytes| format!("SET parquet.block.size={bytes};")).collect();
-    lines.push(format!("CREATE TABLE {} STORED AS PARQUET AS SELECT", qualified(into)));
+    let storage = match dialect {
+        Dialect::Spark => "USING",
+        Dialect::Hive => "STORED AS",
+    };
+    lines.push(format!("CREATE TABLE {} {storage} PARQUET AS SELECT", qualified(into)));
     let separator = |index| if index + 1 < columns.len() { "," } else { "" };
     lines.extend(
         columns
@@ -49,7 +61,7 @@ mod tests {
             .iter()
             .map(|&name| Column { name: name.into(), kind: "int".into(), bytes: 1.0 })
             .collect();
-        load_statements(&columns.iter().collect::<Vec<_>>(), "db.t", "u", Some(64))
+        load_statements(&columns.iter().collect::<Vec<_>>(), "db.t", "u", Some(64), Dialect::Hive)
             .map(|lines| lines.join("\n"))
     }
 

@@ -3,12 +3,15 @@
 //! As in a warehouse, some columns are in most queries and most are in few, and some queries come
 //! far more often than others. Popularity has nothing to do with a column's size or place.
 
+use std::collections::BTreeSet;
+
 use rand::distr::Distribution;
 use rand::distr::weighted::WeightedIndex;
 use rand::rngs::Xoshiro256PlusPlus;
 use rand::seq::SliceRandom;
 use rand::{RngExt, SeedableRng};
 
+use crate::workload::ColumnSet;
 use crate::workload::rainbow::{Column, Query};
 
 #[derive(Clone, Debug)]
@@ -36,27 +39,33 @@ pub fn schema(synthetic: &Synthetic) -> Vec<Column> {
     (0..synthetic.columns).map(column).collect()
 }
 
-/// Queries of weight 1. Both the patterns' columns and the queries' patterns follow Zipf's law.
-pub fn queries(synthetic: &Synthetic) -> Vec<Query> {
+/// Sets of columns, which are drawn by Zipf's law.
+pub fn patterns(synthetic: &Synthetic) -> Vec<ColumnSet> {
     let mut random = Xoshiro256PlusPlus::seed_from_u64(!synthetic.seed);
-    let zipf = |count: usize| WeightedIndex::new((1..=count.max(1)).map(|rank| 1.0 / rank as f64));
-    let (Ok(column_rank), Ok(pattern_rank)) = (zipf(synthetic.columns), zipf(synthetic.patterns))
-    else {
-        unreachable!("the weights are positive");
-    };
     let mut ranked: Vec<u32> = (0..synthetic.columns as u32).collect();
     ranked.shuffle(&mut random);
-
+    let rank = zipf(ranked.len());
     let mut pattern = || {
-        let size = random
-            .random_range(synthetic.columns_per_pattern.clone())
-            .min(ranked.len().div_ceil(2));
-        let mut columns = std::collections::BTreeSet::new();
-        while columns.len() < size {
-            columns.insert(ranked[column_rank.sample(&mut random)]);
+        let size = random.random_range(synthetic.columns_per_pattern.clone());
+        let mut columns = BTreeSet::new();
+        while columns.len() < size.min(ranked.len().div_ceil(2)) {
+            columns.insert(ranked[rank.sample(&mut random)]);
         }
-        Query { weight: 1.0, columns: columns.into_iter().collect() }
+        columns.into_iter().collect()
     };
-    let patterns: Vec<Query> = (0..synthetic.patterns.max(1)).map(|_| pattern()).collect();
-    (0..synthetic.queries).map(|_| patterns[pattern_rank.sample(&mut random)].clone()).collect()
+    (0..synthetic.patterns.max(1)).map(|_| pattern()).collect()
+}
+
+/// Queries of weight 1, whose patterns are drawn by Zipf's law.
+pub fn queries(synthetic: &Synthetic) -> Vec<Query> {
+    let mut random = Xoshiro256PlusPlus::seed_from_u64(synthetic.seed.rotate_left(32));
+    let patterns = patterns(synthetic);
+    let rank = zipf(patterns.len());
+    let query = |_| Query { weight: 1.0, columns: patterns[rank.sample(&mut random)].clone() };
+    (0..synthetic.queries).map(query).collect()
+}
+
+fn zipf(count: usize) -> WeightedIndex<f64> {
+    let weights = (1..=count.max(1)).map(|rank| 1.0 / rank as f64);
+    WeightedIndex::new(weights).expect("the weights are positive")
 }

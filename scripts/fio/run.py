@@ -1,0 +1,100 @@
+#!/usr/bin/env python3
+"""Runs the fio jobs beside this file on a raw directory, on colfs and on mergerfs, all cached.
+
+Needs fio, mergerfs, and DuckDB in this Python.
+"""
+
+import argparse
+import json
+import os
+import re
+import statistics
+import subprocess
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+
+import duckdb
+
+HERE = Path(__file__).resolve().parent
+PLAIN_MIB = 512
+RECORDED_QUERIES = 40
+REPLAYS = 10
+READ = re.compile(r' read path="(.+?)" .*bytes=(\d+)\.\.(\d+)')
+
+Read = tuple[str, int, int]
+
+
+def run(*command: str | Path, **variables: str) -> str:
+    env = os.environ | variables
+    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True, env=env).stdout
+
+
+def record(colfs: str, source: Path, mountpoint: Path) -> list[Read]:
+    """Runs queries through a mount that logs every read."""
+    log = source.with_name("reads.log")
+    flags = ["--daemon", "--observe", "--log", str(log)]
+    run(colfs, "mount", source, mountpoint, *flags, COLFS_LOG="colfs::serve=trace")
+    try:
+        for line in (source / "workload.txt").read_text().splitlines()[:RECORDED_QUERIES]:
+            with duckdb.connect() as database:
+                sql = f"select sum(hash({line.split()[2]})) from read_parquet(?)"
+                database.execute(sql, [f"{mountpoint}/table/*"]).fetchall()
+    finally:
+        run(colfs, "umount", mountpoint)
+    return [(name, int(a), int(b) - int(a)) for name, a, b in READ.findall(log.read_text())]
+
+
+def iolog(reads: list[Read], root: Path) -> str:
+    files = sorted({name for name, _, _ in reads})
+    lines = [f"{root / name} {verb}" for verb in ("add", "open") for name in files]
+    lines += [f"{root / name} read {offset} {length}" for name, offset, length in reads] * REPLAYS
+    return "\n".join(["fio version 2 iolog", *lines, ""])
+
+
+def megabytes_per_second(job: Path, root: Path, log: Path, seconds: int) -> float:
+    variables = {"DIR": str(root), "IOLOG": str(log), "RUNTIME": str(seconds)}
+    result = json.loads(run("fio", "--readonly", "--output-format=json", job, **variables))
+    return float(result["jobs"][0]["read"]["bw_bytes"]) / 1e6
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("dir", nargs="?", default="/var/tmp", help="where to work")
+    parser.add_argument("--colfs", default=str(HERE.parent.parent / "target/release/colfs"))
+    parser.add_argument("--seconds", type=int, default=2, help="for each timed job")
+    parser.add_argument("--runs", type=int, default=3)
+    args = parser.parse_args()
+
+    with ExitStack() as cleanup:
+        work = Path(cleanup.enter_context(tempfile.TemporaryDirectory(dir=args.dir))).resolve()
+        roots = {name: work / name for name in ("raw", "colfs", "mergerfs")}
+        for root in roots.values():
+            root.mkdir()
+        run(args.colfs, "gen", roots["raw"], "--files=2")
+        (roots["raw"] / "plain").write_bytes(os.urandom(1 << 20) * PLAIN_MIB)
+        os.sync()
+        reads = record(args.colfs, roots["raw"], roots["colfs"])
+
+        run(args.colfs, "mount", roots["raw"], roots["colfs"], "--daemon")
+        cleanup.callback(run, args.colfs, "umount", roots["colfs"])
+        run("mergerfs", "-o", "cache.files=off", roots["raw"], roots["mergerfs"])
+        cleanup.callback(run, "fusermount3", "-u", roots["mergerfs"])
+        for root in roots.values():
+            root.with_suffix(".iolog").write_text(iolog(reads, root))
+
+        print(f"{'MB/s':<14}{'raw':>10}{'colfs':>10}{'mergerfs':>10}  colfs / mergerfs")
+        for job in sorted(HERE.glob("*.fio")):
+            runs = [
+                [
+                    megabytes_per_second(job, root, root.with_suffix(".iolog"), args.seconds)
+                    for root in roots.values()
+                ]
+                for _ in range(args.runs)
+            ]
+            raw, ours, theirs = map(statistics.median, zip(*runs, strict=True))
+            print(f"{job.stem:<14}{raw:>10.0f}{ours:>10.0f}{theirs:>10.0f}  {ours / theirs:.2f}")
+
+
+if __name__ == "__main__":
+    main()

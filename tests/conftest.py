@@ -1,0 +1,96 @@
+import functools
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+import pytest
+
+import engines
+import tables
+from harness import Disk, Mount
+
+HOT = tables.names(3, 40, 77, 110)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--full", action="store_true", help="also run the slow tests")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--full"):
+        items[:] = [item for item in items if not item.get_closest_marker("full")]
+
+
+@pytest.fixture
+def tmp_path():
+    """On a disk, since /tmp may be in memory, and open to the other users that tests become."""
+    path = Path(tempfile.mkdtemp(prefix="colfs-test-", dir="/var/tmp")).resolve()
+    path.chmod(0o755)
+    yield path
+    shutil.rmtree(path)
+
+
+@pytest.fixture
+def source(tmp_path):
+    (tmp_path / "src").mkdir()
+    return tmp_path / "src"
+
+
+@pytest.fixture
+def disk(tmp_path):
+    if os.geteuid() != 0:
+        pytest.skip("the emulated disk needs root")
+    disk = Disk(tmp_path / "disk")
+    yield disk
+    disk.close()
+
+
+@pytest.fixture
+def mount(request, tmp_path, source):
+    """Makes mounts that end with the test. Unless told to probe, they assume a hard disk."""
+    if "disk" in request.fixturenames:
+        request.getfixturevalue("disk")  # so that it is taken down after its mounts
+    mounts = []
+
+    def start(*flags, source=source, at=tmp_path / "mnt", probe=False, **options):
+        flags = flags if probe or "--seek-model" in flags else (*flags, "--seek-model", "hdd")
+        mounts.append(Mount(source, at, flags, tmp_path / "log", **options))
+        return mounts[-1]
+
+    yield start
+    for started in reversed(mounts):
+        started.close()
+    log = (tmp_path / "log").read_text(errors="replace") if mounts else ""
+    print(log[-4000:])
+    assert "panicked" not in log
+
+
+@pytest.fixture
+def wide(source):
+    """One file of 120 columns and 4 row groups, 15 MB in all."""
+    return tables.write(source / "t/a.parquet")
+
+
+@pytest.fixture
+def hot():
+    return HOT
+
+
+@pytest.fixture
+def optimized(mount, wide):
+    """A mount of `wide` whose layout holds the `hot` columns, with nothing cached."""
+    mounted = mount("--settle=0s")
+    assert mounted.teach("t", [(HOT, 10)], "--force")["files_optimized"] == 1
+    mounted.evict()
+    return mounted
+
+
+@pytest.fixture(scope="session")
+def engine():
+    return functools.cache(lambda name: engines.ENGINES[name]())
+
+
+@pytest.fixture(scope="session")
+def spark():
+    return engines.spark_session()

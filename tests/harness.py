@@ -1,0 +1,190 @@
+"""Runs colfs and its mounts for the tests."""
+
+import json
+import os
+import signal
+import subprocess
+import threading
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+COLFS = os.environ.get("COLFS_BIN", str(ROOT / "target/release/colfs"))
+# A daemon that outlives this is killed, which also frees a test that is stuck inside its mount.
+DAEMON_SECONDS = 230
+
+as_root = pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
+
+
+def colfs(*arguments, check=True, prefix=(), timeout=200):
+    command = [*prefix, COLFS, *map(str, arguments)]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=timeout)
+    assert not check or result.returncode == 0, result.stdout + result.stderr
+    return result
+
+
+def report(*arguments, **options):
+    return json.loads(colfs(*arguments, "--json", **options).stdout)
+
+
+def refusal(*arguments, **options):
+    """The one line with which a command fails."""
+    result = colfs(*arguments, check=False, **options)
+    assert result.returncode in (1, 2), result.stdout + result.stderr
+    [line] = result.stderr.splitlines()
+    return line
+
+
+def outside_data(name):
+    if "COLFS_TEST_DATA" not in os.environ:
+        pytest.skip("COLFS_TEST_DATA is not set")
+    return Path(os.environ["COLFS_TEST_DATA"]).resolve() / name
+
+
+def wait_until(condition, seconds=60, meanwhile=lambda: time.sleep(0.05)):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "timed out"
+        meanwhile()
+    return value
+
+
+def is_mounted(path):
+    escaped = str(path).replace(" ", "\\040")
+    return any(line.split()[4] == escaped for line in open("/proc/self/mountinfo"))
+
+
+def evict(*directories):
+    """Drops files from the page cache. A cached source is served in place of its layout."""
+    for directory in directories:
+        for path in Path(directory).rglob("*"):
+            try:
+                fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW)
+            except OSError:
+                continue
+            try:
+                os.fdatasync(fd)
+                os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED)
+            except OSError:
+                pass
+            os.close(fd)
+
+
+@contextmanager
+def repeating(action):
+    """Runs an action over and over on another thread, and raises what it raised."""
+    stop, failures = threading.Event(), []
+
+    def loop():
+        try:
+            while not stop.is_set():
+                action()
+        except BaseException as failure:
+            failures.append(failure)
+
+    thread = threading.Thread(target=loop, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        stop.set()
+        thread.join()
+    if failures:
+        raise failures[0]
+
+
+class Mount:
+    def __init__(self, source, path, flags, log, seconds=DAEMON_SECONDS):
+        self.source, self.path, self.log = Path(source), Path(path), log
+        flags = [str(flag) for flag in flags]
+        self.store = Path(
+            flags[flags.index("--store") + 1] if "--store" in flags else f"{source}/.colfs"
+        )
+        self.path.mkdir(exist_ok=True)
+        command = [COLFS, "mount", source, path, "--log", log, "--announce", *flags]
+        self.process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
+        self.watchdog = threading.Timer(seconds, self.process.kill)
+        self.watchdog.daemon = True
+        self.watchdog.start()
+        with self.process.stdout as out, self.process.stderr as errors:
+            assert out.readline(), errors.read()
+
+    def __truediv__(self, name):
+        return self.path / name
+
+    def status(self):
+        return report("status", self.path)
+
+    def table(self):
+        [table] = self.status()["tables"]
+        return table
+
+    def counter(self, name):
+        return self.status()["counters"][name]
+
+    def patterns(self):
+        return {frozenset(p["columns"]): p["weight"] for p in report("patterns", self.path)}
+
+    def optimize(self, *flags):
+        return report("optimize", self.path, *flags)
+
+    def teach(self, table, patterns, *flags):
+        """Optimises for (columns, weight) pairs, with no reads."""
+        path = self.log.with_suffix(".json")
+        path.write_text(
+            json.dumps([{"table": table, "columns": c, "weight": w} for c, w in patterns])
+        )
+        return self.optimize("--workload", path, *flags)
+
+    def layouts(self):
+        return sorted(self.store.glob("*.layout"))
+
+    def evict(self):
+        evict(self.source, self.store)
+
+    def unmount(self):
+        colfs("umount", self.path)
+        assert self.process.wait(10) == 0
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait(30)
+
+    def close(self):
+        self.watchdog.cancel()
+        self.process.send_signal(signal.SIGTERM)
+        try:
+            self.process.wait(30)
+        except subprocess.TimeoutExpired:
+            self.kill()
+        if self.process.returncode != 0 and is_mounted(self.path):
+            subprocess.run(["fusermount3", "-uz", self.path], check=False)
+
+
+class Disk:
+    """The emulated hard disk."""
+
+    def __init__(self, directory):
+        self.path, self.stats = directory / "fs", directory / "dev/stats"
+        self.process = subprocess.Popen(
+            [COLFS, "disk", directory, "--size=4GiB"], stdout=subprocess.PIPE
+        )
+        with self.process.stdout as out:
+            assert out.readline()
+
+    def counters(self):
+        return json.loads(self.stats.read_text())
+
+    @contextmanager
+    def fast(self):
+        self.stats.write_text("0")
+        yield
+        os.sync()
+        self.stats.write_text("1")
+
+    def close(self):
+        self.process.terminate()
+        self.process.wait(60)
