@@ -5,6 +5,8 @@
 
 #![doc(hidden)]
 
+mod cache;
+
 pub mod format;
 
 pub mod device;

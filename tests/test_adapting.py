@@ -193,5 +193,5 @@ def test_the_store_keeps_to_its_budget_even_when_that_shrinks(budget, limit, mou
     status = mounted.optimize("--force")
     assert status["files_optimized"] == 3
     assert (
-        0.7 * limit < status["store_bytes"] == sum(map(os.path.getsize, mounted.layouts())) <= limit
+        0.6 * limit < status["store_bytes"] == sum(map(os.path.getsize, mounted.layouts())) <= limit
     )

@@ -52,6 +52,9 @@ pub struct Outlook {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Course {
     pub plan: Option<Arc<Plan>>,
+    /// What to go back to if `plan` measures badly.
+    #[serde(skip)]
+    pub previous: Option<Arc<Plan>>,
     pub rejected: Option<Arc<Rejected>>,
     pub outlook: Option<Outlook>,
     /// On the device, for the current plan or the rejected one.

@@ -15,6 +15,11 @@ pub use optimizer::Outcome;
 pub use settings::{Budget, Settings};
 pub use status::{Standing, Status, TableStatus};
 
+/// Whether background `work` finished. A panic in it is logged by the hook, and costs only speed.
+fn survives(work: impl FnOnce()) -> bool {
+    std::panic::catch_unwind(std::panic::AssertUnwindSafe(work)).is_ok()
+}
+
 /// An I/O error as a phrase, without the number that only repeats it.
 pub fn cause(error: impl Into<std::io::Error>) -> String {
     let text = error.into().to_string();

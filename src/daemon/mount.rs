@@ -13,6 +13,7 @@ use fuser::{MountOption, Session, SessionACL};
 use parking_lot::Mutex;
 use rustix::fs::CWD;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 use tracing::{error, info, warn};
@@ -20,7 +21,7 @@ use tracing::{error, info, warn};
 use super::control::Socket;
 use super::ledger::Ledger;
 use super::optimizer::{self, Orders};
-use super::{Settings, calibrate, cause, logging, mounts};
+use super::{Settings, calibrate, cause, logging, mounts, survives};
 use crate::device::Devices;
 use crate::fs::{Adapter, Filesystem};
 use crate::serve::Server;
@@ -64,7 +65,8 @@ pub fn run(mut settings: Settings, ready: impl FnOnce()) -> Result<()> {
     let mountpoint = &daemon.settings.mountpoint;
     let mut session = start_session(&daemon)?;
     let mut unmounter = session.unmount_callable();
-    let mounted = mounts::find(mountpoint)?.context("the mount vanished as it was made")?;
+    let mounted =
+        mounts::find_canonical(mountpoint)?.context("the mount vanished as it was made")?;
     let socket = Socket::listen(&runtime_dir, &mounted, daemon.clone())?;
     let optimizer = spawn("optimizer", {
         let daemon = daemon.clone();
@@ -87,10 +89,10 @@ pub fn run(mut settings: Settings, ready: impl FnOnce()) -> Result<()> {
                 }
                 break result;
             }
-            Err(RecvTimeoutError::Timeout) => daemon.fs.tick(),
+            Err(RecvTimeoutError::Timeout) => _ = survives(|| daemon.fs.tick()),
         }
         if saved.elapsed() > SAVE_INTERVAL {
-            daemon.ledger.save_visited(&daemon.server);
+            survives(|| daemon.ledger.save_visited(&daemon.server));
             saved = Instant::now();
         }
     };
@@ -109,8 +111,7 @@ pub fn run(mut settings: Settings, ready: impl FnOnce()) -> Result<()> {
 
 impl Daemon {
     fn open(settings: Settings) -> Result<Self> {
-        let limit = getrlimit(Resource::Nofile).maximum;
-        let _ = setrlimit(Resource::Nofile, Rlimit { current: limit, maximum: limit });
+        set_limits();
         let source = Source::open(&settings.source).map_err(|error| {
             anyhow!(
                 "cannot open SRC {}: {}; give a directory that this user can read",
@@ -140,6 +141,17 @@ impl Daemon {
             orders: Orders::default(),
             probe_error: None.into(),
         })
+    }
+}
+
+/// Takes all the descriptors allowed, and gives up root's right to exceed quotas, which every
+/// user's writes would otherwise have. Threads started later inherit both.
+fn set_limits() {
+    let limit = getrlimit(Resource::Nofile).maximum;
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: limit, maximum: limit });
+    if let Ok(mut sets) = capabilities(None) {
+        sets.effective.remove(CapabilitySet::SYS_RESOURCE);
+        let _ = set_capabilities(None, sets);
     }
 }
 

@@ -19,7 +19,11 @@ pub struct Mounted {
 
 /// The colfs mount at `path`, if one is uppermost there.
 pub fn find(path: &Path) -> io::Result<Option<Mounted>> {
-    let path = locate(path)?;
+    find_canonical(&locate(path)?)
+}
+
+/// Like [`find`], but with no call on the path, which a mount that does not yet serve would hang.
+pub(super) fn find_canonical(path: &Path) -> io::Result<Option<Mounted>> {
     let table = fs::read("/proc/self/mountinfo")?;
     let mounts = table.split(|&byte| byte == b'\n').filter_map(parse);
     let uppermost = mounts.rev().find(|(mount, _)| mount.path == path);
@@ -27,7 +31,7 @@ pub fn find(path: &Path) -> io::Result<Option<Mounted>> {
 }
 
 /// The canonical form of `path`, even if a dead mount is there.
-pub fn locate(path: &Path) -> io::Result<PathBuf> {
+fn locate(path: &Path) -> io::Result<PathBuf> {
     let path = std::path::absolute(path)?;
     path.canonicalize().or_else(|error| match (path.parent(), path.file_name()) {
         (Some(parent), Some(name)) if error.kind() != io::ErrorKind::NotFound => {

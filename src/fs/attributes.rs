@@ -8,6 +8,7 @@ use rustix::fs::{
     self, AtFlags, CWD, Gid, Mode, OFlags, Stat, StatVfs, Timestamps, Uid, XattrFlags,
 };
 
+use super::creator::Caller;
 use super::{Filesystem, HandleId, NodeId, path_of};
 use crate::device::reopen;
 
@@ -66,12 +67,12 @@ impl Filesystem {
     }
 
     /// The names, each followed by a zero byte. Only root may know of those under `trusted.`.
-    pub(super) fn xattr_names(&self, id: NodeId, for_root: bool) -> io::Result<Vec<u8>> {
+    pub(super) fn xattr_names(&self, id: NodeId, caller: Caller) -> io::Result<Vec<u8>> {
         let (fd, mut names) = (self.nodes.fd(id)?, Vec::with_capacity(MAX_XATTR_BYTES));
         fs::listxattr(path_of(&fd), spare_capacity(&mut names))?;
         let names = names.split_inclusive(|&byte| byte == 0);
         Ok(names
-            .filter(|name| for_root || !name.starts_with(b"trusted."))
+            .filter(|name| caller.is_root() || !name.starts_with(b"trusted."))
             .flatten()
             .copied()
             .collect())
@@ -83,8 +84,20 @@ impl Filesystem {
         name: &OsStr,
         value: &[u8],
         flags: XattrFlags,
+        caller: Caller,
     ) -> io::Result<()> {
         let fd = self.nodes.fd(id)?;
+        // An ACL sets the mode, and like chmod must clear set-group-id for a caller outside the
+        // group. The source would not, for a root daemon.
+        let stat = fs::fstat(&fd)?;
+        let mode = Mode::from_raw_mode(stat.st_mode);
+        if name == "system.posix_acl_access"
+            && mode.contains(Mode::SGID)
+            && !caller.is_root()
+            && !caller.is_in(stat.st_gid)
+        {
+            fs::chmod(path_of(&fd), mode - Mode::SGID)?;
+        }
         Ok(fs::setxattr(path_of(&fd), name, value, flags)?)
     }
 

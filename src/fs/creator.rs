@@ -1,4 +1,4 @@
-//! Creates files as the user who asked for them.
+//! Acts for the user who made a request.
 //!
 //! A root daemon takes the caller's filesystem ids for the one call, so a file has the right owner
 //! from its first instant. It keeps its capabilities: the kernel has checked access already, with
@@ -9,7 +9,7 @@ use std::io;
 
 use rustix::fs::Mode;
 use rustix::process::{getegid, geteuid, umask};
-use rustix::thread::{UnshareFlags, capabilities, set_capabilities, unshare_unsafe};
+use rustix::thread::{CapabilitySet, UnshareFlags, capabilities, set_capabilities, unshare_unsafe};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Creator {
@@ -36,10 +36,14 @@ impl Creator {
         if own.0 != 0 || (self.uid, self.gid) == own {
             return Ok(create(Mode::from_raw_mode(mode))?);
         }
-        let kept = capabilities(None)?;
+        let mut kept = capabilities(None)?;
+        let all = kept;
+        // Before Linux 6.0 only the source stops a set-group-id file of a group not the caller's.
+        kept.effective.remove(CapabilitySet::FSETID);
         set_filesystem_ids((self.uid, self.gid));
         let created = set_capabilities(None, kept).and_then(|()| create(Mode::from_raw_mode(mode)));
         set_filesystem_ids(own);
+        set_capabilities(None, all)?;
         Ok(created?)
     }
 }
@@ -59,5 +63,31 @@ fn set_filesystem_ids((uid, gid): (u32, u32)) {
     unsafe {
         libc::setfsgid(gid);
         libc::setfsuid(uid);
+    }
+}
+
+/// Who made a request.
+#[derive(Clone, Copy, Debug)]
+pub struct Caller {
+    pub uid: Option<u32>,
+    pub gid: Option<u32>,
+    /// A thread that is waiting for the reply, or 0 if it is in another namespace.
+    pub pid: u32,
+}
+
+impl Caller {
+    pub fn is_root(self) -> bool {
+        self.uid == Some(0)
+    }
+
+    /// Whether it is known to be in `group`.
+    pub fn is_in(self, group: u32) -> bool {
+        let is_supplementary = || {
+            let status =
+                std::fs::read_to_string(format!("/proc/{}/status", self.pid)).unwrap_or_default();
+            let groups = status.lines().find_map(|line| line.strip_prefix("Groups:"));
+            groups.unwrap_or_default().split_whitespace().any(|id| id.parse() == Ok(group))
+        };
+        self.gid == Some(group) || is_supplementary()
     }
 }

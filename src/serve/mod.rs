@@ -8,6 +8,7 @@ mod assemble;
 mod prefetch;
 mod reader;
 
+use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
@@ -19,9 +20,10 @@ pub use prefetch::{Forecast, Side, Sweep, Sweeper};
 pub use reader::{Reader, Request};
 
 use crate::device::{Arm, Devices, Traffic};
+use crate::format::ColumnMap;
 use crate::source::{FileId, Source};
 use crate::store::Store;
-use crate::workload::Workload;
+use crate::workload::{Binding, Workload};
 
 /// What the readers of one mount share.
 pub struct Server {
@@ -71,6 +73,15 @@ impl Server {
 
     pub fn set_devices(&self, devices: Devices) {
         *self.devices.write() = Some(Arc::new(devices));
+    }
+
+    /// The table of a file that is in no staging directory.
+    pub fn bind(&self, path: &Path, map: &ColumnMap) -> Option<Arc<Binding>> {
+        let binding = self.workload.bind(path, map);
+        if binding.is_none() {
+            self.source.note_left_alone(path, Some("over the limit on tables".into()));
+        }
+        binding
     }
 
     pub fn counters(&self) -> Counters {

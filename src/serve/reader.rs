@@ -1,4 +1,6 @@
 //! The reads of one open file.
+//!
+//! Locking, outermost first: the device's gate, a file's turn to sweep, a handle's state, a table.
 
 use std::fs::File;
 use std::io;
@@ -9,7 +11,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 use tracing::{error, trace};
 
 use super::assemble::{Copies, Part};
@@ -263,13 +265,17 @@ impl Reader {
         process: Option<Process>,
     ) -> Option<Arc<View>> {
         let server = copies.server;
-        let state = &mut *self.state.lock();
+        let mut state = self.state.lock();
         if state.view.as_ref().is_none_or(|(known, _)| *known != stamp) {
-            let visits = state.tracker.finish();
-            self.report(server, state, visits);
-            let map = self.map(copies, stamp, bytes);
-            state.view = Some((stamp, map.and_then(|map| self.bind(server, map))));
+            // Mapping may wait for the device's gate, whose holders take this lock.
+            let map = MutexGuard::unlocked(&mut state, || self.map(copies, stamp, bytes));
+            if state.view.as_ref().is_none_or(|(known, _)| *known != stamp) {
+                let visits = state.tracker.finish();
+                self.report(server, &state, visits);
+                state.view = Some((stamp, map.and_then(|map| self.bind(server, map))));
+            }
         }
+        let state = &mut *state;
         let view = state.view.as_ref().and_then(|(_, view)| view.clone());
         self.end_stream(server, state, view.as_deref());
         let view = view?;
@@ -304,7 +310,7 @@ impl Reader {
     }
 
     fn bind(&self, server: &Server, map: Arc<ColumnMap>) -> Option<Arc<View>> {
-        server.workload.bind(&self.path, &map).map(|binding| Arc::new(View { map, binding }))
+        server.bind(&self.path, &map).map(|binding| Arc::new(View { map, binding }))
     }
 
     fn report(&self, server: &Server, state: &State, visits: Vec<Visit>) {

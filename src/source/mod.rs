@@ -12,22 +12,22 @@ use std::io;
 use std::ops::Range;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::path::{Component, Path, PathBuf};
+use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, OnceLock};
 
 use dashmap::DashMap;
 use parking_lot::Mutex;
-use quick_cache::Weighter;
-use quick_cache::sync::{Cache, DefaultLifecycle};
 use rustix::fs::{FileType, Mode, OFlags, Stat, fstat, openat};
 
 pub use stamp::{FileId, Stamp, Time};
 pub use walk::Found;
 
+use crate::cache::{BoundedCache, bounded};
 use crate::device::reopen;
 use crate::format::{self, ColumnMap, Unmapped};
 
 /// The memory for column maps of files that are not open.
-const CACHED_MAP_BYTES: u64 = 96 << 20;
+const CACHED_MAP_BYTES: usize = 96 << 20;
 /// The most files whose reason for being left alone is remembered.
 const MAX_LEFT_ALONE: usize = 1000;
 /// Not in `libc` for every target; the same on all but PA-RISC.
@@ -35,21 +35,13 @@ const F_SETSIG: libc::c_int = 10;
 
 type Mapped = Result<Arc<ColumnMap>, Unmapped>;
 
-#[derive(Clone)]
-struct ByHeapBytes;
-
-impl Weighter<(FileId, Stamp), Mapped> for ByHeapBytes {
-    fn weight(&self, _: &(FileId, Stamp), map: &Mapped) -> u64 {
-        1024 + map.as_ref().map_or(0, |map| map.heap_bytes() as u64)
-    }
-}
-
 pub struct Source {
     root: OwnedFd,
     device: u64,
     hidden: OnceLock<FileId>,
-    maps: Cache<(FileId, Stamp), Mapped, ByHeapBytes>,
+    maps: BoundedCache<(FileId, Stamp), Mapped>,
     left_alone: Mutex<BTreeMap<PathBuf, String>>,
+    listing_errors: AtomicU64,
     /// Handles open for writing through the mount.
     writers: Arc<DashMap<FileId, usize>>,
 }
@@ -58,20 +50,14 @@ impl Source {
     pub fn open(path: &Path) -> io::Result<Self> {
         let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC;
         let root = rustix::fs::open(path, flags, Mode::empty())?;
-        // One shard, so that a single large map may use the whole allowance.
-        let mut options = quick_cache::OptionsBuilder::new();
-        options.shards(1).estimated_items_capacity(4096).weight_capacity(CACHED_MAP_BYTES);
-        let options = options.build().map_err(io::Error::other)?;
         Ok(Self {
             device: fstat(&root)?.st_dev,
             root,
             hidden: OnceLock::new(),
-            maps: Cache::with_options(
-                options,
-                ByHeapBytes,
-                Default::default(),
-                DefaultLifecycle::default(),
-            ),
+            maps: bounded(CACHED_MAP_BYTES, |map: &Mapped| {
+                1024 + map.as_ref().map_or(0, |map| map.heap_bytes())
+            }),
+            listing_errors: AtomicU64::new(0),
             left_alone: Mutex::default(),
             writers: Arc::default(),
         })

@@ -4,6 +4,7 @@ use std::ffi::OsStr;
 use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::Ordering::Relaxed;
 
 use rustix::fs::{AtFlags, Dir, FileType, OFlags, statat};
 
@@ -27,7 +28,8 @@ impl Source {
         let mut pending = vec![PathBuf::new()];
         let listings = std::iter::from_fn(move || {
             let dir = pending.pop()?;
-            let (files, dirs) = self.list(&dir).unwrap_or_default();
+            let (files, dirs) =
+                self.list(&dir).inspect_err(|error| self.passed_over(error)).unwrap_or_default();
             pending.extend(dirs.into_iter().filter(|dir| enter(dir)));
             Some(files)
         });
@@ -40,6 +42,19 @@ impl Source {
         local.filter_map(|found| Some(self.open_file(&found.path).ok()?.0))
     }
 
+    /// How often a walk has passed over something that may well be there. While this rises, a file
+    /// that was not found need not be gone.
+    pub fn listing_errors(&self) -> u64 {
+        self.listing_errors.load(Relaxed)
+    }
+
+    fn passed_over(&self, error: &io::Error) {
+        use io::ErrorKind::{NotADirectory, NotFound, PermissionDenied};
+        if !matches!(error.kind(), NotFound | NotADirectory | PermissionDenied) {
+            self.listing_errors.fetch_add(1, Relaxed);
+        }
+    }
+
     fn list(&self, path: &Path) -> io::Result<(Vec<Found>, Vec<PathBuf>)> {
         let dir = reopen(self.resolve(path)?, OFlags::RDONLY | OFlags::DIRECTORY)?;
         let (mut files, mut dirs) = (Vec::new(), Vec::new());
@@ -49,7 +64,10 @@ impl Source {
             if name == "." || name == ".." {
                 continue;
             }
-            let Ok(stat) = statat(&dir, name, AtFlags::SYMLINK_NOFOLLOW) else { continue };
+            let stat = statat(&dir, name, AtFlags::SYMLINK_NOFOLLOW);
+            let Ok(stat) = stat.inspect_err(|&errno| self.passed_over(&errno.into())) else {
+                continue;
+            };
             match FileType::from_raw_mode(stat.st_mode) {
                 FileType::Directory if !self.is_hidden(&stat) => dirs.push(path.join(name)),
                 FileType::RegularFile => {

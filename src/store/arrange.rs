@@ -12,6 +12,7 @@ use crate::workload::ColumnId;
 const MAX_INDEX_BYTES: u64 = 2 << 20;
 /// The largest layout, which bounds the memory of its index.
 const MAX_LAYOUT_BYTES: u64 = 32 << 30;
+const MAX_EXTENTS: usize = 2 * crate::format::MAX_CHUNKS;
 
 /// The pages at the end of a file that go in its layout, given the longest tail `probe` seen.
 pub fn tail_to_copy(map: &ColumnMap, probe: u64) -> Range<u64> {
@@ -32,6 +33,11 @@ pub fn arrange(
     let spans = (0..map.row_groups()).step_by(blueprint.span as usize);
     let spans: Vec<_> =
         spans.map(|first| first..map.row_groups().min(first + blueprint.span)).collect();
+    let held = |piece: &&Piece| piece.columns.iter().any(|&id| index(id).is_some());
+    let pieces: Vec<&Piece> = blueprint.pieces.iter().filter(held).collect();
+    if pieces.len() * spans.len() > MAX_EXTENTS {
+        return Vec::new();
+    }
     let extents_of = |piece: &Piece, span: &Range<u32>| {
         let columns: Vec<u32> = piece.columns.iter().filter_map(|&id| index(id)).collect();
         let chunks =
@@ -41,11 +47,11 @@ pub fn arrange(
         joined(pages)
     };
     // By piece, then by span.
-    let mut extents: Vec<Vec<_>> = (blueprint.pieces.iter())
+    let mut extents: Vec<Vec<_>> = (pieces.iter())
         .map(|piece| spans.iter().map(|span| extents_of(piece, span)).collect())
         .collect();
 
-    let mut ranked: Vec<_> = blueprint.pieces.iter().zip(&mut extents).collect();
+    let mut ranked: Vec<_> = pieces.iter().zip(&mut extents).collect();
     ranked.sort_by(|a, b| b.0.worth.total_cmp(&a.0.worth));
     let budget = budget.min(MAX_LAYOUT_BYTES);
     let (mut count, mut pages) = (1, (tail.end - tail.start) / PAGE);

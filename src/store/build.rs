@@ -6,8 +6,8 @@ use std::ops::Range;
 
 use rustix::fs::{Advice, OFlags, fadvise};
 
-use super::catalog::{SET_ASIDE, name_of};
-use super::disk::Draft;
+use super::catalog::name_of;
+use super::disk::{Draft, SET_ASIDE};
 use super::header::{encode_index, page_checksum};
 use super::layout::read_pages;
 use super::{Header, Layout, PageMap, Segment, Store};

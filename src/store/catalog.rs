@@ -12,31 +12,20 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use dashmap::DashMap;
 use parking_lot::Mutex;
-use quick_cache::Weighter;
-use quick_cache::sync::{Cache, DefaultLifecycle};
 use rustix::fs::OFlags;
 use tracing::warn;
 
-use super::disk::{Disk, Draft};
+use super::disk::{Disk, Draft, SET_ASIDE};
 use super::layout::read_header;
 use super::{Header, Layout, OpenError};
+use crate::cache::{BoundedCache, bounded};
 use crate::device::PAGE;
 use crate::source::{FileId, Stamp};
 
-pub(super) const SET_ASIDE: &str = ".damaged";
 /// The memory for the indexes of open layouts, and the least that each is charged, which bounds
 /// their descriptors.
-const OPEN_BYTES: u64 = 96 << 20;
-const MIN_WEIGHT: u64 = OPEN_BYTES / 512;
-
-#[derive(Clone)]
-struct ByHeapBytes;
-
-impl Weighter<(FileId, u64), Arc<Layout>> for ByHeapBytes {
-    fn weight(&self, _: &(FileId, u64), layout: &Arc<Layout>) -> u64 {
-        MIN_WEIGHT.max(layout.heap_bytes() as u64)
-    }
-}
+const OPEN_BYTES: usize = 96 << 20;
+const MIN_WEIGHT: usize = OPEN_BYTES / 512;
 
 /// A layout, and the file that it belongs to.
 #[derive(Clone, Copy, Debug)]
@@ -56,7 +45,7 @@ struct Entry {
 pub struct Store {
     pub(super) disk: Disk,
     entries: DashMap<FileId, Entry>,
-    open: Cache<(FileId, u64), Arc<Layout>, ByHeapBytes>,
+    open: BoundedCache<(FileId, u64), Arc<Layout>>,
     serials: AtomicU64,
     /// Held to change a layout's file and its entry as one.
     changes: Mutex<()>,
@@ -76,18 +65,10 @@ impl Store {
     fn new(disk: Disk) -> Result<Self, OpenError> {
         let names = disk.names()?;
         let ids = names.iter().filter_map(|name| id_of(name));
-        let mut options = quick_cache::OptionsBuilder::new();
-        options.shards(1).estimated_items_capacity(512).weight_capacity(OPEN_BYTES);
-        let options = options.build().map_err(io::Error::other)?;
         Ok(Self {
             entries: ids.map(|id| (id, Entry { serial: 0, header: None })).collect(),
             disk,
-            open: Cache::with_options(
-                options,
-                ByHeapBytes,
-                Default::default(),
-                DefaultLifecycle::default(),
-            ),
+            open: bounded(OPEN_BYTES, |layout: &Arc<Layout>| layout.heap_bytes().max(MIN_WEIGHT)),
             serials: AtomicU64::new(1),
             changes: Mutex::new(()),
         })

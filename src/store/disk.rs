@@ -12,6 +12,7 @@ use rustix::io::Errno;
 use rustix::process::geteuid;
 
 const LOCK: &str = "colfs.lock";
+pub const SET_ASIDE: &str = ".damaged";
 const TEMPORARY: &str = ".tmp";
 /// Free space is kept above the lesser of this and a twentieth of the filesystem.
 const RESERVE_BYTES: u64 = 2 << 30;
@@ -57,7 +58,8 @@ impl Disk {
         })
     }
 
-    /// Opens or creates a store, locks it, and removes what an interrupted write left.
+    /// Opens or creates a store, locks it, and removes what an earlier mount left unfinished
+    /// or set aside.
     pub fn claim(parent: BorrowedFd, path: &Path) -> Result<Self, OpenError> {
         match fs::mkdirat(parent, path, Mode::RWXU) {
             Ok(()) | Err(Errno::EXIST) => {}
@@ -80,7 +82,11 @@ impl Disk {
             TryLockError::Error(error) => error.into(),
         })?;
         *disk.lock.lock() = Some(lock);
-        for name in disk.names()?.iter().filter(|name| name.ends_with(TEMPORARY)) {
+        for name in disk
+            .names()?
+            .iter()
+            .filter(|name| name.ends_with(TEMPORARY) || name.ends_with(SET_ASIDE))
+        {
             disk.remove(name)?;
         }
         Ok(disk)

@@ -22,6 +22,7 @@ pub use disk::OpenError;
 pub use header::Header;
 pub use layout::Layout;
 pub use pages::{PageMap, Segment};
+pub use state::decode_state;
 pub use verify::{Finding, Verdict, verify};
 
 /// The store's name inside the source, unless it is put elsewhere.

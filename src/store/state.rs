@@ -8,7 +8,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tracing::warn;
 
-use super::catalog::SET_ASIDE;
+use super::disk::SET_ASIDE;
 use super::{Store, damaged};
 
 pub(super) const SUFFIX: &str = ".state";

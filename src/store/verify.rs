@@ -6,7 +6,8 @@ use std::io;
 use rustix::fs::OFlags;
 use serde::{Deserialize, Serialize};
 
-use super::catalog::{SET_ASIDE, id_of};
+use super::catalog::id_of;
+use super::disk::SET_ASIDE;
 use super::{Layout, Store, state};
 use crate::device;
 use crate::source::{FileId, Found, Source, Stamp};

@@ -7,17 +7,17 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use parking_lot::RwLock;
-use quick_cache::sync::Cache;
 use serde::{Deserialize, Serialize};
 
 use super::{Adaptation, Binding, Learned, Seconds, Table};
+use crate::cache::{BoundedCache, bounded};
 use crate::format::ColumnMap;
 
 /// The most tables that a mount learns about.
 const MAX_TABLES: usize = 10_000;
 /// The most tables in one directory.
 const MAX_SCHEMAS: usize = 256;
-const CACHED_BINDINGS: usize = 1024;
+const CACHED_BINDING_BYTES: usize = 16 << 20;
 
 /// A pattern as `colfs patterns --json` prints it and `colfs optimize --workload` takes it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -34,12 +34,12 @@ pub struct Workload {
     /// By directory.
     tables: RwLock<BTreeMap<String, Vec<Arc<Table>>>>,
     /// By directory and schema.
-    bindings: Cache<(String, u64), Arc<Binding>>,
+    bindings: BoundedCache<(String, u64), Arc<Binding>>,
 }
 
 impl Workload {
     pub fn new(adaptation: Adaptation) -> Self {
-        let bindings = Cache::new(CACHED_BINDINGS);
+        let bindings = bounded(CACHED_BINDING_BYTES, |binding: &Arc<Binding>| binding.heap_bytes());
         Self { adaptation, epoch: Instant::now(), tables: RwLock::default(), bindings }
     }
 
@@ -64,11 +64,12 @@ impl Workload {
     /// The table of the file at `path`. Files in staging directories have none.
     pub fn bind(&self, path: &Path, map: &ColumnMap) -> Option<Arc<Binding>> {
         let key = (table_dir(path)?, map.schema_hash());
-        let bind = || {
-            let table = self.table_for(&key.0, map.columns()).ok_or(())?;
-            Ok::<_, ()>(Arc::new(Binding::new(table, map.columns())))
-        };
-        self.bindings.get_or_insert_with(&key, bind).ok()
+        self.bindings.get(&key).or_else(|| {
+            let binding =
+                Arc::new(Binding::new(self.table_for(&key.0, map.columns())?, map.columns()));
+            self.bindings.insert(key, binding.clone());
+            Some(binding)
+        })
     }
 
     /// Adds patterns that were learned elsewhere: all of them, or none if any has no table here.
@@ -121,7 +122,16 @@ impl Workload {
         if let Some(table) = tables.get(dir).into_iter().flatten().find(|t| t.admits(columns)) {
             return Some(table.clone());
         }
-        if tables.values().map(Vec::len).sum::<usize>() >= MAX_TABLES {
+        let is_full = |tables: &BTreeMap<_, Vec<_>>| {
+            tables.values().map(Vec::len).sum::<usize>() >= MAX_TABLES
+        };
+        if is_full(&tables) {
+            let in_use = |table: &Arc<Table>| !table.learned().cache.patterns().is_empty();
+            tables.values_mut().for_each(|siblings| siblings.retain(in_use));
+            tables.retain(|_, siblings| !siblings.is_empty());
+            self.bindings.clear();
+        }
+        if is_full(&tables) {
             return None;
         }
         let is_free =

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::predict::guess;
 use super::scans::Scans;
 use super::{Adaptation, ColumnId, ColumnSet, Guess, PatternCache, Place, Process, Seconds, Visit};
-use crate::format::ColumnMap;
+use crate::format::{ColumnMap, MAX_COLUMNS};
 
 /// Tail probes longer than this are not worth a copy.
 const MAX_TAIL_PROBE: u64 = 1 << 20;
@@ -83,11 +83,13 @@ impl Table {
         learned.cache.heats(now, &self.adaptation).map(|(c, heat)| (c.clone(), heat)).collect()
     }
 
-    /// Whether at least half of `columns`, or of the table's own if those are fewer, are shared.
+    /// Whether at least half of `columns`, or of the table's own if those are fewer, are shared,
+    /// and there is room for the rest.
     pub(super) fn admits(&self, columns: &[String]) -> bool {
         let ids = &self.state.read().ids;
         let shared = columns.iter().filter(|&name| ids.contains_key(name)).count();
         shared * 2 >= columns.len().min(ids.len())
+            && ids.len() + columns.len() - shared <= MAX_COLUMNS
     }
 
     /// The id of each column, giving new columns the next free ones.
@@ -119,6 +121,10 @@ impl Binding {
 
     pub fn table(&self) -> &Arc<Table> {
         &self.table
+    }
+
+    pub(super) fn heap_bytes(&self) -> usize {
+        256 + self.ids.len() * 24
     }
 
     /// The table's id for a column of the file.

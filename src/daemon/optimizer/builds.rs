@@ -8,9 +8,9 @@ use tracing::{info, warn};
 
 use super::survey::{Member, Survey};
 use super::{Mode, Optimizer, Outcome};
+use crate::daemon::Standing;
 use crate::daemon::control::Progress;
 use crate::daemon::ledger::{Plan, table_id};
-use crate::daemon::{Budget, Standing};
 use crate::device::Devices;
 use crate::serve::Server;
 use crate::source::{Found, Stamp};
@@ -93,12 +93,12 @@ impl<'a> Optimizer<'a> {
         progress: &mut dyn FnMut(Progress),
     ) -> Outcome {
         let tables = self.server.workload.tables();
+        let share = self.share(survey, &[]);
         let mut jobs: Vec<Job> =
-            tables.iter().flat_map(|t| self.jobs(t, survey, devices, mode)).collect();
+            tables.iter().flat_map(|t| self.jobs(t, survey, share, devices, mode)).collect();
         jobs.sort_by(|a, b| b.payback.total_cmp(&a.payback));
 
         let (started, mut outcome) = (Instant::now(), Outcome::default());
-        let mut stored = self.server.store.summaries().iter().map(|l| l.header.file_bytes()).sum();
         for (done, job) in jobs.iter().enumerate() {
             let orders = &self.daemon.orders;
             if orders.is_stopping()
@@ -109,15 +109,15 @@ impl<'a> Optimizer<'a> {
             }
             progress(Progress { task: "building".into(), done, total: jobs.len() });
             // The first layout of a plan may have measured badly and ended it.
-            if self.daemon.ledger.plan(job.table).is_some() {
-                self.attempt(job, survey.share, &mut stored, devices, mode, &mut outcome);
+            if self.daemon.ledger.plan(job.table).is_some_and(|plan| plan.id == job.plan.id) {
+                self.attempt(job, share, devices, mode, &mut outcome);
             }
         }
         // What is still to do decides each table's standing.
         if !jobs.is_empty() {
             tables
                 .iter()
-                .for_each(|table| drop(self.jobs(table, survey, devices, Mode::Background)));
+                .for_each(|table| drop(self.jobs(table, survey, share, devices, Mode::Background)));
         }
         outcome
     }
@@ -127,13 +127,12 @@ impl<'a> Optimizer<'a> {
         &mut self,
         table: &'j Arc<Table>,
         survey: &'j Survey,
+        share: f64,
         devices: &Devices,
         mode: Mode,
     ) -> Vec<Job<'j>> {
         let Some(plan) = self.daemon.ledger.plan(table) else { return Vec::new() };
-        if !(0.8..=1.25).contains(&(survey.share / plan.share)) && survey.share != plan.share {
-            self.hasten(table);
-        }
+        self.note_share(table, &plan, share);
         let files: Vec<&Found> =
             survey.files_near(table).iter().filter(|f| self.may_belong(f, table)).collect();
         let bytes: f64 = files.iter().map(|file| file.stamp.size as f64).sum();
@@ -155,13 +154,14 @@ impl<'a> Optimizer<'a> {
             let is_new = layout.is_none() && SystemTime::from(file.stamp.ctime) > plan.made;
             let wanted = mode != Mode::Background || plan.requested || is_new || payback >= 1.0;
             // A file with two names may be in two tables, and stays with the first.
-            let is_foreign = |table_of: u64| table_of != table_id(table) && mode != Mode::Forced;
+            let is_foreign =
+                |table_of: u64| table_of != table_id(table) && survey.linked.contains(&file.id);
             let outdated = layout.is_none_or(|h| h.plan != plan.id && !is_foreign(h.table));
             let build = (wanted && outdated) || self.daemon.settings.rebuild_forever;
             let recheck = !build && layout.is_some_and(|header| header.source != file.stamp);
 
             if !build && !recheck {
-                standing = if layout.is_none() { Standing::NotRepaid } else { standing };
+                standing = if outdated { Standing::NotRepaid } else { standing };
             } else if mode == Mode::Background && self.is_set_back(file, &plan) {
                 standing = Standing::Incomplete;
             } else if mode == Mode::Background
@@ -189,7 +189,6 @@ impl<'a> Optimizer<'a> {
         &mut self,
         job: &Job,
         share: f64,
-        stored: &mut u64,
         devices: &Devices,
         mode: Mode,
         outcome: &mut Outcome,
@@ -208,19 +207,13 @@ impl<'a> Optimizer<'a> {
         };
 
         let (source, store) = (&self.server.source, &self.server.store);
-        let size_of_layout = || store.header(file.id).map_or(0, |header| header.file_bytes());
-        *stored = stored.saturating_sub(size_of_layout());
-        let mut budget = (share * file.stamp.size as f64) as u64;
-        if let Budget::Total(total) = self.daemon.settings.budget {
-            budget = budget.min(total.saturating_sub(*stored));
-        }
+        let budget = (share * file.stamp.size as f64) as u64;
         let result = match job.recheck {
             true => store.recheck(source, (&member.file, file), self.pacer(devices, mode)),
             false => self
                 .build(job, &member, budget, devices, mode)
                 .inspect(|()| outcome.files_built += 1),
         };
-        *stored += size_of_layout();
 
         source.note_left_alone(&file.path, result.as_ref().err().map(BuildError::to_string));
         let retry = match result {
@@ -275,7 +268,11 @@ impl<'a> Optimizer<'a> {
         Ok(())
     }
 
-    fn pacer(&self, devices: &Devices, mode: Mode) -> impl FnMut(Work) -> io::Result<()> {
+    pub(super) fn pacer(
+        &self,
+        devices: &Devices,
+        mode: Mode,
+    ) -> impl FnMut(Work) -> io::Result<()> {
         let model = &devices.source;
         move |work| {
             self.make_way(

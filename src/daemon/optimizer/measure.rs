@@ -20,7 +20,10 @@ const SAMPLES: usize = 6;
 /// A replay that is over this quickly is repeated, and the best time kept.
 const SHORT_MS: f64 = 30.0;
 const REPEATS: usize = 3;
-/// A replay is cut short here, so that readers never wait long for it.
+/// Readers wait for at most this many reads, and the samples end after this long.
+const READS_PER_TURN: usize = 32;
+const ENOUGH_MS: f64 = 2000.0;
+/// The most that one sample covers.
 const MAX_ROW_GROUPS: u32 = 8;
 const MAX_BYTES: u64 = 32 << 20;
 /// A layout is dropped when it takes this many times the source's time, which is beyond noise.
@@ -30,20 +33,31 @@ impl Optimizer<'_> {
     pub(super) fn judge(&self, plan: &Plan, member: &Member, devices: &Devices, mode: Mode) {
         let table = member.binding.table();
         let Some(layout) = self.server.store.layout(member.found.id) else { return };
-        let measured = match self.measure(member, &layout, devices, mode) {
+        let is_worse = |costs: &Costs| costs.layout_ms > WORSE * costs.source_ms && !plan.forced;
+        let measure = || self.measure(member, &layout, devices, mode);
+        // Other programs share the device, so a bad result has to repeat.
+        let measured = match measure()
+            .and_then(|first| if is_worse(&first) { measure() } else { Ok(first) })
+        {
             Ok(measured) if measured.source_ms > 0.0 => measured,
             other => return debug!(table = ?table.name(), ?other, "cannot measure"),
         };
         info!(table = ?table.name(), predicted = plan.predicted.gain(), measured = measured.gain(), "gain");
-        self.daemon.ledger.course(table).measured = Some(measured);
-        if measured.layout_ms > WORSE * measured.source_ms && !plan.forced {
+
+        let mut course = self.daemon.ledger.course(table);
+        course.measured = Some(measured);
+        if is_worse(&measured) {
             warn!(table = ?table.name(), "its layout is slower than the source; dropping it");
             let rejected = Rejected { blueprint: plan.blueprint.clone(), devices: devices.clone() };
-            self.daemon.ledger.course(table).rejected = Some(Arc::new(rejected));
-            self.abandon(table, Standing::Rejected);
-        } else {
-            self.daemon.ledger.save(self.server, table);
+            (course.rejected, course.plan) = (Some(Arc::new(rejected)), course.previous.take());
+            match course.plan {
+                Some(_) => course.measured = None,
+                None => course.standing = Standing::Rejected,
+            }
+            self.server.store.retire(member.found.id);
         }
+        drop(course);
+        self.daemon.ledger.save(self.server, table);
     }
 
     fn measure(
@@ -55,17 +69,23 @@ impl Optimizer<'_> {
     ) -> io::Result<Costs> {
         let (source, copy) = (DirectReader::open(&member.file)?, DirectReader::open(&layout.file)?);
         let replay = |sweep: &Sweep| {
-            let ms = self.server.traffic.alone(|| {
-                let copied = sweep.layout.iter().map(|range| copy.time(range));
-                copied
-                    .chain(sweep.source.iter().map(|range| source.time(range)))
-                    .sum::<io::Result<f64>>()
-            })?;
-            self.make_way(ms, mode).map(|()| ms)
+            let copied = sweep.layout.iter().map(|range| (&copy, range));
+            let reads: Vec<_> =
+                copied.chain(sweep.source.iter().map(|range| (&source, range))).collect();
+            let turn = |reads: &[(&DirectReader, &Range<u64>)]| {
+                let times =
+                    || reads.iter().map(|(file, range)| file.time(range)).sum::<io::Result<f64>>();
+                let ms = self.server.traffic.alone(times)?;
+                self.make_way(ms, mode).map(|()| ms)
+            };
+            reads.chunks(READS_PER_TURN).map(turn).sum::<io::Result<f64>>()
         };
 
         let mut total = Costs::default();
         for columns in sample(&member.binding.table().heats(self.server.workload.now())) {
+            if total.source_ms > ENOUGH_MS {
+                break;
+            }
             let Some((plain, planned)) = sweeps(member, layout, columns, devices) else { continue };
             let mut best = Costs { source_ms: f64::INFINITY, layout_ms: f64::INFINITY };
             for _ in 0..REPEATS {

@@ -9,14 +9,14 @@ mod measure;
 mod orders;
 mod review;
 mod survey;
+mod tidy;
 
 use std::collections::HashMap;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow, bail};
-use tracing::{error, warn};
+use tracing::warn;
 
 pub use orders::{Orders, Outcome};
 
@@ -25,7 +25,7 @@ use self::review::Schedule;
 use self::survey::{Memory, Survey};
 use super::control::Progress;
 use super::mount::Daemon;
-use super::{Standing, calibrate};
+use super::{Standing, calibrate, survives};
 use crate::device::{Devices, SeekModel};
 use crate::serve::Server;
 use crate::workload::{NamedPattern, Table};
@@ -35,6 +35,7 @@ const TICK: Duration = Duration::from_millis(500);
 /// takes at most this share of the time.
 const SURVEY_INTERVAL: (Duration, Duration) = (Duration::from_secs(1), Duration::from_secs(30));
 const SURVEY_SHARE: f64 = 0.02;
+const PROBE_RETRY: Duration = Duration::from_secs(600);
 const PAUSE_AFTER_PANIC: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -53,6 +54,7 @@ struct Optimizer<'a> {
     memory: Memory,
     schedules: HashMap<String, Schedule>,
     next_survey: Instant,
+    next_probe: Instant,
 }
 
 pub fn run(daemon: &Daemon) {
@@ -61,8 +63,14 @@ pub fn run(daemon: &Daemon) {
     // SAFETY: the call takes only integers, and affects only this thread.
     unsafe { libc::syscall(libc::SYS_ioprio_set, 1, 0, 2 << 13 | 7) };
     let (memory, schedules) = Default::default();
-    let mut optimizer =
-        Optimizer { daemon, server, memory, schedules, next_survey: Instant::now() };
+    let mut optimizer = Optimizer {
+        daemon,
+        server,
+        memory,
+        schedules,
+        next_survey: Instant::now(),
+        next_probe: Instant::now(),
+    };
     optimizer.guarded(Optimizer::calibrate);
 
     let mut pause = Duration::ZERO;
@@ -76,19 +84,15 @@ pub fn run(daemon: &Daemon) {
 }
 
 impl Optimizer<'_> {
-    /// A fault in planning must cost only speed.
     fn guarded(&mut self, work: impl FnOnce(&mut Self)) -> bool {
-        let finished = catch_unwind(AssertUnwindSafe(|| work(self))).is_ok();
-        if !finished {
-            error!("the optimizer panicked; reads go on, and it will try again");
-        }
-        finished
+        survives(|| work(self))
     }
 
     fn calibrate(&mut self) {
         if self.server.devices().is_some() {
             return;
         }
+        self.next_probe = Instant::now() + PROBE_RETRY;
         let probed = calibrate::probe(self.server).map(|devices| self.server.set_devices(devices));
         let probed =
             probed.inspect_err(|error| warn!(%error, "no seek model, so nothing will be built"));
@@ -150,6 +154,9 @@ impl Optimizer<'_> {
             (self.daemon.settings.settle / 2).clamp(SURVEY_INTERVAL.0, SURVEY_INTERVAL.1);
         self.next_survey = Instant::now() + interval.max(started.elapsed().div_f64(SURVEY_SHARE));
 
+        if !due.is_empty() && Instant::now() >= self.next_probe {
+            self.calibrate();
+        }
         let Some(devices) = self.server.devices() else {
             due.iter().for_each(|table| self.postpone(table, Standing::NoModel));
             return Outcome::default();
@@ -158,9 +165,11 @@ impl Optimizer<'_> {
             due.iter().enumerate().take_while(|_| !self.daemon.orders.is_stopping())
         {
             progress(Progress { task: "planning".into(), done, total: due.len() });
-            self.review(table, &survey, &devices, mode);
+            // Asked to plan them all, each must leave room for the others.
+            let rivals = if mode == Mode::Background { &due[done..=done] } else { due };
+            self.review(table, &survey, self.share(&survey, rivals), &devices, mode);
         }
-        self.tidy(&survey);
+        self.tidy(&survey, &devices);
         if self.daemon.settings.observe {
             return Outcome::default();
         }

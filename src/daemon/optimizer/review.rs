@@ -33,6 +33,8 @@ const MIN_SAVED_MS: f64 = 1.0;
 const MIN_IMPROVEMENT: (f64, f64) = (1.1, 1.02);
 /// A rejected plan within this factor of a new one shows that the workload is the same.
 const SAME_WORKLOAD: f64 = 1.25;
+/// A share that has moved by more than this factor calls for a new plan.
+const SAME_BUDGET: f64 = 1.15;
 /// The index and the luck of page boundaries take a little of the budget.
 const BUDGET_SLACK: f64 = 0.985;
 const SAMPLE_FILES: usize = 8;
@@ -44,6 +46,8 @@ pub struct Schedule {
     visits: f64,
     /// A better plan was found, but did not yet repay.
     pending: bool,
+    /// The budget that it was last planned for.
+    share: Option<f64>,
 }
 
 impl Optimizer<'_> {
@@ -52,6 +56,7 @@ impl Optimizer<'_> {
             not_before: Instant::now() + COOLDOWN,
             visits: FIRST_VISITS,
             pending: true,
+            share: None,
         };
         self.schedules.entry(table.name().into()).or_insert_with(first)
     }
@@ -73,15 +78,20 @@ impl Optimizer<'_> {
     pub(super) fn postpone(&mut self, table: &Table, standing: Standing) {
         table.cache_mut().reset_trigger();
         let visits = table.learned().cache.visits() * (1.0 + FRESH_SHARE);
-        *self.schedule(table) =
-            Schedule { not_before: Instant::now() + COOLDOWN, visits, pending: true };
+        let schedule = self.schedule(table);
+        (schedule.not_before, schedule.visits) = (Instant::now() + COOLDOWN, visits);
         self.daemon.ledger.course(table).standing = standing;
     }
 
-    /// Has a table reviewed as soon as may be.
-    pub(super) fn hasten(&mut self, table: &Table) {
+    /// Has a table planned again soon if its `share` of the budget has moved.
+    pub(super) fn note_share(&mut self, table: &Table, plan: &Plan, share: f64) {
         let schedule = self.schedule(table);
-        (schedule.visits, schedule.pending) = (0.0, true);
+        let before = schedule.share.replace(share).unwrap_or(plan.share);
+        if share > before * SAME_BUDGET || before > share * SAME_BUDGET {
+            (schedule.visits, schedule.pending) = (0.0, true);
+        } else {
+            schedule.share = Some(before);
+        }
     }
 
     pub(super) fn give_back_if_cold(&self, table: &Table) {
@@ -98,22 +108,29 @@ impl Optimizer<'_> {
     /// Ends a table's plan, and deletes its layouts.
     pub(super) fn abandon(&self, table: &Table, standing: Standing) {
         let mut course = self.daemon.ledger.course(table);
-        (course.plan, course.standing) = (None, standing);
+        (course.plan, course.previous, course.standing) = (None, None, standing);
         drop(course);
         self.daemon.ledger.save(self.server, table);
         let (store, id) = (&self.server.store, crate::daemon::ledger::table_id(table));
         store.summaries().iter().filter(|l| l.header.table == id).for_each(|l| store.retire(l.id));
     }
 
-    pub(super) fn review(&mut self, table: &Table, survey: &Survey, devices: &Devices, mode: Mode) {
+    pub(super) fn review(
+        &mut self,
+        table: &Table,
+        survey: &Survey,
+        share: f64,
+        devices: &Devices,
+        mode: Mode,
+    ) {
         let started = Instant::now();
         let Some(shape) = self.shape(table, survey) else {
             return self.postpone(table, Standing::Learning);
         };
         let triggered = table.learned().cache.has_triggered(self.server.workload.adaptation());
-        let (visits, patterns) =
-            (table.learned().cache.visits(), table.heats(self.server.workload.now()));
-        let review = Review { table, survey, devices, mode, shape, patterns };
+        let visits = table.learned().cache.visits();
+        let patterns = table.heats(self.server.workload.now());
+        let review = Review { table, survey, share, devices, mode, shape, patterns };
 
         let plan = self.daemon.ledger.plan(table);
         let current = plan.as_ref().map(|plan| (&**plan, review.costs(&plan.blueprint)));
@@ -126,7 +143,7 @@ impl Optimizer<'_> {
         }
         let visits = visits + (FRESH_SHARE * review.heat()).max(1.0);
         let not_before = Instant::now() + COOLDOWN.max(started.elapsed().div_f64(REVIEW_SHARE));
-        *self.schedule(table) = Schedule { not_before, visits, pending };
+        *self.schedule(table) = Schedule { not_before, visits, pending, share: Some(share) };
     }
 
     /// Drafts a plan and acts on it. Returns whether it is better, but has yet to repay.
@@ -141,7 +158,7 @@ impl Optimizer<'_> {
         let outlook = Some(Outlook { gain: costs.gain(), bytes });
 
         // A plan for a larger budget has had pieces cut from it, and is not what it was priced as.
-        let current = current.filter(|(plan, _)| plan.share <= survey.share * 1.25);
+        let current = current.filter(|(plan, _)| plan.share <= review.share * SAME_BUDGET);
         let previous_ms = current.map_or(costs.source_ms, |(_, costs)| costs.layout_ms);
         let improvement =
             if mode == Mode::Background { MIN_IMPROVEMENT.0 } else { MIN_IMPROVEMENT.1 };
@@ -166,10 +183,11 @@ impl Optimizer<'_> {
         match (refusal, current) {
             (None, _) => {
                 info!(table = ?table.name(), gain = costs.gain(), span = blueprint.span, "new plan");
+                course.previous = course.plan.take();
                 course.plan = Some(Arc::new(Plan {
                     id: rand::random(),
                     blueprint,
-                    share: survey.share,
+                    share: review.share,
                     predicted: costs,
                     previous_ms,
                     made: SystemTime::now(),
@@ -209,7 +227,7 @@ impl Optimizer<'_> {
     /// Annealing yields the processor to readers. It has a thread of its own because a lowered
     /// priority cannot be raised again, and this one has reads to time.
     fn draft(&self, review: &Review, current: Option<&Blueprint>) -> (Blueprint, Costs) {
-        let budget = BUDGET_SLACK * review.survey.share * review.shape.file_bytes();
+        let budget = BUDGET_SLACK * review.share * review.shape.file_bytes();
         let strategy = &self.daemon.settings.strategy;
         let draft = || {
             let _ = rustix::process::nice(if review.mode == Mode::Background { 10 } else { 0 });
@@ -256,6 +274,8 @@ impl Optimizer<'_> {
 struct Review<'a> {
     table: &'a Table,
     survey: &'a Survey,
+    /// The budget, as a share of each file.
+    share: f64,
     devices: &'a Devices,
     mode: Mode,
     shape: Shape,

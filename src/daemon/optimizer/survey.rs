@@ -1,4 +1,4 @@
-//! Lists the files of tables, and removes the layouts that should no longer exist.
+//! Lists the files of tables.
 
 use std::collections::{HashMap, HashSet};
 use std::fs::File;
@@ -8,19 +8,30 @@ use std::sync::Arc;
 use super::Optimizer;
 use crate::daemon::Budget;
 use crate::daemon::ledger::table_id;
-use crate::format::ColumnMap;
+use crate::format::{ColumnMap, Unmapped};
 use crate::source::{FileId, Found, Stamp, read_range};
-use crate::store::Summary;
 use crate::workload::{Binding, Table, is_hidden, table_dir};
+
+/// A total budget is not handed out in full, or each new file would put every layout over its share.
+pub const GROWTH_ROOM: f64 = 0.85;
+const MAX_VISITED_FILES: usize = 500_000;
 
 pub struct Survey {
     /// By table directory. One directory may hold several tables, and files of none.
     files: HashMap<String, Vec<Found>>,
-    /// The budget, as a share of each file.
-    pub share: f64,
+    /// The bytes of those files, by table directory.
+    bytes: HashMap<String, f64>,
+    /// Files that are there under several names.
+    pub linked: HashSet<FileId>,
+    /// [`crate::source::Source::listing_errors`] beforehand.
+    pub errors: u64,
 }
 
 impl Survey {
+    pub fn files(&self) -> impl Iterator<Item = &Found> {
+        self.files.values().flatten()
+    }
+
     pub fn files_near(&self, table: &Table) -> &[Found] {
         self.files.get(table.dir()).map_or(&[], Vec::as_slice)
     }
@@ -32,7 +43,7 @@ pub struct Memory {
     /// The table of each version of a file that has been mapped, if it has one.
     tables: HashMap<FileId, (Stamp, Option<u64>)>,
     /// Files with a layout that have moved out of their table's directories.
-    strays: Vec<PathBuf>,
+    pub strays: Vec<PathBuf>,
     /// Files that could not be built for a plan, and when to try again, if ever.
     pub setbacks: HashMap<FileId, super::builds::Setback>,
 }
@@ -48,20 +59,50 @@ pub struct Member {
 impl Optimizer<'_> {
     /// Lists the tables that are `due` a review or have a plan.
     pub(super) fn survey(&mut self, due: &[Arc<Table>]) -> Survey {
-        let mut tables = self.server.workload.tables();
-        tables.retain(|table| self.daemon.ledger.plan(table).is_some());
-        tables.extend_from_slice(due);
+        let errors = self.server.source.listing_errors();
+        let tables = [&self.planned(), due].concat();
         let mut files = HashMap::<String, Vec<Found>>::new();
         for (dir, found) in self.list(tables.iter().map(|table| table.dir().into()).collect()) {
             files.entry(dir).or_default().push(found);
         }
 
-        let listed: HashSet<FileId> = files.values().flatten().map(|found| found.id).collect();
+        let mut listed = HashSet::new();
+        let linked = files
+            .values()
+            .flatten()
+            .map(|found| found.id)
+            .filter(|&id| !listed.insert(id))
+            .collect();
         self.memory.tables.retain(|id, _| listed.contains(id));
         self.memory.setbacks.retain(|id, _| listed.contains(id));
-        self.server.visits.retain(|id, _| listed.contains(id) || self.server.store.has(*id));
-        let bytes = files.values().flatten().map(|found| found.stamp.size as f64).sum();
-        Survey { files, share: self.daemon.settings.budget.share_of(bytes) }
+        if self.server.visits.len() > MAX_VISITED_FILES {
+            self.server.visits.retain(|_, visits| {
+                *visits /= 2;
+                *visits > 0
+            });
+        }
+        let size = |files: &[Found]| files.iter().map(|found| found.stamp.size as f64).sum();
+        let bytes = files.iter().map(|(dir, files)| (dir.clone(), size(files))).collect();
+        Survey { files, bytes, linked, errors }
+    }
+
+    pub(super) fn planned(&self) -> Vec<Arc<Table>> {
+        let mut tables = self.server.workload.tables();
+        tables.retain(|table| self.daemon.ledger.plan(table).is_some());
+        tables
+    }
+
+    /// The share of each file that layouts are made for, if `rivals` get plans too.
+    pub(super) fn share(&self, survey: &Survey, rivals: &[Arc<Table>]) -> f64 {
+        match self.daemon.settings.budget {
+            Budget::Share(share) => share,
+            total @ Budget::Total(_) => {
+                let tables = [&self.planned(), rivals].concat();
+                let dirs: HashSet<&str> = tables.iter().map(|table| table.dir()).collect();
+                GROWTH_ROOM
+                    * total.share_of(dirs.iter().filter_map(|&dir| survey.bytes.get(dir)).sum())
+            }
+        }
     }
 
     /// The files of these table directories, each with the one that it is in.
@@ -116,58 +157,13 @@ impl Optimizer<'_> {
         let refused =
             |error: &std::io::Error| source.note_left_alone(&listed.path, Some(error.to_string()));
         let (file, found) = opened.inspect_err(refused).ok()?;
-        let map = source.map(&found, |bytes| read_range(&file, bytes)).ok();
-        let bound = map.and_then(|map| Some((self.server.workload.bind(&found.path, &map)?, map)));
+        let map = match source.map(&found, |bytes| read_range(&file, bytes)) {
+            Err(Unmapped::Unreadable(_)) => return None,
+            map => map.ok(),
+        };
+        let bound = map.and_then(|map| Some((self.server.bind(&found.path, &map)?, map)));
         let table = bound.as_ref().map(|(binding, _)| table_id(binding.table()));
         self.memory.tables.insert(found.id, (found.stamp, table));
         bound.map(|(binding, map)| Member { file, found, map, binding })
-    }
-
-    /// Deletes the layouts whose file is gone or changed, whose table has no plan, or which are
-    /// over the budget.
-    pub(super) fn tidy(&mut self, survey: &Survey) {
-        let (store, source) = (&self.server.store, &self.server.source);
-        let mut tables = self.server.workload.tables();
-        tables.retain(|table| self.daemon.ledger.plan(table).is_some());
-        let planned: HashSet<u64> = tables.iter().map(|table| table_id(table)).collect();
-        let mut layouts = store.summaries();
-        layouts
-            .extract_if(.., |l| !planned.contains(&l.header.table))
-            .for_each(|l| store.retire(l.id));
-
-        let strays =
-            self.memory.strays.iter().filter_map(|path| Some(source.open_file(path).ok()?.1));
-        let mut strays: Vec<Found> = strays.collect();
-        let stamp = |found: &Found| (found.id, found.stamp);
-        let mut stamps: HashMap<_, _> =
-            survey.files.values().flatten().chain(&strays).map(stamp).collect();
-        let missing: HashSet<FileId> =
-            layouts.iter().map(|l| l.id).filter(|id| !stamps.contains_key(id)).collect();
-        if !missing.is_empty() {
-            strays.extend(source.walk(|_| true).filter(|found| missing.contains(&found.id)));
-            stamps.extend(strays.iter().map(stamp));
-        }
-        self.memory.strays =
-            strays.into_iter().filter(|f| store.has(f.id)).map(|f| f.path).collect();
-
-        // The most visited are the last to go when a total is exceeded.
-        let visits =
-            |layout: &Summary| self.server.visits.get(&layout.id).map_or(0, |visits| *visits);
-        layouts.sort_by_cached_key(|layout| std::cmp::Reverse(visits(layout)));
-        let mut total = 0;
-        for Summary { id, header } in layouts {
-            let fits = match self.daemon.settings.budget {
-                _ if self.daemon.settings.observe => true,
-                Budget::Share(share) => {
-                    header.file_bytes() as f64 <= share * header.source.size as f64
-                }
-                Budget::Total(budget) => total + header.file_bytes() <= budget,
-            };
-            if fits && stamps.get(&id).is_some_and(|stamp| stamp.resembles(&header.source)) {
-                total += header.file_bytes();
-            } else {
-                store.retire(id);
-            }
-        }
     }
 }

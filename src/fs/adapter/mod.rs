@@ -16,7 +16,7 @@ use tracing::warn;
 use self::reply::{UNCACHED, errno};
 use super::Filesystem;
 use super::attributes::Changes;
-use super::creator::Creator;
+use super::creator::{Caller, Creator};
 use super::files::Write;
 use crate::serve;
 
@@ -43,6 +43,10 @@ impl Adapter {
 
 fn creator(owner: Owner, umask: u32) -> Creator {
     Creator { uid: owner.uid, gid: owner.gid, umask }
+}
+
+fn caller(request: &Request) -> Caller {
+    Caller { uid: request.uid(), gid: request.gid(), pid: request.pid() }
 }
 
 fn oflags(flags: i32) -> OFlags {
@@ -367,7 +371,7 @@ impl fuser::Filesystem for Adapter {
 
     fn setxattr(
         &self,
-        _: &Request,
+        request: &Request,
         id: INodeNo,
         name: &OsStr,
         value: &[u8],
@@ -376,7 +380,7 @@ impl fuser::Filesystem for Adapter {
         reply: ReplyEmpty,
     ) {
         let flags = fs::XattrFlags::from_bits_retain(flags as u32);
-        reply::empty(reply, self.fs.set_xattr(id.0, name, value, flags));
+        reply::empty(reply, self.fs.set_xattr(id.0, name, value, flags, caller(request)));
     }
 
     fn getxattr(&self, _: &Request, id: INodeNo, name: &OsStr, room: u32, reply: ReplyXattr) {
@@ -384,7 +388,7 @@ impl fuser::Filesystem for Adapter {
     }
 
     fn listxattr(&self, request: &Request, id: INodeNo, room: u32, reply: ReplyXattr) {
-        reply::xattr(reply, room, self.fs.xattr_names(id.0, request.uid() == Some(0)));
+        reply::xattr(reply, room, self.fs.xattr_names(id.0, caller(request)));
     }
 
     fn removexattr(&self, _: &Request, id: INodeNo, name: &OsStr, reply: ReplyEmpty) {

@@ -1,0 +1,103 @@
+"""Random operations, changes behind the mount and swaps, against a plain directory as the model."""
+
+import os
+import random
+
+import pytest
+
+import tables
+from tables import names
+
+NAMES = ["t/a", "t/b", "t/c", "t/k=1/a", "t/k=1/b", "t/k=2/a", "u/a"]
+DIRECTORIES = ["t/k=1", "t/k=2", "u"]
+
+
+class Side:
+    """A directory as the test sees it, the way behind it, and its open files."""
+
+    def __init__(self, root, behind):
+        self.root, self.behind, self.fds = root, behind, []
+
+    def hold(self, path, flags):
+        self.fds.append(os.open(path, flags, 0o644))
+        if len(self.fds) > 4:
+            os.close(self.fds.pop(0))
+
+    def fd(self, index):
+        return self.fds[index % len(self.fds)] if self.fds else -1
+
+
+def patch(path, offset, data, keep_mtime):
+    before = os.stat(path)
+    with open(path, "r+b") as file:
+        os.pwrite(file.fileno(), data, offset)
+    if keep_mtime:
+        os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+def describe(stat):
+    return stat.st_mode, stat.st_nlink, stat.st_size
+
+
+def operation(chance, versions):
+    """A name, and a function that does the same to either side."""
+    name, other = chance.choices(NAMES, k=2)
+    directory, other_directory = chance.choices(DIRECTORIES, k=2)
+    offset, index = chance.randrange(len(versions[0])), chance.randrange(4)
+    data, version = chance.randbytes(chance.randrange(1, 9000)), chance.choice(versions)
+    flags = chance.choice([os.O_RDONLY] * 4 + [os.O_RDWR, os.O_RDWR | os.O_CREAT | os.O_APPEND])
+    where, keep_mtime = chance.choice(["root", "behind"]), chance.random() < 0.5
+
+    def at(side, relative):
+        return getattr(side, where) / relative
+
+    choices = {
+        "replace": (5, lambda s: at(s, name).write_bytes(version)),
+        "patch": (3, lambda s: patch(at(s, name), offset, data, keep_mtime)),
+        "truncate": (1, lambda s: os.truncate(at(s, name), offset)),
+        "unlink": (1, lambda s: os.unlink(at(s, name))),
+        "rename": (2, lambda s: os.rename(at(s, name), at(s, other))),
+        "link": (1, lambda s: os.link(at(s, name), at(s, other))),
+        "chmod": (1, lambda s: os.chmod(at(s, name), 0o600 + index)),
+        "mkdir": (2, lambda s: os.mkdir(at(s, directory))),
+        "rmdir": (1, lambda s: os.rmdir(at(s, directory))),
+        "move": (1, lambda s: os.rename(at(s, directory), at(s, other_directory))),
+        "open": (3, lambda s: s.hold(s.root / name, flags)),
+        "pwrite": (1, lambda s: os.pwrite(s.fd(index), data, offset)),
+        "pread": (6, lambda s: os.pread(s.fd(index), 100_000, offset)),
+        "fstat": (2, lambda s: describe(os.fstat(s.fd(index)))),
+        "read": (12, lambda s: tables.scramble(s.root / name)),
+        "stat": (3, lambda s: describe(os.stat(s.root / name))),
+        "list": (1, lambda s: sorted(os.listdir(s.root / directory))),
+    }
+    [verb] = chance.choices(list(choices), [weight for weight, _ in choices.values()])
+    return f"{verb} {name} {other} from {where}", choices[verb][1]
+
+
+def outcome(action, side):
+    try:
+        return action(side)
+    except OSError as error:
+        return os.strerror(error.errno)
+
+
+@pytest.mark.parametrize("seed", [0, 1, 2, *(pytest.param(s, marks=pytest.mark.full) for s in range(3, 20))])
+def test_the_mount_matches_a_plain_directory(seed, mount, source, tmp_path):
+    versions = [tables.write(tmp_path / "v", 12, 2, 1500, number).read_bytes() for number in range(3)]
+    for root in (source, tmp_path / "model"):
+        (root / "t").mkdir(parents=True)
+        (root / "t/a").write_bytes(versions[0])
+    mounted = mount("--budget=200%", "--settle=0s")
+    mounted.teach("t", [(names(0, 2, 4, 6, 8, 10), 1), (names(1, 2, 5, 9, 11), 1)], "--force")
+    ours, model = Side(mounted.path, source), Side(tmp_path / "model", tmp_path / "model")
+    chance = random.Random(seed)
+    for step in range(1500):
+        if chance.random() < 0.03:
+            mounted.optimize("--force")
+        if chance.random() < 0.1:
+            mounted.evict()
+        description, action = operation(chance, versions)
+        assert outcome(action, ours) == outcome(action, model), f"step {step}: {description}"
+    for fd in ours.fds + model.fds:
+        os.close(fd)
+    assert mounted.counter("bytes_from_layouts") > 0
