@@ -103,7 +103,8 @@ class Mount:
         self.store = Path(
             flags[flags.index("--store") + 1] if "--store" in flags else f"{source}/.colfs"
         )
-        self.path.mkdir(exist_ok=True)
+        if not is_mounted(path):
+            self.path.mkdir(exist_ok=True)
         command = [COLFS, "mount", source, path, "--log", log, "--announce", *flags]
         self.process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
         self.watchdog = threading.Timer(seconds, self.process.kill)

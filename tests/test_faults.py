@@ -18,9 +18,13 @@ from harness import ROOT, as_root, colfs, report, wait_until
 from tables import names
 
 
-@pytest.mark.parametrize("kills", [15, pytest.param(200, marks=[pytest.mark.full, pytest.mark.timeout(900)])])
+@pytest.mark.parametrize(
+    "kills", [15, pytest.param(200, marks=[pytest.mark.full, pytest.mark.timeout(900)])]
+)
 def test_kills_under_load_lose_and_change_nothing(kills, mount, source, hot):
-    files = {f"t/{seed}": tables.write(source / f"t/{seed}", seed=seed).read_bytes() for seed in range(3)}
+    files = {
+        f"t/{seed}": tables.write(source / f"t/{seed}", seed=seed).read_bytes() for seed in range(3)
+    }
     mounted = mount("--budget=100%")
     mounted.teach("t", [(hot, 1), (names(*range(0, 120, 2)), 1)], "--force")
     mounted.unmount()

@@ -81,9 +81,13 @@ def outcome(action, side):
         return os.strerror(error.errno)
 
 
-@pytest.mark.parametrize("seed", [0, 1, 2, *(pytest.param(s, marks=pytest.mark.full) for s in range(3, 20))])
+@pytest.mark.parametrize(
+    "seed", [0, 1, 2, *(pytest.param(s, marks=pytest.mark.full) for s in range(3, 20))]
+)
 def test_the_mount_matches_a_plain_directory(seed, mount, source, tmp_path):
-    versions = [tables.write(tmp_path / "v", 12, 2, 1500, number).read_bytes() for number in range(3)]
+    versions = [
+        tables.write(tmp_path / "v", 12, 2, 1500, number).read_bytes() for number in range(3)
+    ]
     for root in (source, tmp_path / "model"):
         (root / "t").mkdir(parents=True)
         (root / "t/a").write_bytes(versions[0])

@@ -12,6 +12,8 @@ from harness import COLFS, as_root, refusal, repeating
 
 pytestmark = as_root
 ALICE, BOB, ANALYSTS = 4101, 4102, 4200
+# fusermount3 wants a user with a name.
+NOBODY = 65534
 
 
 def shell(user, script, directory, groups=()):
@@ -22,11 +24,22 @@ def shell(user, script, directory, groups=()):
 
 def populate(root):
     root.mkdir()
-    for name, mode in [("public", 0o644), ("private", 0o600), ("team", 0o660), ("acl", 0o600), ("denied", 0o666)]:
+    for name, mode in [
+        ("public", 0o644),
+        ("private", 0o600),
+        ("team", 0o660),
+        ("acl", 0o600),
+        ("denied", 0o666),
+    ]:
         (root / name).write_text(name)
         os.chown(root / name, ALICE, ANALYSTS)
         (root / name).chmod(mode)
-    for name, mode in [("closed", 0o700), ("shared", 0o2770), ("sticky", 0o1777), ("inherits", 0o777)]:
+    for name, mode in [
+        ("closed", 0o700),
+        ("shared", 0o2770),
+        ("sticky", 0o1777),
+        ("inherits", 0o777),
+    ]:
         (root / name).mkdir()
         (root / name / "f").write_text(name)
         os.chown(root / name, ALICE, ANALYSTS)
@@ -49,18 +62,42 @@ def test_every_operation_is_allowed_or_denied_as_the_source_does(groups, mount, 
     populate(source / "d")
     populate(tmp_path / "model")
     mounted = mount("--allow-other")
-    files = ["public", "private", "team", "acl", "denied", "closed/f", "shared/f", "sticky/f", "setuid"]
+    files = [
+        "public",
+        "private",
+        "team",
+        "acl",
+        "denied",
+        "closed/f",
+        "shared/f",
+        "sticky/f",
+        "setuid",
+    ]
     verbs = ["cat {}", "echo x >> {}", "truncate -s1 {}", "touch {}", "chmod 777 {}"]
     verbs += [f"chown {BOB} {{}}", f"setfacl -m u:{BOB}:rw {{}}", "mv {0} {0}2; mv {0}2 {0}"]
     scripts = [verb.format(name) for verb in verbs for name in files]
     for name in [".", "closed", "shared", "sticky", "inherits"]:
-        scripts += [f"ls {name}", f"echo x > {name}/new", f"mkdir {name}/dir", f"ln -s x {name}/soft"]
-    scripts += [f"setfacl -m u:{ALICE}:r bobs", "mkfifo sticky/pipe", "rm -f sticky/f", "rm -f shared/f"]
+        scripts += [
+            f"ls {name}",
+            f"echo x > {name}/new",
+            f"mkdir {name}/dir",
+            f"ln -s x {name}/soft",
+        ]
+    scripts += [
+        f"setfacl -m u:{ALICE}:r bobs",
+        "mkfifo sticky/pipe",
+        "rm -f sticky/f",
+        "rm -f shared/f",
+    ]
 
     allowed = []
     for script in scripts:
-        ours, model = (shell(BOB, script, root, groups) for root in (mounted / "d", tmp_path / "model"))
-        assert (ours.returncode, ours.stdout) == (model.returncode, model.stdout), script + ours.stderr
+        ours, model = (
+            shell(BOB, script, root, groups) for root in (mounted / "d", tmp_path / "model")
+        )
+        assert (ours.returncode, ours.stdout) == (model.returncode, model.stdout), (
+            script + ours.stderr
+        )
         assert ownership(source / "d") == ownership(tmp_path / "model"), script
         allowed.append(ours.returncode == 0)
     assert 10 < sum(allowed) < len(allowed) - 10
@@ -88,7 +125,10 @@ def test_the_store_and_the_socket_are_closed_to_others(mount, wide, hot, tmp_pat
     binary = shutil.copy(COLFS, tmp_path)
     mounted = mount("--allow-other")
     mounted.teach("t", [(hot, 1)], "--force")
-    assert all(stat.S_IMODE(p.stat().st_mode) & 0o077 == 0 for p in [mounted.store, *mounted.store.iterdir()])
+    assert all(
+        stat.S_IMODE(p.stat().st_mode) & 0o077 == 0
+        for p in [mounted.store, *mounted.store.iterdir()]
+    )
     for script in (f"ls {mounted.store}", "ls .colfs", "ls /run/colfs", f"{binary} patterns ."):
         result = shell(BOB, script, mounted.path)
         assert (result.returncode != 0, result.stdout) == (True, ""), script
@@ -125,7 +165,9 @@ def test_swapping_a_directory_for_a_symlink_never_leads_the_daemon_outside(mount
             (source / "d").rename(source / name)
 
     with repeating(swap):
-        attempts = "for i in $(seq 3000); do read -r x < d/f || echo $x; x=; true > d/new || true; done"
+        attempts = (
+            "for i in $(seq 3000); do read -r x < d/f || echo $x; x=; true > d/new || true; done"
+        )
         seen = shell(BOB, attempts, mounted.path).stdout
     assert "secret" not in seen and "public" in seen
     assert os.listdir(outside) == ["f"]
@@ -137,7 +179,7 @@ def test_it_works_without_root(source, wide, hot, tmp_path):
     for name in ("mnt", "dev"):
         (tmp_path / name).mkdir()
     for path in (source, tmp_path / "mnt"):
-        os.chown(path, ALICE, ALICE)
+        os.chown(path, NOBODY, NOBODY)
     (tmp_path / "w.json").write_text(json.dumps([{"table": "t", "columns": hot, "weight": 1}]))
     (tmp_path / "script").write_text(f"""
         timeout 60 {binary} mount src mnt --log src/.log & trap 'kill $!' EXIT
@@ -150,12 +192,14 @@ def test_it_works_without_root(source, wide, hot, tmp_path):
         {binary} umount mnt
         trap - EXIT
     """)
-    device = "mount -t tmpfs none dev; mknod -m 666 dev/fuse c 10 229; mount --bind dev/fuse /dev/fuse"
-    user = f"setpriv --reuid={ALICE} --regid={ALICE} --clear-groups sh -e script"
+    device = (
+        "mount -t tmpfs none dev; mknod -m 666 dev/fuse c 10 229; mount --bind dev/fuse /dev/fuse"
+    )
+    user = f"setpriv --reuid={NOBODY} --regid={NOBODY} --clear-groups sh -e script"
     command = ["unshare", "-m", "sh", "-ec", f"{device}; {user}"]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=90)
-    shutil.rmtree(f"/tmp/colfs-{ALICE}", ignore_errors=True)
+    shutil.rmtree(f"/tmp/colfs-{NOBODY}", ignore_errors=True)
     assert result.returncode == 0, result.stderr
     status = json.loads(result.stdout)
     assert status["files_optimized"] == 1 and status["counters"]["bytes_from_layouts"] > 0
-    assert (source / "new").stat().st_uid == ALICE
+    assert (source / "new").stat().st_uid == NOBODY

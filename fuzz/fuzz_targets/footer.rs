@@ -13,7 +13,9 @@ libfuzzer_sys::fuzz_target!(|footer: &[u8]| {
     let Ok(map) = map_columns(DATA_BYTES + tail.len() as u64, read) else { return };
     assert!(map.tail().start <= DATA_BYTES);
     for chunk in map.chunks() {
-        assert!((chunk.column as usize) < map.columns().len() && chunk.row_group < map.row_groups());
+        assert!(
+            (chunk.column as usize) < map.columns().len() && chunk.row_group < map.row_groups()
+        );
         assert_eq!(map.overlapping(&chunk.bytes), std::slice::from_ref(chunk));
         assert!(map.chunks_of(chunk.row_group, chunk.column).any(|found| found == chunk));
     }

@@ -40,6 +40,14 @@ pub enum Engine {
     SparkSerial,
 }
 
+impl Engine {
+    pub fn name(self) -> String {
+        clap::ValueEnum::to_possible_value(&self)
+            .map(|value| value.get_name().into())
+            .unwrap_or_default()
+    }
+}
+
 /// Queries that run at the same time, each a list of columns.
 #[derive(Serialize)]
 pub struct Batch<'a> {
@@ -61,11 +69,10 @@ impl Reader {
         if engine == Engine::Builtin {
             return Ok(Self(None));
         }
-        let name = serde_json::to_value(engine)?;
         let mut command = Command::new(python);
         command
             .args(["-c", ENGINES])
-            .args(name.as_str())
+            .arg(engine.name())
             .stdin(Stdio::piped())
             .stdout(Stdio::piped());
         let mut child = Guarded::spawn(&mut command).map_err(|error| {

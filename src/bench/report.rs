@@ -47,7 +47,7 @@ pub fn gain(raw: f64, other: f64) -> Option<f64> {
 
 impl Report {
     pub fn caption(&self) -> String {
-        let reader = format!("{:?}", self.reader).to_lowercase();
+        let reader = self.reader.name();
         let disk = if self.emulated { "an emulated hard disk" } else { "the real device" };
         format!("{reader} on {disk}: {} queries, median of {} runs", self.queries, self.runs)
     }

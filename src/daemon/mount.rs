@@ -23,7 +23,7 @@ use super::ledger::Ledger;
 use super::optimizer::{self, Orders};
 use super::{Settings, calibrate, cause, logging, mounts, survives};
 use crate::device::Devices;
-use crate::fs::{Adapter, Filesystem};
+use crate::fs::{Adapter, Filesystem, Modes};
 use crate::serve::Server;
 use crate::source::Source;
 use crate::store::{self, Store};
@@ -217,14 +217,16 @@ fn start_session(daemon: &Daemon) -> Result<Session<Adapter>> {
         MountOption::FSName(settings.source.to_string_lossy().into()),
         // fuser passes its own `Subtype` only to the helper, not to a direct mount.
         MountOption::CUSTOM("subtype=colfs".into()),
-        MountOption::DefaultPermissions,
     ];
+    config.mount_options.extend(settings.allow_other.then_some(MountOption::DefaultPermissions));
     config.mount_options.extend(settings.options.iter().cloned());
     config.acl = if settings.allow_other { SessionACL::All } else { SessionACL::Owner };
     config.n_threads = Some(FUSE_THREADS);
-    config.clone_fd = false;
 
-    let adapter = Adapter::new(daemon.fs.clone(), settings.page_cache);
+    let adapter = Adapter::new(
+        daemon.fs.clone(),
+        Modes { page_cache: settings.page_cache, shared: settings.allow_other },
+    );
     Session::new(adapter, &settings.mountpoint, &config).map_err(|error| {
         let remedy = match error.kind() {
             io::ErrorKind::NotFound => "install fusermount3 (the fuse3 package), or mount as root",

@@ -56,6 +56,11 @@ impl Filesystem {
         Ok(fs::fstat(&fd)?)
     }
 
+    pub(super) fn access(&self, id: NodeId, access: fs::Access) -> io::Result<()> {
+        let fd = self.nodes.fd(id)?;
+        Ok(fs::access(path_of(&fd), access)?)
+    }
+
     pub(super) fn statfs(&self, id: NodeId) -> io::Result<StatVfs> {
         Ok(fs::fstatvfs(self.nodes.fd(id)?)?)
     }

@@ -1,8 +1,9 @@
 //! Inodes, handles and POSIX operations, behind a thin FUSE adapter.
 //!
-//! The kernel caches no names or attributes and checks every access itself, so the mount shows the
-//! source as it is now, and the daemon acts with its own rights. Each system call is relative to a
-//! descriptor and follows no symlink. `docs/semantics.md` states the resulting behaviour.
+//! The kernel caches no names or attributes, so the mount shows the source as it is now. The daemon
+//! acts with its own rights, and where other users may come, the kernel checks theirs first. Each
+//! system call is relative to a descriptor and follows no symlink. `docs/semantics.md` states the
+//! resulting behaviour.
 
 mod adapter;
 mod attributes;
@@ -20,7 +21,7 @@ use std::{fs::File, io};
 use dashmap::DashMap;
 use parking_lot::Mutex;
 
-pub use adapter::Adapter;
+pub use adapter::{Adapter, Modes};
 
 use self::files::OpenFile;
 use self::nodes::{Held, Nodes};

@@ -2,6 +2,7 @@
 //!
 //! Locking, outermost first: the device's gate, a file's turn to sweep, a handle's state, a table.
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::io;
 use std::ops::Range;
@@ -350,13 +351,19 @@ impl Reader {
         let place = Place { file: self.id.inode, row_group };
         let guesses = binding.predict(&seen, place, process, copies.server.workload.now());
 
+        // At least one of the doubtful columns is likely to be wanted.
+        let odds = 1.0 / (1.0 + seen.doubtful.len() as f64);
+        let doubtful =
+            seen.doubtful.iter().map(|&column| Forecast { column, probability: odds, seeks: odds });
         let guessed = guesses.iter().filter_map(|guess| {
-            let column =
-                binding.index(guess.column).filter(|column| !seen.columns.contains(column))?;
+            let column = binding.index(guess.column)?;
             Some(Forecast { column, probability: guess.probability, seeks: guess.seeks })
         });
-        let forecasts: Vec<_> =
-            seen.columns.iter().copied().map(Forecast::certain).chain(guessed).collect();
+        // Of those that name one column, the last counts.
+        let forecasts =
+            doubtful.chain(guessed).chain(seen.columns.iter().copied().map(Forecast::certain));
+        let forecasts: BTreeMap<u32, Forecast> = forecasts.map(|f| (f.column, f)).collect();
+        let forecasts: Vec<_> = forecasts.into_values().collect();
         sweeper.plan(demand, row_group, &forecasts)
     }
 }

@@ -19,7 +19,7 @@ pub use predict::Guess;
 pub use registry::{NamedPattern, Workload, is_hidden, is_partition, table_dir};
 pub use scans::Place;
 pub use table::{Binding, Learned, Table};
-pub use tracker::{Origin, Tracker, Visit};
+pub use tracker::{Origin, Seen, Tracker, Visit};
 
 /// Time on a clock that runs only while the directory is mounted.
 pub type Seconds = f64;

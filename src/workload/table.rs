@@ -9,7 +9,9 @@ use serde::{Deserialize, Serialize};
 
 use super::predict::guess;
 use super::scans::Scans;
-use super::{Adaptation, ColumnId, ColumnSet, Guess, PatternCache, Place, Process, Seconds, Visit};
+use super::{
+    Adaptation, ColumnId, ColumnSet, Guess, PatternCache, Place, Process, Seconds, Seen, Visit,
+};
 use crate::format::{ColumnMap, MAX_COLUMNS};
 
 /// Tail probes longer than this are not worth a copy.
@@ -164,7 +166,7 @@ impl Binding {
     /// process decides, if one fits; otherwise the table's history does.
     pub fn predict(
         &self,
-        seen: &Visit,
+        seen: &Seen,
         place: Place,
         process: Option<Process>,
         now: Seconds,

@@ -40,6 +40,15 @@ pub struct Visit {
     pub landmarks: BTreeSet<u32>,
 }
 
+/// What a handle has read so far, in any row group. One handle serves one query.
+#[derive(Clone, Debug, Default)]
+pub struct Seen {
+    pub columns: BTreeSet<u32>,
+    /// Small chunks that may only have shared a block with a wanted one.
+    pub doubtful: BTreeSet<u32>,
+    pub landmarks: BTreeSet<u32>,
+}
+
 /// Which bytes of a chunk have been read.
 #[derive(Default)]
 struct Cover {
@@ -62,7 +71,7 @@ pub struct Tracker {
     open: VecDeque<OpenVisit>,
     /// Readers that announce their ranges send each twice, first paged and then exact.
     reads_directly: bool,
-    seen: Visit,
+    seen: Seen,
 }
 
 impl Tracker {
@@ -110,12 +119,12 @@ impl Tracker {
 
     /// Ends every visit.
     pub fn finish(&mut self) -> Vec<Visit> {
-        self.seen = Visit::default();
+        self.seen = Seen::default();
         self.end_oldest(self.open.len())
     }
 
-    /// The columns of all row groups since the last finish. One handle serves one query.
-    pub fn seen(&self) -> &Visit {
+    /// Since the last finish.
+    pub fn seen(&self) -> &Seen {
         &self.seen
     }
 
@@ -140,7 +149,7 @@ impl OpenVisit {
         chunks.iter().any(|chunk| self.leads(chunk, bytes) && led(chunk))
     }
 
-    fn cover(&mut self, chunks: &[Chunk], bytes: &Range<u64>, seen: &mut Visit) {
+    fn cover(&mut self, chunks: &[Chunk], bytes: &Range<u64>, seen: &mut Seen) {
         let sliver = self.origin.sliver();
         let is_aligned = |offset: u64| offset.is_multiple_of(sliver + 1);
         // An aligned end only bounds where a wanted chunk ends. Any other is exactly that.
@@ -159,7 +168,9 @@ impl OpenVisit {
             let aimed_at = bytes.start == chunk.bytes.start && !is_aligned(bytes.start);
             if shared > sliver || small_and_whole || aimed_at {
                 self.visit.columns.insert(chunk.column);
-                seen.columns.insert(chunk.column);
+                let by_chance =
+                    chunk.size() <= 2 * sliver && is_aligned(bytes.start) && is_aligned(bytes.end);
+                if by_chance { &mut seen.doubtful } else { &mut seen.columns }.insert(chunk.column);
                 if meets(bytes.start, chunk.bytes.start, chunk)
                     || meets(bytes.end, chunk.bytes.end, chunk)
                 {

@@ -2,7 +2,6 @@
 
 mod reply;
 
-use std::cell::RefCell;
 use std::ffi::OsStr;
 use std::io;
 use std::path::Path;
@@ -10,6 +9,7 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use fuser::*;
+use parking_lot::Mutex;
 use rustix::fs::{self, AtFlags, OFlags, SeekFrom, Timestamps};
 use tracing::warn;
 
@@ -27,17 +27,28 @@ const MAX_BACKGROUND_REQUESTS: u16 = 64;
 
 pub struct Adapter {
     fs: Arc<Filesystem>,
-    page_cache: bool,
+    modes: Modes,
+    /// Threads take requests in rotation. A stack hands each the buffer that is still in the
+    /// processor's cache.
+    buffers: Mutex<Vec<Vec<u8>>>,
+}
+
+#[derive(Clone, Copy)]
+pub struct Modes {
+    /// Reads go through the kernel's cache rather than arriving exact.
+    pub page_cache: bool,
+    /// Other users may come, so the kernel must check their access. Otherwise every caller has
+    /// the daemon's own ids and the source's checks suffice, which halves the cost of an open.
+    pub shared: bool,
 }
 
 impl Adapter {
-    /// With `page_cache`, reads go through the kernel's cache rather than arriving exact.
-    pub fn new(fs: Arc<Filesystem>, page_cache: bool) -> Self {
-        Self { fs, page_cache }
+    pub fn new(fs: Arc<Filesystem>, modes: Modes) -> Self {
+        Self { fs, modes, buffers: Mutex::default() }
     }
 
     fn open_flags(&self) -> FopenFlags {
-        if self.page_cache { FopenFlags::empty() } else { FopenFlags::FOPEN_DIRECT_IO }
+        if self.modes.page_cache { FopenFlags::empty() } else { FopenFlags::FOPEN_DIRECT_IO }
     }
 }
 
@@ -55,13 +66,13 @@ fn oflags(flags: i32) -> OFlags {
 
 impl fuser::Filesystem for Adapter {
     fn init(&mut self, _: &Request, config: &mut KernelConfig) -> io::Result<()> {
-        let wanted = InitFlags::FUSE_POSIX_ACL
-            | InitFlags::FUSE_DONT_MASK
+        let mut wanted = InitFlags::FUSE_DONT_MASK
             | InitFlags::FUSE_PARALLEL_DIROPS
             | InitFlags::FUSE_AUTO_INVAL_DATA
             | InitFlags::FUSE_DIRECT_IO_ALLOW_MMAP;
+        wanted.set(InitFlags::FUSE_POSIX_ACL, self.modes.shared);
         let offered = wanted & config.capabilities();
-        if self.page_cache {
+        if self.modes.page_cache {
             let _ = config.set_max_readahead(PAGE_CACHE_READAHEAD);
         } else if !offered.contains(InitFlags::FUSE_DIRECT_IO_ALLOW_MMAP) {
             warn!("this kernel refuses shared mappings here, which Polars needs; use --page-cache");
@@ -109,6 +120,10 @@ impl fuser::Filesystem for Adapter {
         let changes =
             Changes { mode, uid, gid, size, times, handle: handle.map(|handle| handle.0) };
         reply::attr(reply, id, self.fs.set_attributes(id.0, changes));
+    }
+
+    fn access(&self, _: &Request, id: INodeNo, mask: AccessFlags, reply: ReplyEmpty) {
+        reply::empty(reply, self.fs.access(id.0, fs::Access::from_bits_retain(mask.bits() as _)));
     }
 
     fn readlink(&self, _: &Request, id: INodeNo, reply: ReplyData) {
@@ -229,12 +244,13 @@ impl fuser::Filesystem for Adapter {
         owner: Option<LockOwner>,
         reply: ReplyData,
     ) {
-        thread_local!(static BUFFER: RefCell<Vec<u8>> = const { RefCell::new(Vec::new()) });
         let request = serve::Request { offset, length, process: owner.map(|owner| owner.0) };
-        BUFFER.with_borrow_mut(|buffer| match self.fs.read(handle.0, request, buffer) {
+        let mut buffer = self.buffers.lock().pop().unwrap_or_default();
+        match self.fs.read(handle.0, request, &mut buffer) {
             Ok(data) => reply.data(data),
             Err(error) => reply.error(errno(error)),
-        });
+        }
+        self.buffers.lock().push(buffer);
     }
 
     fn write(
