@@ -105,7 +105,7 @@ impl Daemon {
                 state: course.standing,
                 detail: course.standing.detail().into(),
                 columns: learned.columns.len(),
-                patterns: learned.cache.patterns().len(),
+                patterns: learned.cache.reported().count(),
                 visits: learned.cache.visits(),
                 files: course.files,
                 files_optimized,

@@ -31,9 +31,9 @@ pub struct Adaptation {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Pattern {
     pub columns: ColumnSet,
-    /// The number of visits.
+    /// The number of visits that read just these columns.
     pub weight: f64,
-    /// The weight as of `last_used`, each visit halved for every lifetime since.
+    /// The visits that wanted just these columns, as of `last_used`, halved for each lifetime since.
     heat: f64,
     last_used: Seconds,
 }
@@ -55,11 +55,37 @@ pub struct PatternCache {
 impl PatternCache {
     pub fn add(&mut self, columns: ColumnSet, weight: f64, now: Seconds, adaptation: &Adaptation) {
         self.visits += weight;
+        self.credit(columns, weight, weight, now, adaptation);
+    }
+
+    /// Adds a visit that `read` more than it `wanted`. It is reported as read, but plans and
+    /// guesses go by what was wanted: a reader that merges gaps when reads are slow must not be
+    /// chased.
+    pub fn add_overread(
+        &mut self,
+        read: ColumnSet,
+        wanted: ColumnSet,
+        now: Seconds,
+        adaptation: &Adaptation,
+    ) {
+        self.visits += 1.0;
+        self.credit(read, 1.0, 0.0, now, adaptation);
+        self.credit(wanted, 0.0, 1.0, now, adaptation);
+    }
+
+    fn credit(
+        &mut self,
+        columns: ColumnSet,
+        weight: f64,
+        heat: f64,
+        now: Seconds,
+        adaptation: &Adaptation,
+    ) {
         let lifetime = self.lifetime(adaptation);
         match self.patterns.binary_search_by(|pattern| pattern.columns.cmp(&columns)) {
             Ok(known) => {
                 let pattern = &mut self.patterns[known];
-                pattern.heat = pattern.heat_at(now, lifetime) + weight;
+                pattern.heat = pattern.heat_at(now, lifetime) + heat;
                 pattern.weight += weight;
                 pattern.last_used = now;
             }
@@ -67,9 +93,8 @@ impl PatternCache {
                 if let Some(last_used) = self.evicted.remove(&hash(&columns)) {
                     self.stretched = self.stretched.max(8.0 * (now - last_used));
                 }
-                let pattern = Pattern { columns, weight, heat: weight, last_used: now };
-                self.patterns.insert(place, pattern);
-                self.updates += 1;
+                self.patterns.insert(place, Pattern { columns, weight, heat, last_used: now });
+                self.updates += usize::from(heat > 0.0);
                 self.keep_within_bounds(now, lifetime);
             }
         }
@@ -96,18 +121,26 @@ impl PatternCache {
         (self.updates, self.size_at_trigger) = (0, self.patterns.len());
     }
 
+    /// The patterns as they were read.
+    pub fn reported(&self) -> impl Iterator<Item = &Pattern> {
+        self.patterns.iter().filter(|pattern| pattern.weight > 0.0)
+    }
+
     pub fn patterns(&self) -> &[Pattern] {
         &self.patterns
     }
 
-    /// Each pattern with its heat.
+    /// Each pattern that has any heat, with it.
     pub fn heats(
         &self,
         now: Seconds,
         adaptation: &Adaptation,
     ) -> impl Iterator<Item = (&ColumnSet, f64)> + use<'_> {
         let lifetime = self.lifetime(adaptation);
-        self.patterns.iter().map(move |pattern| (&pattern.columns, pattern.heat_at(now, lifetime)))
+        self.patterns
+            .iter()
+            .filter(|pattern| pattern.heat > 0.0)
+            .map(move |pattern| (&pattern.columns, pattern.heat_at(now, lifetime)))
     }
 
     /// The weight of every visit so far, evicted ones too.

@@ -10,6 +10,8 @@ const MISMATCH: f64 = 1e-3;
 const SWEEPS_TO_RECOVER: f64 = 3.0;
 /// Patterns less likely than this share of the likeliest are not worth adding up.
 const NEGLIGIBLE: f64 = 1e-3;
+/// The weight of a query like no earlier one, as a share of all earlier ones'.
+const NOVELTY: f64 = 0.2;
 /// More evidence than this only takes longer to weigh.
 const MAX_EVIDENCE: usize = 32;
 
@@ -25,20 +27,25 @@ pub struct Guess {
 /// Weighs `patterns` by how likely each is to have produced exactly the columns `seen`.
 ///
 /// A few columns are a subset of many huge patterns, so the weight of a pattern is divided by the
-/// number of ways to draw that many columns from it.
+/// number of ways to draw that many columns from it. Given the table's `width`, a new query that
+/// could want any columns competes too, so that a lone huge superset does not win by default.
 pub fn guess<'a>(
     patterns: impl Iterator<Item = (&'a ColumnSet, f64)>,
     seen: &ColumnSet,
+    width: Option<usize>,
 ) -> Vec<Guess> {
     let seen = &seen[..seen.len().min(MAX_EVIDENCE)];
+    let mut weights = 0.0;
     let weigh = |(columns, weight): (&'a ColumnSet, f64)| {
+        weights += weight;
         let shared = seen.iter().filter(|&&column| columns.has(column)).count();
-        let draws: f64 = (0..shared).map(|i| (columns.len() - i) as f64 / (i + 1) as f64).product();
-        let likelihood = weight / draws * MISMATCH.powi((seen.len() - shared) as i32);
+        let likelihood =
+            weight / draws(columns.len(), shared) * MISMATCH.powi((seen.len() - shared) as i32);
         (shared * 4 >= seen.len() * 3).then_some((columns, shared, likelihood))
     };
     let candidates: Vec<_> = patterns.filter_map(weigh).collect();
-    let total: f64 = candidates.iter().map(|&(.., likelihood)| likelihood).sum();
+    let novel = width.map_or(0.0, |width| NOVELTY * weights / draws(width, seen.len()));
+    let total = novel + candidates.iter().map(|&(.., likelihood)| likelihood).sum::<f64>();
     let floor = NEGLIGIBLE * candidates.iter().map(|&(.., l)| l).fold(0.0, f64::max);
 
     let mut guesses = BTreeMap::new();
@@ -56,12 +63,21 @@ pub fn guess<'a>(
     guesses.into_values().collect()
 }
 
+/// The ways to draw `count` of `size` things.
+fn draws(size: usize, count: usize) -> f64 {
+    (0..count.min(size)).map(|i| (size - i) as f64 / (i + 1) as f64).product()
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
 
     fn probability(patterns: &[(ColumnSet, f64)], seen: &[u32], column: u32) -> f64 {
-        let guesses = guess(patterns.iter().map(|(c, w)| (c, *w)), &seen.iter().copied().collect());
+        let guesses = guess(
+            patterns.iter().map(|(c, w)| (c, *w)),
+            &seen.iter().copied().collect(),
+            Some(1000),
+        );
         guesses.iter().find(|guess| guess.column == column).map_or(0.0, |guess| guess.probability)
     }
 
@@ -70,7 +86,13 @@ mod tests {
         let patterns = [((0..4).collect(), 1.0), ((0..200).collect(), 50.0)];
         assert!(probability(&patterns, &[0, 1, 2], 3) > 0.99);
         assert!(probability(&patterns, &[0, 1, 2], 100) < 0.01);
-        assert_eq!(probability(&patterns, &[0, 50], 100), 1.0);
+        assert!(probability(&patterns, &[0, 50], 100) > 0.99);
+    }
+
+    #[test]
+    fn one_full_scan_does_not_explain_every_new_query() {
+        let patterns = [((0..4).collect(), 500.0), ((0..1000).collect(), 1.0)];
+        assert!(probability(&patterns, &[50, 60, 70], 80) < 0.02);
     }
 
     #[test]

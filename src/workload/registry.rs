@@ -106,7 +106,7 @@ impl Workload {
         let mut named = Vec::new();
         for table in self.tables() {
             let learned = table.learned();
-            named.extend(learned.cache.patterns().iter().map(|pattern| NamedPattern {
+            named.extend(learned.cache.reported().map(|pattern| NamedPattern {
                 table: table.name().to_owned(),
                 columns:
                     pattern.columns.iter().map(|&c| learned.columns[c as usize].clone()).collect(),

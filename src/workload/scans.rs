@@ -33,8 +33,8 @@ struct Scan {
 pub struct Scans(Vec<Scan>);
 
 impl Scans {
-    /// Adds a finished visit, and returns how many of the two row groups beside it the same scan
-    /// has read.
+    /// Adds a finished visit, and returns the columns that every visit of its scan has read, and
+    /// how many of the two row groups beside it the scan has.
     pub fn advance(
         &mut self,
         process: Process,
@@ -42,12 +42,14 @@ impl Scans {
         columns: &ColumnSet,
         landmarks: &ColumnSet,
         now: Seconds,
-    ) -> usize {
+    ) -> (ColumnSet, usize) {
         self.0.retain(|scan| now - scan.last_moved < PATIENCE);
         let continued = self.0.iter().rposition(|scan| {
             scan.may_reach(process, place, now) && scan.resembles(columns, landmarks)
         });
-        let (columns, mut places) = match continued.map(|index| self.0.remove(index)) {
+        let (columns, mut places): (ColumnSet, _) = match continued
+            .map(|index| self.0.remove(index))
+        {
             // What only some of its visits read was swept up by chance.
             Some(scan) => {
                 (columns.iter().copied().filter(|&c| scan.columns.has(c)).collect(), scan.places)
@@ -67,8 +69,8 @@ impl Scans {
             self.0.remove(0);
         }
         let landmarks = landmarks.clone();
-        self.0.push(Scan { process, columns, landmarks, places, last_moved: now });
-        neighbours
+        self.0.push(Scan { process, columns: columns.clone(), landmarks, places, last_moved: now });
+        (columns, neighbours)
     }
 
     /// The columns of each scan of `process` that has yet to read `place`.
@@ -101,7 +103,7 @@ mod tests {
 
     fn advance(scans: &mut Scans, file: u64, row_group: u32, columns: &[u32]) -> usize {
         let columns = columns.iter().copied().collect();
-        scans.advance(7, Place { file, row_group }, &columns, &columns, 0.0)
+        scans.advance(7, Place { file, row_group }, &columns, &columns, 0.0).1
     }
 
     fn expected(scans: &Scans, process: Process, file: u64, now: Seconds) -> Vec<Vec<u32>> {
@@ -117,6 +119,17 @@ mod tests {
         assert!(expected(&scans, 7, 1, 1.0).is_empty(), "it has been there");
         assert!(expected(&scans, 8, 2, 1.0).is_empty(), "another process");
         assert!(expected(&scans, 7, 2, 60.0).is_empty(), "long ago");
+    }
+
+    #[test]
+    fn gaps_that_only_some_visits_merged_are_not_wanted() {
+        let mut scans = Scans::default();
+        advance(&mut scans, 1, 0, &[1, 9]);
+        let (merged, ends) = ((1..10).collect(), [1, 9].into_iter().collect());
+        assert_eq!(
+            scans.advance(7, Place { file: 1, row_group: 1 }, &merged, &ends, 0.0),
+            (ends, 1)
+        );
     }
 
     #[test]

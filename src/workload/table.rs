@@ -150,10 +150,15 @@ impl Binding {
         let (columns, landmarks) = (self.set(&visit.columns), self.set(&visit.landmarks));
         let State { learned, scans, .. } = &mut *self.table.state.write();
         let place = Place { file, row_group: visit.row_group };
-        let crossed = scans.advance(process.unwrap_or(0), place, &columns, &landmarks, now);
+        let (wanted, crossed) =
+            scans.advance(process.unwrap_or(0), place, &columns, &landmarks, now);
         learned.crossings += crossed as f64;
         learned.crossings_possible += f64::from(visit.row_group + 1 < map.row_groups());
-        learned.cache.add(columns, 1.0, now, &self.table.adaptation);
+        if wanted.is_empty() || wanted == columns {
+            learned.cache.add(columns, 1.0, now, &self.table.adaptation);
+        } else {
+            learned.cache.add_overread(columns, wanted, now, &self.table.adaptation);
+        }
     }
 
     pub fn record_tail_probe(&self, bytes: u64) {
@@ -176,11 +181,15 @@ impl Binding {
         let fitting = scans
             .heading_for(process.unwrap_or(0), place, now)
             .filter(|columns| landmarks.shared_with(columns) == landmarks.len());
-        let guesses = guess(fitting.map(|columns| (columns, 1.0)), &landmarks);
+        let guesses = guess(fitting.map(|columns| (columns, 1.0)), &landmarks, None);
         if !guesses.is_empty() {
             return guesses;
         }
-        guess(learned.cache.heats(now, &self.table.adaptation), &landmarks)
+        guess(
+            learned.cache.heats(now, &self.table.adaptation),
+            &landmarks,
+            Some(learned.columns.len()),
+        )
     }
 
     fn set(&self, indexes: &BTreeSet<u32>) -> ColumnSet {
