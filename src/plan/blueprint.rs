@@ -67,15 +67,26 @@ pub fn draft(
 
     let span = drafter.best_span(strategy.max_span);
     let crowded = drafter.select(room).len() < drafter.units.len();
-    let shares: &[f64] =
-        if strategy.duplicates && crowded { &[0.0, REPLICA_SHARE] } else { &[0.0] };
+    if !(strategy.duplicates && crowded) {
+        return drafter.order(span, 0.0, strategy);
+    }
+    // Columns and replicas compete for the budget. Replicas are offered a share, and then columns
+    // get back what replicas had no good use for.
     let effort = match strategy.effort {
-        Effort::Time(time) => Effort::Time(time / shares.len() as u32),
+        Effort::Time(time) => Effort::Time(time / 3),
         iterations @ Effort::Iterations(_) => iterations,
     };
-    let drafts =
-        shares.iter().map(|share| drafter.order(span, *share, &Strategy { effort, ..*strategy }));
-    drafts.min_by(|a, b| a.1.layout_ms.total_cmp(&b.1.layout_ms)).expect("there is a share")
+    let strategy = Strategy { effort, ..*strategy };
+    let (none, offered) =
+        (drafter.order(span, 0.0, &strategy), drafter.order(span, REPLICA_SHARE, &strategy));
+    let unused = (budget - offered.0.bytes(shape)) / (budget - shape.tail_bytes).max(1.0);
+    let refilled = Drafter { current: Some(&offered.0), ..drafter }.order(
+        span,
+        (REPLICA_SHARE - unused).max(0.0),
+        &strategy,
+    );
+    let drafts = [none, offered, refilled].into_iter();
+    drafts.min_by(|a, b| a.1.layout_ms.total_cmp(&b.1.layout_ms)).expect("there are three")
 }
 
 struct Drafter<'a> {

@@ -8,6 +8,7 @@ mod builds;
 mod measure;
 mod orders;
 mod review;
+mod schedule;
 mod survey;
 mod tidy;
 
@@ -21,7 +22,7 @@ use tracing::warn;
 pub use orders::{Orders, Outcome};
 
 use self::orders::Order;
-use self::review::Schedule;
+use self::schedule::Schedule;
 use self::survey::{Memory, Survey};
 use super::control::Progress;
 use super::mount::Daemon;

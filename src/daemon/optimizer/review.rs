@@ -1,11 +1,12 @@
-//! Decides when a table is planned again, and whether a new plan replaces the old.
+//! Drafts a plan for a table, and decides whether it replaces the old one.
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Instant, SystemTime};
 
 use tracing::{debug, info};
 
+use super::schedule::SAME_BUDGET;
 use super::survey::{Member, Survey};
 use super::{Mode, Optimizer};
 use crate::daemon::Standing;
@@ -16,15 +17,8 @@ use crate::source::Found;
 use crate::store::tail_to_copy;
 use crate::workload::{ColumnId, ColumnSet, Table};
 
-/// The visits that make a first plan worth drafting.
-const FIRST_VISITS: f64 = 8.0;
-/// A table is looked at again once new visits amount to this share of its heat.
-const FRESH_SHARE: f64 = 0.25;
 /// The rise in cost under the current plan that calls for a new one.
 const DRIFT: f64 = 1.05;
-/// The least time between reviews of a table, and the most of all time that they may take.
-const COOLDOWN: Duration = Duration::from_secs(3);
-const REVIEW_SHARE: f64 = 0.1;
 /// What a plan must promise to be built: a factor, and milliseconds a visit. A flash device is
 /// promised large factors of times too short to notice beside FUSE's own.
 const MIN_GAIN: f64 = 1.15;
@@ -33,67 +27,11 @@ const MIN_SAVED_MS: f64 = 1.0;
 const MIN_IMPROVEMENT: (f64, f64) = (1.1, 1.02);
 /// A rejected plan within this factor of a new one shows that the workload is the same.
 const SAME_WORKLOAD: f64 = 1.25;
-/// A share that has moved by more than this factor calls for a new plan.
-const SAME_BUDGET: f64 = 1.15;
 /// The index and the luck of page boundaries take a little of the budget.
 const BUDGET_SLACK: f64 = 0.985;
 const SAMPLE_FILES: usize = 8;
 
-/// When a table is next looked at.
-pub struct Schedule {
-    not_before: Instant,
-    /// The visits at which it is due even if no pattern is new.
-    visits: f64,
-    /// A better plan was found, but did not yet repay.
-    pending: bool,
-    /// The budget that it was last planned for.
-    share: Option<f64>,
-}
-
 impl Optimizer<'_> {
-    fn schedule(&mut self, table: &Table) -> &mut Schedule {
-        let first = || Schedule {
-            not_before: Instant::now() + COOLDOWN,
-            visits: FIRST_VISITS,
-            pending: true,
-            share: None,
-        };
-        self.schedules.entry(table.name().into()).or_insert_with(first)
-    }
-
-    pub(super) fn is_due(&mut self, table: &Table) -> bool {
-        let (visits, triggered, in_use) = {
-            let cache = &table.learned().cache;
-            let triggered = cache.has_triggered(self.server.workload.adaptation());
-            (cache.visits(), triggered, !cache.patterns().is_empty())
-        };
-        in_use && {
-            let schedule = self.schedule(table);
-            Instant::now() >= schedule.not_before
-                && (visits >= schedule.visits || (triggered && visits >= FIRST_VISITS))
-        }
-    }
-
-    /// Has a table that cannot be planned now looked at again when it has been read some more.
-    pub(super) fn postpone(&mut self, table: &Table, standing: Standing) {
-        table.cache_mut().reset_trigger();
-        let visits = table.learned().cache.visits() * (1.0 + FRESH_SHARE);
-        let schedule = self.schedule(table);
-        (schedule.not_before, schedule.visits) = (Instant::now() + COOLDOWN, visits);
-        self.daemon.ledger.course(table).standing = standing;
-    }
-
-    /// Has a table planned again soon if its `share` of the budget has moved.
-    pub(super) fn note_share(&mut self, table: &Table, plan: &Plan, share: f64) {
-        let schedule = self.schedule(table);
-        let before = schedule.share.replace(share).unwrap_or(plan.share);
-        if share > before * SAME_BUDGET || before > share * SAME_BUDGET {
-            (schedule.visits, schedule.pending) = (0.0, true);
-        } else {
-            schedule.share = Some(before);
-        }
-    }
-
     pub(super) fn give_back_if_cold(&self, table: &Table) {
         let lifetime = self.server.workload.adaptation().lifetime;
         let is_old = |plan: Arc<Plan>| plan.made.elapsed().is_ok_and(|age| age > lifetime);
@@ -128,7 +66,6 @@ impl Optimizer<'_> {
             return self.postpone(table, Standing::Learning);
         };
         let triggered = table.learned().cache.has_triggered(self.server.workload.adaptation());
-        let visits = table.learned().cache.visits();
         let patterns = table.heats(self.server.workload.now());
         let review = Review { table, survey, share, devices, mode, shape, patterns };
 
@@ -136,14 +73,12 @@ impl Optimizer<'_> {
         let current = plan.as_ref().map(|plan| (&**plan, review.costs(&plan.blueprint)));
         let steady =
             current.is_some_and(|(plan, costs)| costs.gain() * DRIFT > plan.predicted.gain());
-        let mut pending = self.schedule(table).pending;
+        let mut pending = self.is_pending(table);
         if mode != Mode::Background || triggered || pending || !steady {
             table.cache_mut().reset_trigger();
             pending = self.replan(&review, current);
         }
-        let visits = visits + (FRESH_SHARE * review.heat()).max(1.0);
-        let not_before = Instant::now() + COOLDOWN.max(started.elapsed().div_f64(REVIEW_SHARE));
-        *self.schedule(table) = Schedule { not_before, visits, pending, share: Some(share) };
+        self.reschedule(table, started.elapsed(), review.heat(), share, pending);
     }
 
     /// Drafts a plan and acts on it. Returns whether it is better, but has yet to repay.
@@ -160,24 +95,9 @@ impl Optimizer<'_> {
         // A plan for a larger budget has had pieces cut from it, and is not what it was priced as.
         let current = current.filter(|(plan, _)| plan.share <= review.share * SAME_BUDGET);
         let previous_ms = current.map_or(costs.source_ms, |(_, costs)| costs.layout_ms);
-        let improvement =
-            if mode == Mode::Background { MIN_IMPROVEMENT.0 } else { MIN_IMPROVEMENT.1 };
         let economy = self.economy(table, &files, review.devices, share);
-        let refusal = match () {
-            () if self.daemon.settings.observe => Some(Standing::Observed),
-            () if mode == Mode::Forced => None,
-            () if costs.gain() < MIN_GAIN || costs.saved_ms() < MIN_SAVED_MS => {
-                Some(Standing::NoGain)
-            }
-            () if self.was_rejected(review, &costs) => Some(Standing::Rejected),
-            () if costs.layout_ms * improvement > previous_ms => Some(Standing::Optimized),
-            () if mode == Mode::Requested => None,
-            () => {
-                let repays =
-                    files.iter().any(|f| economy.payback(f, previous_ms - costs.layout_ms) >= 1.0);
-                (!repays).then_some(Standing::NotRepaid)
-            }
-        };
+        let repays = files.iter().any(|f| economy.payback(f, previous_ms - costs.layout_ms) >= 1.0);
+        let refusal = self.objection(review, &costs, previous_ms, repays);
 
         let mut course = self.daemon.ledger.course(table);
         match (refusal, current) {
@@ -214,6 +134,31 @@ impl Optimizer<'_> {
             }
         }
         refusal == Some(Standing::NotRepaid)
+    }
+
+    /// Why a draft with these `costs` is not to be built, if it is not.
+    fn objection(
+        &self,
+        review: &Review,
+        costs: &Costs,
+        previous_ms: f64,
+        repays: bool,
+    ) -> Option<Standing> {
+        let unasked = review.mode == Mode::Background;
+        let improvement = if unasked { MIN_IMPROVEMENT.0 } else { MIN_IMPROVEMENT.1 };
+        if self.daemon.settings.observe {
+            Some(Standing::Observed)
+        } else if review.mode == Mode::Forced {
+            None
+        } else if costs.gain() < MIN_GAIN || costs.saved_ms() < MIN_SAVED_MS {
+            Some(Standing::NoGain)
+        } else if self.was_rejected(review, costs) {
+            Some(Standing::Rejected)
+        } else if costs.layout_ms * improvement > previous_ms {
+            Some(Standing::Optimized)
+        } else {
+            (unasked && !repays).then_some(Standing::NotRepaid)
+        }
     }
 
     fn was_rejected(&self, review: &Review, costs: &Costs) -> bool {

@@ -2,7 +2,8 @@
 //!
 //! Locking, outermost first: the device's gate, a file's turn to sweep, a handle's state, a table.
 
-use std::collections::BTreeMap;
+mod miss;
+
 use std::fs::File;
 use std::io;
 use std::ops::Range;
@@ -10,24 +11,20 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
 
 use parking_lot::{Mutex, MutexGuard};
 use tracing::{error, trace};
 
-use super::assemble::{Copies, Part};
-use super::{Forecast, Server, Side, Sweep, Sweeper};
-use crate::device::{Devices, PAGE, PageCache, whole_pages};
+use self::miss::tail_sweep;
+use super::assemble::Copies;
+use super::{Server, Side, Sweep};
+use crate::device::{PAGE, PageCache};
 use crate::format::ColumnMap;
 use crate::source::{FileId, Found, Stamp};
-use crate::store::tail_to_copy;
-use crate::workload::{Binding, Origin, Place, Process, Seconds, Tracker, Visit, table_dir};
+use crate::workload::{Binding, Origin, Process, Seconds, Tracker, Visit, table_dir};
 
 /// A handle that reads nothing for this long has finished its visits.
 const IDLE: Seconds = 5.0;
-/// Most readers ask for many chunks at once. Where seeks are slow, a miss waits this long for the
-/// others, so that one sweep serves them all.
-const GATHER: Duration = Duration::from_micros(600);
 /// How much of a checksum sidecar is fetched at once.
 const SIDECAR_WINDOW: u64 = 4 << 20;
 
@@ -193,27 +190,6 @@ impl Reader {
         })
     }
 
-    /// Starts a sweep that holds `bytes`, unless another read's has by now.
-    fn prefetch(&self, copies: &Copies, view: &View, bytes: &Range<u64>) -> Vec<Part> {
-        let server = copies.server;
-        let Some(devices) = server.devices() else { return Vec::new() };
-        // Two threads advising the same range would take turns and shred it into tiny requests.
-        let _turn = server.sweeping[self.id.inode as usize % server.sweeping.len()].lock();
-        if let Some(parts) = copies.cached(bytes) {
-            return parts;
-        }
-        if devices.source.seeks_slowly()
-            && !Tracker::is_tail_probe(&view.map, bytes, Origin::Direct)
-        {
-            std::thread::sleep(GATHER);
-        }
-        let sweep = self.plan(copies, view, bytes, &devices);
-        trace!(path = ?self.path, ?bytes, ?sweep, "miss");
-        server.counters.sweeps.fetch_add(1, Relaxed);
-        copies.fetch(&sweep);
-        copies.after(&sweep, bytes)
-    }
-
     fn read_source(
         &self,
         plain: &Copies,
@@ -326,60 +302,4 @@ impl Reader {
             *server.visits.entry(self.id).or_default() += 1;
         }
     }
-
-    fn plan(
-        &self,
-        copies: &Copies,
-        View { map, binding }: &View,
-        demand: &Range<u64>,
-        devices: &Devices,
-    ) -> Sweep {
-        let (seen, process) = {
-            let state = self.state.lock();
-            (state.tracker.seen().clone(), state.process)
-        };
-        let layout = copies.layout.map(|layout| (&layout.pages, layout.header.span));
-        let holds = |side, range: &Range<u64>| copies.holds(side, range);
-        let sweeper = Sweeper { map, layout, devices, holds: &holds };
-        if Tracker::is_tail_probe(map, demand, Origin::Direct) {
-            // Readers work backwards through the tail, and need want no column at all.
-            let probe = binding.table().learned().tail_probe;
-            let tail = if layout.is_some() { tail_to_copy(map, probe) } else { map.footer() };
-            return sweeper.plan(&(demand.start.min(tail.start)..copies.size), 0, &[]);
-        }
-        let row_group = map.overlapping(demand).last().map_or(0, |chunk| chunk.row_group);
-        let place = Place { file: self.id.inode, row_group };
-        let guesses = binding.predict(&seen, place, process, copies.server.workload.now());
-
-        // At least one of the doubtful columns is likely to be wanted.
-        let odds = 1.0 / (1.0 + seen.doubtful.len() as f64);
-        let doubtful =
-            seen.doubtful.iter().map(|&column| Forecast { column, probability: odds, seeks: odds });
-        let guessed = guesses.iter().filter_map(|guess| {
-            let column = binding.index(guess.column)?;
-            Some(Forecast { column, probability: guess.probability, seeks: guess.seeks })
-        });
-        // Of those that name one column, the last counts.
-        let forecasts =
-            doubtful.chain(guessed).chain(seen.columns.iter().copied().map(Forecast::certain));
-        let forecasts: BTreeMap<u32, Forecast> = forecasts.map(|f| (f.column, f)).collect();
-        let forecasts: Vec<_> = forecasts.into_values().collect();
-        sweeper.plan(demand, row_group, &forecasts)
-    }
-}
-
-/// Fetches the tail forwards, since a parser reads it backwards: a layout's whole copy of it, or
-/// else as much as the reader is asking for anyway.
-fn tail_sweep(copies: &Copies, demand: &Range<u64>) -> Sweep {
-    let mut sweep = Sweep::default();
-    let extents = copies.layout.iter().flat_map(|layout| layout.pages.placed());
-    match extents
-        .filter(|(source, _)| source.end >= copies.size)
-        .min_by_key(|(source, _)| source.start)
-    {
-        Some((source, copy)) => sweep.layout.push(copy..copy + source.end - source.start),
-        None if demand.end == copies.size => sweep.source.push(whole_pages(demand)),
-        None => {}
-    }
-    sweep
 }

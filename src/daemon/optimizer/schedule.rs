@@ -1,0 +1,93 @@
+//! Decides when each table is reviewed.
+
+use std::time::{Duration, Instant};
+
+use super::Optimizer;
+use crate::daemon::Standing;
+use crate::daemon::ledger::Plan;
+use crate::workload::Table;
+
+/// The visits that make a first plan worth drafting.
+const FIRST_VISITS: f64 = 8.0;
+/// A table is looked at again once new visits amount to this share of its heat.
+const FRESH_SHARE: f64 = 0.25;
+/// The least time between reviews of a table, and the most of all time that they may take.
+const COOLDOWN: Duration = Duration::from_secs(3);
+const REVIEW_SHARE: f64 = 0.1;
+/// A share that has moved by more than this factor calls for a new plan.
+pub const SAME_BUDGET: f64 = 1.15;
+
+/// When a table is next looked at.
+pub struct Schedule {
+    not_before: Instant,
+    /// The visits at which it is due even if no pattern is new.
+    visits: f64,
+    /// A better plan was found, but did not yet repay.
+    pending: bool,
+    /// The budget that it was last planned for.
+    share: Option<f64>,
+}
+
+impl Optimizer<'_> {
+    fn schedule(&mut self, table: &Table) -> &mut Schedule {
+        let first = || Schedule {
+            not_before: Instant::now() + COOLDOWN,
+            visits: FIRST_VISITS,
+            pending: true,
+            share: None,
+        };
+        self.schedules.entry(table.name().into()).or_insert_with(first)
+    }
+
+    pub(super) fn is_due(&mut self, table: &Table) -> bool {
+        let (visits, triggered, in_use) = {
+            let cache = &table.learned().cache;
+            let triggered = cache.has_triggered(self.server.workload.adaptation());
+            (cache.visits(), triggered, !cache.patterns().is_empty())
+        };
+        in_use && {
+            let schedule = self.schedule(table);
+            Instant::now() >= schedule.not_before
+                && (visits >= schedule.visits || (triggered && visits >= FIRST_VISITS))
+        }
+    }
+
+    /// Has a table that cannot be planned now looked at again when it has been read some more.
+    pub(super) fn postpone(&mut self, table: &Table, standing: Standing) {
+        table.cache_mut().reset_trigger();
+        let visits = table.learned().cache.visits() * (1.0 + FRESH_SHARE);
+        let schedule = self.schedule(table);
+        (schedule.not_before, schedule.visits) = (Instant::now() + COOLDOWN, visits);
+        self.daemon.ledger.course(table).standing = standing;
+    }
+
+    /// Has a table planned again soon if its `share` of the budget has moved.
+    pub(super) fn note_share(&mut self, table: &Table, plan: &Plan, share: f64) {
+        let schedule = self.schedule(table);
+        let before = schedule.share.replace(share).unwrap_or(plan.share);
+        if share > before * SAME_BUDGET || before > share * SAME_BUDGET {
+            (schedule.visits, schedule.pending) = (0.0, true);
+        } else {
+            schedule.share = Some(before);
+        }
+    }
+
+    /// Whether its last draft calls for another, however steady the workload has been.
+    pub(super) fn is_pending(&mut self, table: &Table) -> bool {
+        self.schedule(table).pending
+    }
+
+    /// Sets the next review of a table after one that `took` so long and found this `heat`.
+    pub(super) fn reschedule(
+        &mut self,
+        table: &Table,
+        took: Duration,
+        heat: f64,
+        share: f64,
+        pending: bool,
+    ) {
+        let visits = table.learned().cache.visits() + (FRESH_SHARE * heat).max(1.0);
+        let not_before = Instant::now() + COOLDOWN.max(took.div_f64(REVIEW_SHARE));
+        *self.schedule(table) = Schedule { not_before, visits, pending, share: Some(share) };
+    }
+}

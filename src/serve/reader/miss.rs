@@ -1,0 +1,98 @@
+//! What a reader does when the page cache holds no copy: guess, plan a sweep, and start it.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use tracing::trace;
+
+use super::{Reader, View};
+use crate::device::{Devices, whole_pages};
+use crate::serve::assemble::{Copies, Part};
+use crate::serve::{Forecast, Sweep, Sweeper};
+use crate::store::tail_to_copy;
+use crate::workload::{Origin, Place, Tracker};
+
+/// Most readers ask for many chunks at once. Where seeks are slow, a miss waits this long for the
+/// others, so that one sweep serves them all.
+const GATHER: Duration = Duration::from_micros(600);
+
+impl Reader {
+    /// Starts a sweep that holds `bytes`, unless another read's has by now.
+    pub(super) fn prefetch(&self, copies: &Copies, view: &View, bytes: &Range<u64>) -> Vec<Part> {
+        let server = copies.server;
+        let Some(devices) = server.devices() else { return Vec::new() };
+        // Two threads advising the same range would take turns and shred it into tiny requests.
+        let _turn = server.sweeping[self.id.inode as usize % server.sweeping.len()].lock();
+        if let Some(parts) = copies.cached(bytes) {
+            return parts;
+        }
+        if devices.source.seeks_slowly()
+            && !Tracker::is_tail_probe(&view.map, bytes, Origin::Direct)
+        {
+            std::thread::sleep(GATHER);
+        }
+        let sweep = self.plan(copies, view, bytes, &devices);
+        trace!(path = ?self.path, ?bytes, ?sweep, "miss");
+        server.counters.sweeps.fetch_add(1, Relaxed);
+        copies.fetch(&sweep);
+        copies.after(&sweep, bytes)
+    }
+
+    fn plan(
+        &self,
+        copies: &Copies,
+        View { map, binding }: &View,
+        demand: &Range<u64>,
+        devices: &Devices,
+    ) -> Sweep {
+        let (seen, process) = {
+            let state = self.state.lock();
+            (state.tracker.seen().clone(), state.process)
+        };
+        let layout = copies.layout.map(|layout| (&layout.pages, layout.header.span));
+        let holds = |side, range: &Range<u64>| copies.holds(side, range);
+        let sweeper = Sweeper { map, layout, devices, holds: &holds };
+        if Tracker::is_tail_probe(map, demand, Origin::Direct) {
+            // Readers work backwards through the tail, and need want no column at all.
+            let probe = binding.table().learned().tail_probe;
+            let tail = if layout.is_some() { tail_to_copy(map, probe) } else { map.footer() };
+            return sweeper.plan(&(demand.start.min(tail.start)..copies.size), 0, &[]);
+        }
+        let row_group = map.overlapping(demand).last().map_or(0, |chunk| chunk.row_group);
+        let place = Place { file: self.id.inode, row_group };
+        let guesses = binding.predict(&seen, place, process, copies.server.workload.now());
+
+        // At least one of the doubtful columns is likely to be wanted.
+        let odds = 1.0 / (1.0 + seen.doubtful.len() as f64);
+        let doubtful =
+            seen.doubtful.iter().map(|&column| Forecast { column, probability: odds, seeks: odds });
+        let guessed = guesses.iter().filter_map(|guess| {
+            let column = binding.index(guess.column)?;
+            Some(Forecast { column, probability: guess.probability, seeks: guess.seeks })
+        });
+        // Of those that name one column, the last counts.
+        let forecasts =
+            doubtful.chain(guessed).chain(seen.columns.iter().copied().map(Forecast::certain));
+        let forecasts: BTreeMap<u32, Forecast> = forecasts.map(|f| (f.column, f)).collect();
+        let forecasts: Vec<_> = forecasts.into_values().collect();
+        sweeper.plan(demand, row_group, &forecasts)
+    }
+}
+
+/// Fetches the tail forwards, since a parser reads it backwards: a layout's whole copy of it, or
+/// else as much as the reader is asking for anyway.
+pub fn tail_sweep(copies: &Copies, demand: &Range<u64>) -> Sweep {
+    let mut sweep = Sweep::default();
+    let extents = copies.layout.iter().flat_map(|layout| layout.pages.placed());
+    match extents
+        .filter(|(source, _)| source.end >= copies.size)
+        .min_by_key(|(source, _)| source.start)
+    {
+        Some((source, copy)) => sweep.layout.push(copy..copy + source.end - source.start),
+        None if demand.end == copies.size => sweep.source.push(whole_pages(demand)),
+        None => {}
+    }
+    sweep
+}
