@@ -65,7 +65,8 @@ class Case:
         finally:
             self.run("umount", self.mountpoint)
         sizes = f"{self.files:>8}{self.columns:>9}{self.handles:>9}"
-        return f"{sizes}{ready - started:>9.3f}{queried - ready:>9.2f}{optimized - queried:>12.2f}{peak:>9.0f}"
+        times = f"{ready - started:>9.3f}{queried - ready:>9.2f}{optimized - queried:>12.2f}"
+        return f"{sizes}{times}{peak:>9.0f}"
 
 
 def main() -> None:
