@@ -2,7 +2,8 @@
 
 As a program it takes an engine's name, and answers one JSON line with another:
 {"files": [...], "queries": [[column, ...], ...]} gives {"digests": [...], "seconds": ...}.
-The queries of one line run at the same time.
+The queries of one line run at the same time. {"to_orc": [...]} converts Parquet files, and gives
+their new paths.
 """
 
 import json
@@ -35,10 +36,10 @@ def duckdb_engine() -> Engine:
     return read
 
 
-def pyarrow_engine() -> Engine:
-    import pyarrow.dataset
+def pyarrow_engine(kind: str = "parquet") -> Engine:
+    from pyarrow.dataset import dataset
 
-    return lambda files, columns: pyarrow.dataset.dataset(files).to_table(columns=columns)
+    return lambda files, columns: dataset(files, format=kind).to_table(columns=columns)
 
 
 def polars_engine() -> Engine:
@@ -68,7 +69,7 @@ def spark_session() -> Any:
     return builder.getOrCreate()
 
 
-def spark_engine(vectored: bool = True) -> Engine:
+def spark_engine(kind: str = "parquet", vectored: bool = True) -> Engine:
     from pyspark.sql.types import StructType
 
     spark = spark_session()
@@ -77,11 +78,11 @@ def spark_engine(vectored: bool = True) -> Engine:
     def read(files: list[str], columns: list[str]) -> Any:
         # A table in a metastore has its schema there, and Spark does not infer it for each query.
         if files[0] not in schemas:
-            schemas[files[0]] = spark.read.parquet(files[0]).schema
+            schemas[files[0]] = spark.read.load(files[0], kind).schema
         reader = spark.read.option("parquet.hadoop.vectored.io.enabled", vectored)
         reader = reader.schema(StructType([schemas[files[0]][name] for name in columns]))
         hashed = f"bit_xor(xxhash64({', '.join(quoted(name, '`') for name in columns)}))"
-        return reader.parquet(*files).selectExpr(hashed).collect()[0][0]
+        return reader.load(files, kind).selectExpr(hashed).collect()[0][0]
 
     return read
 
@@ -93,7 +94,22 @@ ENGINES: dict[str, Callable[[], Engine]] = {
     "datafusion": datafusion_engine,
     "spark": spark_engine,
     "spark-serial": lambda: spark_engine(vectored=False),
+    "spark-orc": lambda: spark_engine("orc"),
+    "pyarrow-orc": lambda: pyarrow_engine("orc"),
 }
+
+
+def to_orc(path: str) -> str:
+    """Replaces a Parquet file with an ORC file that has a stripe for each row group."""
+    import pyarrow.orc
+    import pyarrow.parquet
+
+    source, converted = pyarrow.parquet.ParquetFile(path), path.removesuffix(".parquet") + ".orc"
+    rows = source.metadata.row_group(0).num_rows
+    with pyarrow.orc.ORCWriter(converted, batch_size=rows, stripe_size=1) as writer:
+        writer.write(source.read())
+    os.unlink(path)
+    return converted
 
 
 def digest(result: Any) -> str:
@@ -105,17 +121,20 @@ def digest(result: Any) -> str:
     return str(polars.DataFrame(result).hash_rows().sum())
 
 
+def answer(read: Engine, pool: ThreadPoolExecutor, request: dict[str, Any]) -> Any:
+    if "to_orc" in request:
+        return list(map(to_orc, request["to_orc"]))
+    started = time.perf_counter()
+    running = [pool.submit(read, request["files"], query) for query in request["queries"]]
+    results = [query.result() for query in running]
+    seconds = time.perf_counter() - started
+    return {"digests": list(map(digest, results)), "seconds": seconds}
+
+
 def serve(read: Engine) -> None:
     with ThreadPoolExecutor(max_workers=64) as pool:
         for line in sys.stdin:
-            batch = json.loads(line)
-            started = time.perf_counter()
-            running = [pool.submit(read, batch["files"], query) for query in batch["queries"]]
-            results = [query.result() for query in running]
-            seconds = time.perf_counter() - started
-            print(
-                json.dumps({"digests": list(map(digest, results)), "seconds": seconds}), flush=True
-            )
+            print(json.dumps(answer(read, pool, json.loads(line))), flush=True)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-//! colfs is a FUSE filesystem that makes wide Parquet tables faster to read.
+//! colfs is a FUSE filesystem that makes wide Parquet and ORC tables faster to read.
 //!
 //! The supported interface is the `colfs` command. The modules are public only for its tests and
 //! benchmarks, and may change in any release. Each uses only those declared before it.

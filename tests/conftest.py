@@ -86,6 +86,23 @@ def optimized(mount, wide):
     return mounted
 
 
+@pytest.fixture(scope="session", autouse=True)
+def hive_settings():
+    """Has Spark read Hive tables with Hive's SerDe, and keep its metastore out of the way."""
+    with tempfile.TemporaryDirectory() as warehouse:
+        settings = [
+            "sql.catalogImplementation=hive",
+            f"sql.warehouse.dir={warehouse}",
+            "sql.hive.convertMetastoreParquet=false",
+            "sql.hive.convertMetastoreOrc=false",
+            "hadoop.javax.jdo.option.ConnectionURL='jdbc:derby:memory:metastore;create=true'",
+            "driver.extraJavaOptions=-Dderby.stream.error.file=/dev/null",
+        ]
+        flags = " ".join(f"--conf spark.{setting}" for setting in settings)
+        os.environ["PYSPARK_SUBMIT_ARGS"] = f"{flags} pyspark-shell"
+        yield
+
+
 @pytest.fixture(scope="session")
 def engine():
     return functools.cache(lambda name: engines.ENGINES[name]())

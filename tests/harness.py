@@ -96,6 +96,14 @@ def repeating(action):
         raise failures[0]
 
 
+def swapping(mounted):
+    def swap():
+        mounted.optimize("--force")
+        mounted.evict()
+
+    return repeating(swap)
+
+
 class Mount:
     def __init__(self, source, path, flags, log, seconds=DAEMON_SECONDS):
         self.source, self.path, self.log = Path(source), Path(path), log

@@ -7,6 +7,7 @@ import zlib
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.orc
 import pyarrow.parquet as pq
 
 
@@ -14,12 +15,23 @@ def names(*indexes):
     return [f"c{index:03}" for index in indexes]
 
 
-def write(path, columns=120, row_groups=4, rows=4000, seed=0):
+def noise(columns, rows, seed):
     """Random 64-bit integers, so a chunk is a little over 8 bytes a row."""
-    values = np.random.default_rng(seed).integers(0, 2**62, (columns, rows * row_groups))
+    values = np.random.default_rng(seed).integers(0, 2**62, (columns, rows))
+    return pa.table(dict(zip(names(*range(columns)), values, strict=True)))
+
+
+def write(path, columns=120, row_groups=4, rows=4000, seed=0):
     path.parent.mkdir(parents=True, exist_ok=True)
-    table = pa.table(dict(zip(names(*range(columns)), values, strict=True)))
+    table = noise(columns, rows * row_groups, seed)
     pq.write_table(table, path, row_group_size=rows, compression="none", use_dictionary=False)
+    return path
+
+
+def write_orc(path, columns=120, row_groups=4, rows=4000, seed=0):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    table = noise(columns, rows * row_groups, seed)
+    pyarrow.orc.write_table(table, path, batch_size=rows, stripe_size=1)
     return path
 
 

@@ -12,21 +12,13 @@ import pytest
 
 import engines
 import tables
-from harness import colfs, outside_data, repeating, report, wait_until
+from harness import colfs, outside_data, repeating, report, swapping, wait_until
 from tables import names
 
 
 def identity(path):
     stat = os.stat(path)
     return stat.st_size, stat.st_mtime_ns, stat.st_ino
-
-
-def swapping(mounted):
-    def swap():
-        mounted.optimize("--force")
-        mounted.evict()
-
-    return repeating(swap)
 
 
 def test_bytes_size_mtime_and_inode_are_the_same_through_swaps(mount, wide, hot):
@@ -204,13 +196,16 @@ def test_every_corpus_file_reads_back_identical(mount, source):
     mounted = mount("--budget=100000000%")
     mounted.optimize("--force")
     tabled = {table["table"]: table["columns"] for table in mounted.status()["tables"]}
-    mapped = 0
+    mapped = {"parquet": 0, "orc": 0}
     for index, row in enumerate(rows):
         plain = row["readable_by_pyarrow"] == "yes" and "encrypted" not in row["oddities"]
-        if row["format"] == "parquet" and plain and int(row["rows"]) * int(row["leaf_columns"]):
-            assert tabled.get(str(index)) == int(row["leaf_columns"]), row["path"]
-            mapped += 1
-    assert mapped > 100
+        # A file whose root is no struct has no count.
+        if plain and int(row["rows"]) * (leaves := int(row["leaf_columns"] or 1)):
+            # ORC's structs are columns too.
+            exact = row["format"] == "parquet"
+            assert leaves <= tabled.get(str(index), 0) <= (leaves if exact else 99_999), row["path"]
+            mapped[row["format"]] += 1
+    assert mapped["parquet"] > 100 and mapped["orc"] > 30
 
     for index in map(int, tabled):
         tables.scramble(mounted / f"{index}/file")

@@ -1,4 +1,4 @@
-//! Runs queries with a real Parquet reader: the `parquet` crate, or an engine driven from Python.
+//! Runs queries with a real reader: the `parquet` crate, or an engine driven from Python.
 
 use std::fs::File;
 use std::io::{BufRead, BufReader, Write};
@@ -16,6 +16,7 @@ use parquet::errors::ParquetError;
 use parquet::file::metadata::{ColumnChunkMetaData, ParquetMetaDataReader};
 use parquet::file::reader::{ChunkReader, Length};
 use parquet::file::serialized_reader::SerializedPageReader;
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use twox_hash::XxHash3_64;
 
@@ -38,9 +39,17 @@ pub enum Engine {
     Spark,
     /// Spark with vectored I/O off
     SparkSerial,
+    /// Spark on ORC files
+    SparkOrc,
+    /// pyarrow on ORC files
+    PyarrowOrc,
 }
 
 impl Engine {
+    pub fn reads_orc(self) -> bool {
+        matches!(self, Self::SparkOrc | Self::PyarrowOrc)
+    }
+
     pub fn name(self) -> String {
         clap::ValueEnum::to_possible_value(&self)
             .map(|value| value.get_name().into())
@@ -84,10 +93,18 @@ impl Reader {
     }
 
     pub fn run(&self, batch: &Batch) -> Result<Answered> {
-        let Some(python) = &self.0 else { return run_builtin(batch) };
-        let (input, output, _) = &mut *python.lock();
+        if self.0.is_some() { self.ask(batch) } else { run_builtin(batch) }
+    }
+
+    /// Replaces Parquet files with ORC files of the same rows, and returns their paths.
+    pub fn convert_to_orc(&self, files: &[PathBuf]) -> Result<Vec<PathBuf>> {
+        self.ask(&serde_json::json!({ "to_orc": files }))
+    }
+
+    fn ask<T: DeserializeOwned>(&self, request: &impl Serialize) -> Result<T> {
+        let (input, output, _) = &mut *self.0.as_ref().context("this needs Python")?.lock();
         let mut line = String::new();
-        let _ = writeln!(input, "{}", serde_json::to_string(batch)?)
+        let _ = writeln!(input, "{}", serde_json::to_string(request)?)
             .and_then(|()| output.read_line(&mut line));
         serde_json::from_str(&line)
             .map_err(|_| anyhow!("the reader failed; check that --python has it installed"))

@@ -22,7 +22,7 @@ use crate::daemon::{Budget, Status, cause};
 use crate::device::{self, SeekModel, Traffic};
 use crate::format::{ColumnMap, map_columns};
 use crate::source::{Source, read_range};
-use crate::table::{Generated, write_table};
+use crate::table::{Generated, write_checksums, write_table};
 use crate::workload::rainbow::{Column, Query};
 use crate::workload::table_dir;
 
@@ -50,7 +50,7 @@ pub struct Benchmark {
 
 pub enum Data {
     Generate(Generated),
-    /// A directory of Parquet files, which is only read.
+    /// A directory of Parquet or ORC files, which is only read.
     Existing(PathBuf),
 }
 
@@ -191,7 +191,7 @@ impl Bench<'_> {
         let mut variants = vec![Variant { name: RAW.into(), flags: None }];
         variants.extend(benchmark.variants.iter().filter(|variant| variant.name != RAW).cloned());
         self.generate(&self.table.clone(), &benchmark.schema)?;
-        let files = parquet_files(&self.table)?;
+        let files = table_files(&self.table)?;
         let names: Vec<&Path> = files.iter().map(|(name, _)| name.as_path()).collect();
 
         let trained = self.train(&queries, &names)?;
@@ -252,7 +252,14 @@ impl Bench<'_> {
             progress(Progress { task: "generating".into(), done, total: generated.files });
             carry_on()
         };
-        self.meter.without_delays(|| write_table(dir, schema, generated, step)).map(drop)
+        self.meter.without_delays(|| {
+            if !self.benchmark.engine.reads_orc() {
+                return write_table(dir, schema, generated, step).map(drop);
+            }
+            let files = write_table(dir, schema, &Generated { crc: false, ..*generated }, step)?;
+            let files = self.reader.convert_to_orc(&files)?;
+            Ok(files.iter().filter(|_| generated.crc).try_for_each(|file| write_checksums(file))?)
+        })
     }
 
     fn model(&self) -> Result<SeekModel> {
@@ -391,7 +398,7 @@ impl Bench<'_> {
 }
 
 /// The files under `dir` that have a column map, by their paths from it.
-fn parquet_files(dir: &Path) -> Result<Vec<(PathBuf, ColumnMap)>> {
+fn table_files(dir: &Path) -> Result<Vec<(PathBuf, ColumnMap)>> {
     let source = Source::open(dir).with_context(|| format!("cannot open {}", dir.display()))?;
     let mapped = source.walk(|_| true).filter(|found| table_dir(&found.path).is_some()).filter_map(
         |found| {
@@ -403,7 +410,7 @@ fn parquet_files(dir: &Path) -> Result<Vec<(PathBuf, ColumnMap)>> {
         },
     );
     let files: Vec<_> = mapped.collect();
-    ensure!(!files.is_empty(), "{} holds no Parquet files; check the path", dir.display());
+    ensure!(!files.is_empty(), "{} holds no Parquet or ORC files; check the path", dir.display());
     Ok(files)
 }
 

@@ -23,7 +23,7 @@ pub struct Args {
     /// The stats file of an emulated disk that DIR is already on
     #[arg(long, value_name = "FILE")]
     counters: Option<PathBuf>,
-    /// Read this directory of Parquet files rather than generating a table
+    /// Read this directory of Parquet or ORC files rather than generating a table
     #[arg(long, value_name = "DIR", requires = "workload")]
     table: Option<PathBuf>,
     /// What runs the queries

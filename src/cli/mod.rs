@@ -19,7 +19,7 @@ use std::process::ExitCode;
 use clap::error::ErrorKind;
 use clap::{Parser, Subcommand};
 
-/// A filesystem that makes wide Parquet tables faster to read.
+/// A filesystem that makes wide Parquet and ORC tables faster to read.
 ///
 /// Mounted over a data directory, it learns which columns are read together and lays them side by
 /// side on the disk. Through the mount, a file's bytes never change.

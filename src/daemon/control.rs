@@ -118,6 +118,9 @@ fn converse(stream: &UnixStream, daemon: &Daemon) -> io::Result<()> {
 
 fn answer(daemon: &Daemon, request: Request, progress: &mut dyn FnMut(Progress)) -> Result<Value> {
     let server = &daemon.server;
+    if matches!(request, Request::Patterns | Request::Optimize { .. }) {
+        server.mapper.wait();
+    }
     daemon.fs.catch_up();
     Ok(match request {
         Request::Status => to_value(daemon.status()),

@@ -72,6 +72,8 @@ pub fn run(mut settings: Settings, ready: impl FnOnce()) -> Result<()> {
         let daemon = daemon.clone();
         move || optimizer::run(&daemon)
     })?;
+    let server = daemon.server.clone();
+    spawn("mapper", move || server.mapper.run(&server))?;
     spawn("session", move || drop(events.send(Event::Unmounted(session.run()))))?;
     info!(source = ?daemon.settings.source, ?mountpoint, "mounted");
     // The directory that it was started in may be one that somebody wants to unmount.
@@ -102,6 +104,7 @@ pub fn run(mut settings: Settings, ready: impl FnOnce()) -> Result<()> {
     if optimizer.join().is_err() {
         error!("the optimizer had panicked");
     }
+    daemon.server.mapper.wait();
     daemon.fs.finish_visits();
     daemon.ledger.save_all(&daemon.server);
     daemon.server.store.close();

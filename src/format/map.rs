@@ -20,6 +20,15 @@ impl Chunk {
     }
 }
 
+/// What describes one row group and lies around its chunks, rather than at the end of the file.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct GroupMetadata {
+    /// Before the chunks. Read by queries that filter.
+    pub index: Range<u64>,
+    /// After the chunks. Read by every query, before any chunk.
+    pub footer: Range<u64>,
+}
+
 /// The chunks of one file, searchable by offset and by column.
 #[derive(Debug)]
 pub struct ColumnMap {
@@ -30,6 +39,7 @@ pub struct ColumnMap {
     /// Indexes into `chunks`, ordered by row group and then column.
     by_column: Vec<u32>,
     row_groups: u32,
+    groups: Vec<GroupMetadata>,
     footer: Range<u64>,
 }
 
@@ -50,10 +60,20 @@ impl ColumnMap {
         by_column.sort_by_key(|&i| (chunks[i as usize].row_group, chunks[i as usize].column));
         let row_groups = by_column.last().map_or(0, |&i| chunks[i as usize].row_group + 1);
         let schema_hash = XxHash3_64::oneshot(columns.join("\0").as_bytes());
-        Self { columns, schema_hash, chunks, by_column, row_groups, footer }
+        Self { columns, schema_hash, chunks, by_column, row_groups, groups: Vec::new(), footer }
     }
 
-    /// The dotted path of each leaf column, in schema order. No two are equal.
+    /// `groups` has an item for each row group, and they ascend.
+    pub fn with_groups(self, groups: Vec<GroupMetadata>) -> Self {
+        Self { groups, ..self }
+    }
+
+    /// By row group. Empty if all metadata is in the tail.
+    pub fn groups(&self) -> &[GroupMetadata] {
+        &self.groups
+    }
+
+    /// The dotted path of each column, in schema order. No two are equal.
     pub fn columns(&self) -> &[String] {
         &self.columns
     }
@@ -100,7 +120,8 @@ impl ColumnMap {
     /// About how much memory the map holds.
     pub fn heap_bytes(&self) -> usize {
         let names: usize = self.columns.iter().map(|name| name.capacity() + 40).sum();
-        names + self.chunks.len() * (size_of::<Chunk>() + size_of::<u32>())
+        let chunks = self.chunks.len() * (size_of::<Chunk>() + size_of::<u32>());
+        names + chunks + size_of_val(&self.groups[..])
     }
 }
 

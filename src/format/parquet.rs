@@ -4,20 +4,15 @@
 
 use std::ops::Range;
 
+use super::paths::Paths;
 use super::thrift::{Cursor, Kind};
-use super::{Chunk, ColumnMap, Unmapped};
-use super::{MAX_CHUNKS, MAX_COLUMNS, MAX_DEPTH, MAX_FOOTER_BYTES, MAX_NAME_BYTES};
-
-type Result<T> = std::result::Result<T, Unmapped>;
+use super::{Chunk, ColumnMap, MAX_CHUNKS, MAX_FOOTER_BYTES, Read, Result, Unmapped};
 
 const MAGIC_BYTES: u64 = 4;
 /// The footer's length and the closing magic.
 const TRAILER_BYTES: u64 = 8;
 
-pub fn map_columns(
-    size: u64,
-    read: &mut dyn FnMut(Range<u64>) -> Result<Vec<u8>>,
-) -> Result<ColumnMap> {
+pub fn map_columns(size: u64, read: Read) -> Result<ColumnMap> {
     if size < MAGIC_BYTES + TRAILER_BYTES {
         return Err(Unmapped::UnknownFormat);
     }
@@ -36,16 +31,15 @@ pub fn map_columns(
 
     let (columns, mut chunks) = file_metadata(&mut Cursor::new(&read(end - length..end)?))?;
     chunks.retain(|chunk| (chunk.column as usize) < columns.len());
-    let map = ColumnMap::new(columns, chunks, end - length..size);
-    if map.chunks().is_empty() { Err(Unmapped::Empty) } else { Ok(map) }
+    Ok(ColumnMap::new(columns, chunks, end - length..size))
 }
 
 fn file_metadata(cursor: &mut Cursor) -> Result<(Vec<String>, Vec<Chunk>)> {
-    let mut schema = Schema::default();
+    let mut paths = Paths::default();
     let mut chunks = Vec::new();
     let mut row_groups = 0;
     cursor.fields(|cursor, id, kind| match (id, kind) {
-        (2, Kind::List) => cursor.structs(|cursor| schema.element(cursor)),
+        (2, Kind::List) => cursor.structs(|cursor| schema_element(cursor, &mut paths)),
         (4, Kind::List) => cursor.structs(|cursor| {
             let before = chunks.len();
             row_group(cursor, row_groups, &mut chunks)?;
@@ -55,57 +49,18 @@ fn file_metadata(cursor: &mut Cursor) -> Result<(Vec<String>, Vec<Chunk>)> {
         (8, Kind::Struct) => Err(Unmapped::Encrypted),
         _ => cursor.skip(kind),
     })?;
-    Ok((schema.leaves, chunks))
+    Ok((paths.columns, chunks))
 }
 
-/// Turns the schema tree, which is stored depth first, into the paths of its leaves.
-#[derive(Default)]
-struct Schema {
-    leaves: Vec<String>,
-    name_bytes: usize,
-    path: String,
-    /// For each open group: its children still to come, and the length of its path.
-    groups: Vec<(i64, usize)>,
-}
-
-impl Schema {
-    fn element(&mut self, cursor: &mut Cursor) -> Result<()> {
-        let (mut name, mut children, mut typed) = (&[][..], 0, false);
-        cursor.fields(|cursor, id, kind| match (id, kind) {
-            (1, Kind::Integer) => cursor.skip(kind).map(|()| typed = true),
-            (4, Kind::Binary) => cursor.binary().map(|value| name = value),
-            (5, Kind::Integer) => cursor.integer().map(|value| children = value),
-            _ => cursor.skip(kind),
-        })?;
-
-        while self.groups.pop_if(|(left, _)| *left <= 0).is_some() {}
-        let Some((left, prefix)) = self.groups.last_mut() else {
-            // The root's name is no part of any path.
-            self.groups.push((children, 0));
-            return Ok(());
-        };
-        *left -= 1;
-        if self.name_bytes + *prefix + name.len() > MAX_NAME_BYTES {
-            return Err(Unmapped::OverLimit("the length of column names"));
-        }
-        self.path.truncate(*prefix);
-        self.path.push_str(&String::from_utf8_lossy(name));
-
-        if children > 0 {
-            if self.groups.len() == MAX_DEPTH {
-                return Err(Unmapped::OverLimit("schema depth"));
-            }
-            self.path.push('.');
-            self.groups.push((children, self.path.len()));
-        } else if typed {
-            if self.leaves.len() == MAX_COLUMNS {
-                return Err(Unmapped::OverLimit("columns"));
-            }
-            self.name_bytes += self.path.len();
-            self.leaves.push(self.path.clone());
-        }
-        Ok(())
-    }
+fn schema_element(cursor: &mut Cursor, paths: &mut Paths) -> Result<()> {
+    let (mut name, mut children, mut typed) = (&[][..], 0, false);
+    cursor.fields(|cursor, id, kind| match (id, kind) {
+        (1, Kind::Integer) => cursor.skip(kind).map(|()| typed = true),
+        (4, Kind::Binary) => cursor.binary().map(|value| name = value),
+        (5, Kind::Integer) => cursor.integer().map(|value| children = value.max(0) as u64),
+        _ => cursor.skip(kind),
+    })?;
+    paths.add(name, children, typed && children == 0)
 }
 
 fn row_group(cursor: &mut Cursor, row_group: u32, chunks: &mut Vec<Chunk>) -> Result<()> {

@@ -2,13 +2,10 @@
 //!
 //! It allocates nothing, and every step consumes input, so time is linear in the footer's size.
 
-use super::Unmapped;
-
-type Result<T> = std::result::Result<T, Unmapped>;
+use super::{Result, Unmapped, wire};
 
 /// Parquet's own structures nest about eight deep.
 const MAX_NESTING: u32 = 32;
-const TRUNCATED: Unmapped = Unmapped::Damaged("it ends inside a value");
 
 /// The wire type of a value.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -91,7 +88,7 @@ impl<'a> Cursor<'a> {
 
     pub fn binary(&mut self) -> Result<&'a [u8]> {
         let length = self.varint()?;
-        self.take(usize::try_from(length).map_err(|_| TRUNCATED)?)
+        self.take(length)
     }
 
     pub fn skip(&mut self, kind: Kind) -> Result<()> {
@@ -141,22 +138,14 @@ impl<'a> Cursor<'a> {
     }
 
     fn varint(&mut self) -> Result<u64> {
-        let mut value = 0;
-        for shift in (0..64).step_by(7) {
-            let byte = self.byte()?;
-            value |= u64::from(byte & 0x7f) << shift;
-            if byte < 0x80 {
-                return Ok(value);
-            }
-        }
-        Err(Unmapped::Damaged("an integer is too long"))
+        wire::varint(&mut self.rest)
     }
 
     fn byte(&mut self) -> Result<u8> {
         self.take(1).map(|bytes| bytes[0])
     }
 
-    fn take(&mut self, length: usize) -> Result<&'a [u8]> {
-        self.rest.split_off(..length).ok_or(TRUNCATED)
+    fn take(&mut self, length: u64) -> Result<&'a [u8]> {
+        wire::take(&mut self.rest, length)
     }
 }

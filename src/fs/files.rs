@@ -23,7 +23,7 @@ const PASSED_ON: OFlags =
 
 pub struct OpenFile {
     _node: Held,
-    pub reader: Reader,
+    pub reader: Arc<Reader>,
     writer: Option<Writer>,
 }
 

@@ -53,6 +53,12 @@ impl Copies<'_> {
         })
     }
 
+    /// Whether the page cache is known to hold some copy of `bytes`.
+    pub fn has(&self, bytes: &Range<u64>) -> bool {
+        self.holds(Side::Source, bytes)
+            || self.parts(bytes, |side, range, _| self.holds(side, range)).is_some()
+    }
+
     /// How to read `bytes` now that `sweep` is under way.
     pub fn after(&self, sweep: &Sweep, bytes: &Range<u64>) -> Vec<Part> {
         let usable = |side, range: &Range<u64>, _| {

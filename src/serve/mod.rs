@@ -5,6 +5,7 @@
 //! handles and processes agree on replicas without sharing state, and eviction needs no handling.
 
 mod assemble;
+mod mapper;
 mod prefetch;
 mod reader;
 
@@ -19,6 +20,7 @@ use serde::{Deserialize, Serialize};
 pub use prefetch::{Forecast, Side, Sweep, Sweeper};
 pub use reader::{Reader, Request};
 
+use self::mapper::Mapper;
 use crate::device::{Arm, Devices, Traffic};
 use crate::format::ColumnMap;
 use crate::source::{FileId, Source};
@@ -31,6 +33,7 @@ pub struct Server {
     pub store: Store,
     pub workload: Workload,
     pub traffic: Traffic,
+    pub mapper: Mapper,
     /// Unknown until the device has been probed.
     devices: RwLock<Option<Arc<Devices>>>,
     /// Visits to each file since mounting.
@@ -59,6 +62,7 @@ impl Server {
             store,
             workload,
             traffic: Traffic::default(),
+            mapper: Mapper::default(),
             devices: RwLock::default(),
             visits: DashMap::new(),
             sweeping: [const { Mutex::new(()) }; _],

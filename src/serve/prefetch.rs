@@ -62,6 +62,9 @@ pub struct Sweeper<'a> {
     pub holds: &'a dyn Fn(Side, &Range<u64>) -> bool,
 }
 
+/// Pages, how likely they are to be read, and whether they are in the row group being read.
+type Wanted = (Range<u64>, Forecast, bool);
+
 /// Pages that may be wanted and are not cached.
 struct Need {
     segment: Segment,
@@ -102,7 +105,31 @@ impl Sweeper<'_> {
         let span = self.layout.map_or(1, |(_, span)| span);
         let first = row_group / span * span;
         let groups = first..self.map.row_groups().min(first.saturating_add(span));
-        let needs = self.needs(demand, row_group, groups.clone(), forecasts);
+        self.route(
+            &self.needs(self.wanted(demand, row_group, groups.clone(), forecasts)),
+            groups.len(),
+        )
+    }
+
+    /// The sweep that reads `demand`, and as many of `others` as a layout has at little cost.
+    pub fn plan_metadata<'r>(
+        &self,
+        demand: Range<u64>,
+        others: impl Iterator<Item = &'r Range<u64>>,
+    ) -> Sweep {
+        let mut room = self.largest_chunk();
+        let others = others.map(whole_pages).take_while(|pages| {
+            room = room.saturating_sub(pages.end - pages.start);
+            room > 0
+        });
+        let wanted = [(whole_pages(&demand), true)].into_iter().chain(others.map(|p| (p, false)));
+        let mut needs = self.needs(wanted.map(|(p, now)| (p, Forecast::certain(0), now)).collect());
+        needs.retain(|need| need.current || !need.segment.copies.is_empty());
+        self.route(&needs, 1)
+    }
+
+    /// Picks a copy of each need, or the source for all. They are of this many `row_groups`.
+    fn route(&self, needs: &[Need], row_groups: usize) -> Sweep {
         let (copied, left): (Vec<&Need>, Vec<&Need>) =
             needs.iter().partition(|need| !need.segment.copies.is_empty());
 
@@ -124,7 +151,7 @@ impl Sweeper<'_> {
         let near = guessed.iter().map(|need| nearest(&need.spots(), &route, &self.devices.store));
         let wants = certain.iter().zip(picks).chain(guessed.iter().zip(near));
         let wants = wants.map(|(need, pick)| {
-            need.want(need.segment.copies[pick], groups.len().max(1), &self.devices.store)
+            need.want(need.segment.copies[pick], row_groups.max(1), &self.devices.store)
         });
         Sweep {
             layout: sweep(wants.collect(), &self.devices.store),
@@ -156,13 +183,13 @@ impl Sweeper<'_> {
             .sweep_ms(ranges.iter().map(|range| (range.start as f64, range.end as f64)))
     }
 
-    fn needs(
+    fn wanted(
         &self,
         demand: &Range<u64>,
         row_group: u32,
         groups: Range<u32>,
         forecasts: &[Forecast],
-    ) -> Vec<Need> {
+    ) -> Vec<Wanted> {
         let largest = self.largest_chunk();
         let mut wanted = vec![(whole_pages(&self.extended(demand)), Forecast::certain(0), true)];
         for group in groups {
@@ -186,7 +213,10 @@ impl Sweeper<'_> {
             }
             same
         });
+        wanted
+    }
 
+    fn needs(&self, wanted: Vec<Wanted>) -> Vec<Need> {
         let mut needs = Vec::new();
         let mut bytes = 0;
         for (pages, Forecast { probability, seeks, .. }, current) in wanted {

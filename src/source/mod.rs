@@ -24,7 +24,7 @@ pub use walk::Found;
 
 use crate::cache::{BoundedCache, bounded};
 use crate::device::reopen;
-use crate::format::{self, ColumnMap, Unmapped};
+use crate::format::{self, ColumnMap, Outline, Unmapped};
 
 /// The memory for column maps of files that are not open.
 const CACHED_MAP_BYTES: usize = 96 << 20;
@@ -111,16 +111,41 @@ impl Source {
 
     /// The column map of one version of a file. `read` is called only if it is not yet known.
     pub fn map(&self, file: &Found, read: impl FnMut(Range<u64>) -> io::Result<Vec<u8>>) -> Mapped {
-        let parse = || {
-            let map = format::map_columns(file.stamp.size, read).map(Arc::new);
-            self.note_left_alone(&file.path, map.as_ref().err().map(Unmapped::to_string));
-            match map {
-                // A failed read says nothing about the file, so it is not remembered.
-                Err(failure @ Unmapped::Unreadable(_)) => Err(failure),
-                map => Ok(map),
-            }
+        // This may take long, so it leaves nothing in the cache for others to wait on.
+        self.known_map(file.id, file.stamp).unwrap_or_else(|| {
+            let map = self.settle_map(file, format::map_columns(file.stamp.size, read))?;
+            self.maps.insert((file.id, file.stamp), map.clone());
+            map
+        })
+    }
+
+    /// Like [`Self::map`], but gives up unless the ranges that it needs beyond the tail are
+    /// `quick` to read. Callers at the same time share the work.
+    pub fn map_if(
+        &self,
+        file: &Found,
+        mut read: impl FnMut(Range<u64>) -> io::Result<Vec<u8>>,
+        quick: impl FnOnce(&[Range<u64>]) -> bool,
+    ) -> Option<Mapped> {
+        let parse = || match Outline::read(file.stamp.size, &mut read) {
+            Ok(outline) if !quick(&outline.still_needs()) => Err(None),
+            outline => self.settle_map(file, outline.and_then(|o| o.finish(read))).map_err(Some),
         };
-        self.maps.get_or_insert_with(&(file.id, file.stamp), parse)?
+        let map = self.maps.get_or_insert_with(&(file.id, file.stamp), parse);
+        map.map_or_else(|failure| failure.map(Err), Some)
+    }
+
+    /// What to remember of a file. A failed read says nothing about it.
+    fn settle_map(
+        &self,
+        file: &Found,
+        map: Result<ColumnMap, Unmapped>,
+    ) -> Result<Mapped, Unmapped> {
+        self.note_left_alone(&file.path, map.as_ref().err().map(Unmapped::to_string));
+        match map {
+            Err(failure @ Unmapped::Unreadable(_)) => Err(failure),
+            map => Ok(map.map(Arc::new)),
+        }
     }
 
     pub fn known_map(&self, id: FileId, stamp: Stamp) -> Option<Mapped> {

@@ -4,12 +4,14 @@ use std::ops::Range;
 
 use super::header::file_bytes;
 use crate::device::{PAGE, whole_pages};
-use crate::format::ColumnMap;
+use crate::format::{ColumnMap, GroupMetadata};
 use crate::plan::{Blueprint, Piece};
 use crate::workload::ColumnId;
 
 /// More than this of page indexes and bloom filters is left to the source.
 const MAX_INDEX_BYTES: u64 = 2 << 20;
+/// A row group's own index is copied if the row group is this many times its size.
+const INDEX_RATIO: u64 = 32;
 /// The largest layout, which bounds the memory of its index.
 const MAX_LAYOUT_BYTES: u64 = 32 << 30;
 const MAX_EXTENTS: usize = 2 * crate::format::MAX_CHUNKS;
@@ -21,13 +23,26 @@ pub fn tail_to_copy(map: &ColumnMap, probe: u64) -> Range<u64> {
     whole_pages(&(indexes.min(footer.end.saturating_sub(probe))..footer.end))
 }
 
+/// The pages that a layout starts with: the row groups' footers and the tail, which are all that
+/// mapping needs, and then the row groups' indexes where those are small.
+pub fn metadata_to_copy(map: &ColumnMap, probe: u64) -> Vec<Range<u64>> {
+    let is_small = |GroupMetadata { index, footer }: &&GroupMetadata| {
+        !index.is_empty() && (index.end - index.start) * INDEX_RATIO <= footer.end - index.start
+    };
+    let footers = map.groups().iter().map(|group| whole_pages(&group.footer));
+    let mut pages: Vec<_> = footers.chain([tail_to_copy(map, probe)]).collect();
+    pages.sort_by_key(|pages| pages.start);
+    let indexes = map.groups().iter().filter(is_small).map(|group| whole_pages(&group.index));
+    joined(pages.into_iter().chain(indexes).filter(|pages| !pages.is_empty()))
+}
+
 /// The ranges of the source to copy, in order, for a layout of at most `budget` bytes. Empty if
 /// nothing fits. `index` finds a column of the table in this file.
 pub fn arrange(
     blueprint: &Blueprint,
     map: &ColumnMap,
     index: impl Fn(ColumnId) -> Option<u32>,
-    tail: Range<u64>,
+    metadata: Vec<Range<u64>>,
     budget: u64,
 ) -> Vec<Range<u64>> {
     let spans = (0..map.row_groups()).step_by(blueprint.span as usize);
@@ -54,7 +69,8 @@ pub fn arrange(
     let mut ranked: Vec<_> = pieces.iter().zip(&mut extents).collect();
     ranked.sort_by(|a, b| b.0.worth.total_cmp(&a.0.worth));
     let budget = budget.min(MAX_LAYOUT_BYTES);
-    let (mut count, mut pages) = (1, (tail.end - tail.start) / PAGE);
+    let mut count = metadata.len() as u64;
+    let mut pages = metadata.iter().map(|extent| (extent.end - extent.start) / PAGE).sum();
     if file_bytes(count, pages) > budget {
         return Vec::new();
     }
@@ -69,7 +85,7 @@ pub fn arrange(
     }
     let columns =
         (0..spans.len()).flat_map(|span| extents.iter().flat_map(move |p| p[span].clone()));
-    joined([tail].into_iter().chain(columns))
+    joined(metadata.into_iter().chain(columns))
 }
 
 /// Joins each extent to the one before it, where it starts inside that one or at its end.
@@ -96,7 +112,8 @@ mod tests {
             pieces.iter().map(|&(columns, worth)| Piece { columns: columns.into(), worth });
         let blueprint = Blueprint { span, pieces: pieces.collect() };
         let index = |id| (id < 4).then_some(id);
-        let extents = arrange(&blueprint, &map, index, tail_to_copy(&map, 0), budget_pages * PAGE);
+        let extents =
+            arrange(&blueprint, &map, index, metadata_to_copy(&map, 0), budget_pages * PAGE);
         extents.iter().map(|extent| (extent.start / PAGE, extent.end / PAGE)).collect()
     }
 

@@ -45,14 +45,10 @@ pub fn write_table(
 ) -> Result<Vec<PathBuf>> {
     fs::create_dir_all(dir)?;
     let write = |number: usize| {
-        let name = format!("part-{number:05}.parquet");
-        let path = dir.join(&name);
+        let path = dir.join(format!("part-{number:05}.parquet"));
         write_file(File::create_new(&path)?, schema, generated, number)?;
         if generated.crc {
-            write_checksums(
-                File::open(&path)?,
-                File::create_new(dir.join(format!(".{name}.crc")))?,
-            )?;
+            write_checksums(&path)?;
         }
         progress(number + 1).map(|()| path)
     };
@@ -104,8 +100,11 @@ fn values(bytes: f64, seed: u64) -> Vec<ByteArray> {
     (0..count).map(|row| noise.slice(row * width..(row + 1) * width).into()).collect()
 }
 
-fn write_checksums(data: File, sidecar: File) -> io::Result<()> {
-    let (mut data, mut sums) = (io::BufReader::new(data), b"crc\0".to_vec());
+/// Writes Hadoop's sidecar for the file at `path`.
+pub fn write_checksums(path: &Path) -> io::Result<()> {
+    let name = path.file_name().unwrap_or_default().display();
+    let sidecar = File::create_new(path.with_file_name(format!(".{name}.crc")))?;
+    let (mut data, mut sums) = (io::BufReader::new(File::open(path)?), b"crc\0".to_vec());
     sums.extend(CHECKSUM_BLOCK.to_be_bytes());
     let mut block = Vec::new();
     while data.by_ref().take(CHECKSUM_BLOCK.into()).read_to_end(&mut block)? > 0 {

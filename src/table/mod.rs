@@ -4,6 +4,6 @@ mod generate;
 mod sql;
 mod synthetic;
 
-pub use generate::{Generated, write_table};
+pub use generate::{Generated, write_checksums, write_table};
 pub use sql::{Dialect, load_statements};
 pub use synthetic::{Synthetic, patterns, queries, schema};

@@ -4,6 +4,7 @@
 //! patterns, says when they call for a new plan, and predicts what a reader will ask for next.
 //! Nothing here does I/O or reads a clock: callers pass the time.
 
+mod aim;
 mod cache;
 mod columns;
 mod predict;
@@ -13,13 +14,14 @@ mod scans;
 mod table;
 mod tracker;
 
+pub use aim::{Aim, Origin};
 pub use cache::{Adaptation, Pattern, PatternCache};
 pub use columns::{ColumnId, ColumnSet};
 pub use predict::Guess;
 pub use registry::{NamedPattern, Workload, is_hidden, is_partition, table_dir};
 pub use scans::Place;
 pub use table::{Binding, Learned, Table};
-pub use tracker::{Origin, Seen, Tracker, Visit};
+pub use tracker::{Seen, Tracker, Visit};
 
 /// Time on a clock that runs only while the directory is mounted.
 pub type Seconds = f64;

@@ -151,6 +151,18 @@ pub fn is_partition(name: &OsStr) -> bool {
     name.as_encoded_bytes().iter().skip(1).any(|&byte| byte == b'=')
 }
 
+/// Whether a directory is one that Hive makes inside a table for a transaction or a union.
+fn is_hive_level(name: &OsStr) -> bool {
+    let name = name.as_encoded_bytes();
+    let numbered = |prefix: &str, digits: usize| {
+        name.strip_prefix(prefix.as_bytes()).is_some_and(|rest| {
+            rest.get(..digits).is_some_and(|first| first.iter().all(u8::is_ascii_digit))
+                && rest.iter().all(|byte| byte.is_ascii_digit() || b"_v".contains(byte))
+        })
+    };
+    numbered("base_", 7) || numbered("delta_", 7) || numbered("HIVE_UNION_SUBDIR_", 1)
+}
+
 /// Whether Hadoop's readers skip this name, as they do `_temporary` and `.hive-staging`.
 pub fn is_hidden(name: &OsStr) -> bool {
     match name.as_encoded_bytes() {
@@ -166,7 +178,7 @@ pub fn table_dir(path: &Path) -> Option<String> {
     if path.iter().any(is_hidden) {
         return None;
     }
-    let levels = path.parent()?.iter().filter(|name| !is_partition(name));
+    let levels = path.parent()?.iter().filter(|name| !is_partition(name) && !is_hive_level(name));
     let levels: Vec<_> = levels.map(OsStr::to_string_lossy).collect();
     Some(if levels.is_empty() { ".".into() } else { levels.join("/") })
 }
@@ -190,6 +202,9 @@ mod tests {
     fn partitions_are_ignored_and_staging_has_no_table() {
         let dir = |path| table_dir(Path::new(path));
         assert_eq!(dir("db/t/day=1/_h=2/000000_0").unwrap(), "db/t");
+        assert_eq!(dir("t/k=1/delta_0000002_0000002_0000/bucket_00000").unwrap(), "t");
+        assert_eq!(dir("t/base_0000005_v0000012/bucket_00000").unwrap(), "t");
+        assert_eq!(dir("db/base_2024/a").unwrap(), "db/base_2024");
         assert_eq!(dir("a.parquet").unwrap(), ".");
         assert_eq!(dir("t/_temporary/0/a.parquet"), None);
         assert_eq!(dir("t/.hive-staging_1/a"), None);

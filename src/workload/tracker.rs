@@ -3,32 +3,13 @@
 use std::collections::{BTreeSet, HashMap, VecDeque};
 use std::ops::Range;
 
-use crate::device::PAGE;
+use super::aim::{Aim, CHECKSUM_BLOCK, Origin};
 use crate::format::{Chunk, ColumnMap};
 
-/// Hadoop's checksummed reads are aligned to this.
-const CHECKSUM_BLOCK: u64 = 512;
+/// The longest probe for a footer that is known to come in pieces.
+const MAX_SPLIT_PROBE: u64 = 17 << 10;
 /// A handle that walks a long file ends its oldest visit when it has this many.
 const MAX_OPEN_VISITS: usize = 64;
-
-/// How a read reached the mount.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Origin {
-    /// A read call, with its exact range.
-    Direct,
-    /// The kernel's page cache, for a page fault or readahead: whole pages, and maybe extra ones.
-    Paged,
-}
-
-impl Origin {
-    /// The most that alignment adds at either end of a read.
-    fn sliver(self) -> u64 {
-        match self {
-            Self::Direct => CHECKSUM_BLOCK - 1,
-            Self::Paged => PAGE - 1,
-        }
-    }
-}
 
 /// What one handle read from one row group. Columns are indexes into the file's map.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -72,19 +53,14 @@ pub struct Tracker {
     /// Readers that announce their ranges send each twice, first paged and then exact.
     reads_directly: bool,
     seen: Seen,
+    /// The latest reads of columns, while each has run on from the one before.
+    run: Range<u64>,
+    /// Whether `run` is all that the open visits hold.
+    only_run: bool,
+    tail_probe: u64,
 }
 
 impl Tracker {
-    /// Whether a read is after the footer, whatever columns it covers on the way there.
-    pub fn is_tail_probe(map: &ColumnMap, bytes: &Range<u64>, origin: Origin) -> bool {
-        let footer = map.footer();
-        match origin {
-            _ if bytes.start >= map.tail().start => true,
-            Origin::Direct => bytes.end >= footer.end || bytes.end > footer.start + origin.sliver(),
-            Origin::Paged => bytes.end > footer.start,
-        }
-    }
-
     /// Whether a reader that stopped at `end` had just finished a chunk.
     pub fn ends_a_chunk(map: &ColumnMap, end: u64) -> bool {
         let before = end.saturating_sub(CHECKSUM_BLOCK)..end;
@@ -93,8 +69,22 @@ impl Tracker {
 
     /// Notes a read, and returns the visits that it ended.
     pub fn record(&mut self, map: &ColumnMap, bytes: &Range<u64>, origin: Origin) -> Vec<Visit> {
-        if Self::is_tail_probe(map, bytes, origin) {
-            return Vec::new();
+        let continues = self.only_run && self.run.end == bytes.start;
+        match Aim::of(map, bytes, origin) {
+            Aim::Columns if continues => self.run.end = bytes.end,
+            Aim::Columns => (self.run, self.only_run) = (bytes.clone(), self.open.is_empty()),
+            Aim::Tail => {
+                let size = map.footer().end;
+                // Hadoop sends a probe in pieces, and the first ones looked like columns.
+                let in_pieces = continues && size.saturating_sub(self.run.start) <= MAX_SPLIT_PROBE;
+                if in_pieces {
+                    self.finish();
+                }
+                let start = if in_pieces { self.run.start } else { bytes.start };
+                self.tail_probe = if start > 0 { size.saturating_sub(start) } else { 0 };
+                return Vec::new();
+            }
+            Aim::Footer(_) | Aim::Index(_) => return Vec::new(),
         }
         self.reads_directly |= origin == Origin::Direct;
         let chunks = map.overlapping(bytes);
@@ -119,8 +109,13 @@ impl Tracker {
 
     /// Ends every visit.
     pub fn finish(&mut self) -> Vec<Visit> {
-        self.seen = Seen::default();
+        (self.seen, self.only_run) = (Seen::default(), false);
         self.end_oldest(self.open.len())
+    }
+
+    /// The length of the probe for the footer that was just recorded, if there was one.
+    pub fn take_tail_probe(&mut self) -> Option<u64> {
+        Some(std::mem::take(&mut self.tail_probe)).filter(|&bytes| bytes > 0)
     }
 
     /// Since the last finish.
@@ -187,6 +182,7 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
+    use crate::device::PAGE;
 
     fn chunk(map: &ColumnMap, row_group: u32, column: u32) -> Range<u64> {
         map.chunks_of(row_group, column).next().unwrap().bytes.clone()
@@ -210,6 +206,8 @@ mod tests {
         let end = map.footer().end;
         let probes = [(end - 65_536..end, Origin::Direct), (40_960..102_400, Origin::Paged)];
         assert_eq!(visits(&map, &probes), []);
+        let pieces = [93_696..97_792, 97_792..100_352, 100_352..end].map(|r| (r, Origin::Direct));
+        assert_eq!(visits(&map, &pieces), []);
     }
 
     #[test]

@@ -14,7 +14,7 @@ use crate::daemon::ledger::{Plan, table_id};
 use crate::device::Devices;
 use crate::serve::Server;
 use crate::source::{Found, Stamp};
-use crate::store::{BuildError, Recipe, Work, arrange, tail_to_copy};
+use crate::store::{BuildError, Recipe, Work, arrange, metadata_to_copy};
 use crate::workload::Table;
 
 /// The share of the device's time that background work takes while readers use it.
@@ -245,8 +245,8 @@ impl<'a> Optimizer<'a> {
         mode: Mode,
     ) -> Result<(), BuildError> {
         let (Job { table, plan, .. }, Member { file, found, map, binding }) = (job, member);
-        let tail = tail_to_copy(map, table.learned().tail_probe);
-        let extents = arrange(&plan.blueprint, map, |id| binding.index(id), tail, budget);
+        let metadata = metadata_to_copy(map, table.learned().tail_probe);
+        let extents = arrange(&plan.blueprint, map, |id| binding.index(id), metadata, budget);
         let recipe =
             Recipe { extents, span: plan.blueprint.span, table: table_id(table), plan: plan.id };
         self.server.store.build(

@@ -14,7 +14,7 @@ use crate::daemon::ledger::{Outlook, Plan};
 use crate::device::Devices;
 use crate::plan::{self, Blueprint, Costs, Shape};
 use crate::source::Found;
-use crate::store::tail_to_copy;
+use crate::store::metadata_to_copy;
 use crate::workload::{ColumnId, ColumnSet, Table};
 
 /// The rise in cost under the current plan that calls for a new one.
@@ -203,7 +203,8 @@ impl Optimizer<'_> {
             }
         }
         let learned = table.learned();
-        let tails = sample.iter().map(|member| tail_to_copy(&member.map, learned.tail_probe));
+        let tails =
+            sample.iter().flat_map(|member| metadata_to_copy(&member.map, learned.tail_probe));
         let tail_bytes = tails.map(|tail| (tail.end - tail.start) as f64).sum::<f64>();
         let files = sample.len() as f64;
         (!sample.is_empty()).then(|| Shape {

@@ -7,7 +7,7 @@ use ::parquet::schema::parser::parse_message_type;
 use proptest::prelude::*;
 
 use super::*;
-use crate::format::{map_bytes, map_columns};
+use crate::format::{MAX_COLUMNS, MAX_DEPTH, map_bytes, map_columns};
 
 fn sample() -> (Vec<u8>, ParquetMetaData) {
     let schema = "message m { required int32 a; required group g { required int32 b;

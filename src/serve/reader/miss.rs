@@ -12,11 +12,13 @@ use crate::device::{Devices, whole_pages};
 use crate::serve::assemble::{Copies, Part};
 use crate::serve::{Forecast, Sweep, Sweeper};
 use crate::store::tail_to_copy;
-use crate::workload::{Origin, Place, Tracker};
+use crate::workload::{Aim, Origin, Place};
 
 /// Most readers ask for many chunks at once. Where seeks are slow, a miss waits this long for the
 /// others, so that one sweep serves them all.
 const GATHER: Duration = Duration::from_micros(600);
+/// The most that is fetched of the row groups' footers, which a layout has before its tail.
+const MAX_BEFORE_TAIL: u64 = 4 << 20;
 
 impl Reader {
     /// Starts a sweep that holds `bytes`, unless another read's has by now.
@@ -28,12 +30,11 @@ impl Reader {
         if let Some(parts) = copies.cached(bytes) {
             return parts;
         }
-        if devices.source.seeks_slowly()
-            && !Tracker::is_tail_probe(&view.map, bytes, Origin::Direct)
-        {
+        let aim = Aim::of(&view.map, bytes, Origin::Direct);
+        if devices.source.seeks_slowly() && aim == Aim::Columns {
             std::thread::sleep(GATHER);
         }
-        let sweep = self.plan(copies, view, bytes, &devices);
+        let sweep = self.plan(copies, view, (bytes, aim), &devices);
         trace!(path = ?self.path, ?bytes, ?sweep, "miss");
         server.counters.sweeps.fetch_add(1, Relaxed);
         copies.fetch(&sweep);
@@ -44,22 +45,36 @@ impl Reader {
         &self,
         copies: &Copies,
         View { map, binding }: &View,
-        demand: &Range<u64>,
+        (demand, aim): (&Range<u64>, Aim),
         devices: &Devices,
     ) -> Sweep {
+        let layout = copies.layout.map(|layout| (&layout.pages, layout.header.span));
+        let holds = |side, range: &Range<u64>| copies.holds(side, range);
+        let sweeper = Sweeper { map, layout, devices, holds: &holds };
+        let footers = map.groups().iter().map(|group| &group.footer);
+        match aim {
+            Aim::Tail => {
+                // Readers work backwards through the tail, and need want no column at all.
+                let probe = binding.table().learned().tail_probe;
+                let tail = if layout.is_some() { tail_to_copy(map, probe) } else { map.footer() };
+                return sweeper.plan_metadata(demand.start.min(tail.start)..copies.size, footers);
+            }
+            Aim::Footer(group) => {
+                return sweeper.plan_metadata(demand.clone(), footers.skip(group));
+            }
+            Aim::Index(group) => {
+                // It is read a column at a time.
+                let index = &map.groups()[group].index;
+                let rest = index.end.min(demand.start + sweeper.largest_chunk());
+                let later = map.groups()[group..].iter().map(|group| &group.index);
+                return sweeper.plan_metadata(demand.start..demand.end.max(rest), later);
+            }
+            Aim::Columns => {}
+        }
         let (seen, process) = {
             let state = self.state.lock();
             (state.tracker.seen().clone(), state.process)
         };
-        let layout = copies.layout.map(|layout| (&layout.pages, layout.header.span));
-        let holds = |side, range: &Range<u64>| copies.holds(side, range);
-        let sweeper = Sweeper { map, layout, devices, holds: &holds };
-        if Tracker::is_tail_probe(map, demand, Origin::Direct) {
-            // Readers work backwards through the tail, and need want no column at all.
-            let probe = binding.table().learned().tail_probe;
-            let tail = if layout.is_some() { tail_to_copy(map, probe) } else { map.footer() };
-            return sweeper.plan(&(demand.start.min(tail.start)..copies.size), 0, &[]);
-        }
         let row_group = map.overlapping(demand).last().map_or(0, |chunk| chunk.row_group);
         let place = Place { file: self.id.inode, row_group };
         let guesses = binding.predict(&seen, place, process, copies.server.workload.now());
@@ -81,18 +96,14 @@ impl Reader {
     }
 }
 
-/// Fetches the tail forwards, since a parser reads it backwards: a layout's whole copy of it, or
-/// else as much as the reader is asking for anyway.
-pub fn tail_sweep(copies: &Copies, demand: &Range<u64>) -> Sweep {
-    let mut sweep = Sweep::default();
-    let extents = copies.layout.iter().flat_map(|layout| layout.pages.placed());
-    match extents
-        .filter(|(source, _)| source.end >= copies.size)
-        .min_by_key(|(source, _)| source.start)
-    {
-        Some((source, copy)) => sweep.layout.push(copy..copy + source.end - source.start),
-        None if demand.end == copies.size => sweep.source.push(whole_pages(demand)),
-        None => {}
-    }
-    sweep
+/// Fetches what mapping a file needs forwards, since a parser reads it backwards: a layout's whole
+/// copy of it, or else as much as the reader is asking for anyway.
+pub fn opening_sweep(copies: &Copies, demand: &Range<u64>) -> Sweep {
+    let copied = copies.layout.and_then(|layout| {
+        let (tail, copy) = layout.pages.placed().find(|(source, _)| source.end >= copies.size)?;
+        let end = copy + tail.end - tail.start;
+        Some(layout.pages.data().start.max(copy.saturating_sub(MAX_BEFORE_TAIL))..end)
+    });
+    let asked = (copied.is_none() && demand.end == copies.size).then(|| whole_pages(demand));
+    Sweep { layout: Vec::from_iter(copied), source: Vec::from_iter(asked) }
 }

@@ -2,6 +2,7 @@
 //!
 //! Locking, outermost first: the device's gate, a file's turn to sweep, a handle's state, a table.
 
+mod learn;
 mod miss;
 
 use std::fs::File;
@@ -12,19 +13,17 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use parking_lot::{Mutex, MutexGuard};
+use parking_lot::Mutex;
 use tracing::{error, trace};
 
-use self::miss::tail_sweep;
+use self::learn::State;
 use super::assemble::Copies;
 use super::{Server, Side, Sweep};
 use crate::device::{PAGE, PageCache};
 use crate::format::ColumnMap;
-use crate::source::{FileId, Found, Stamp};
-use crate::workload::{Binding, Origin, Process, Seconds, Tracker, Visit, table_dir};
+use crate::source::{FileId, Stamp};
+use crate::workload::{Binding, Process, table_dir};
 
-/// A handle that reads nothing for this long has finished its visits.
-const IDLE: Seconds = 5.0;
 /// How much of a checksum sidecar is fetched at once.
 const SIDECAR_WINDOW: u64 = 4 << 20;
 
@@ -51,18 +50,6 @@ struct View {
     binding: Arc<Binding>,
 }
 
-#[derive(Default)]
-struct State {
-    /// How far the handle has read, while all its reads have run on from offset 0.
-    streamed: Option<u64>,
-    view: Option<(Stamp, Option<Arc<View>>)>,
-    tracker: Tracker,
-    process: Option<Process>,
-    last_read: Seconds,
-    /// A descriptor was closed, and there has been no read since.
-    closed: bool,
-}
-
 pub struct Reader {
     file: File,
     id: FileId,
@@ -74,15 +61,15 @@ pub struct Reader {
 
 impl Reader {
     /// `path` is the one that it was opened by, or `None` to learn nothing from this handle.
-    pub fn new(file: File, id: FileId, path: Option<PathBuf>) -> Self {
+    pub fn new(file: File, id: FileId, path: Option<PathBuf>) -> Arc<Self> {
         let path = path.unwrap_or_default();
         let role = match path.file_name().map(|name| name.as_encoded_bytes()) {
             Some([b'.', .., b'.', b'c', b'r', b'c']) => Role::Sidecar,
             _ if table_dir(&path).is_some() => Role::Data,
             _ => Role::Other,
         };
-        let state = Mutex::new(State { streamed: Some(0), ..State::default() });
-        Self { cache: PageCache::of(&file), file, id, path, role, state }
+        let state = Mutex::new(State::new());
+        Arc::new(Self { cache: PageCache::of(&file), file, id, path, role, state })
     }
 
     pub fn file(&self) -> &File {
@@ -95,7 +82,7 @@ impl Reader {
 
     /// Reads into `buffer`, and returns the bytes.
     pub fn read<'a>(
-        &self,
+        self: &Arc<Self>,
         server: &Server,
         request: Request,
         buffer: &'a mut Vec<u8>,
@@ -124,47 +111,8 @@ impl Reader {
         Ok(&buffer[found])
     }
 
-    /// Notes that a descriptor was closed. It may have been a duplicate or a forked child's, so the
-    /// visits go on until the release, unless someone asks for them first.
-    pub fn close(&self) {
-        self.state.lock().closed = true;
-    }
-
-    /// Ends the visits under way.
-    pub fn finish(&self, server: &Server) {
-        self.end_visits(server, &mut self.state.lock());
-    }
-
-    pub fn finish_if_closed(&self, server: &Server) {
-        let mut state = self.state.lock();
-        if state.closed {
-            self.end_visits(server, &mut state);
-        }
-    }
-
-    fn end_visits(&self, server: &Server, state: &mut State) {
-        if let (Some(1..), Role::Data, Ok(stamp)) =
-            (state.streamed, self.role, Stamp::of(&self.file))
-            && let Some(Ok(map)) = server.source.known_map(self.id, stamp)
-        {
-            let view = self.bind(server, map);
-            self.end_stream(server, state, view.as_deref());
-            state.view = Some((stamp, view));
-        }
-        let visits = state.tracker.finish();
-        self.report(server, state, visits);
-    }
-
-    pub fn finish_if_idle(&self, server: &Server) {
-        let Some(mut state) = self.state.try_lock() else { return };
-        if server.workload.now() - state.last_read > IDLE {
-            let visits = state.tracker.finish();
-            self.report(server, &state, visits);
-        }
-    }
-
     fn serve(
-        &self,
+        self: &Arc<Self>,
         plain: &Copies,
         stamp: Stamp,
         bytes: &Range<u64>,
@@ -172,7 +120,7 @@ impl Reader {
         buffer: &mut Vec<u8>,
     ) -> io::Result<Range<usize>> {
         let server = plain.server;
-        trace!(path = ?self.path, handle = ?std::ptr::from_ref(self), ?bytes, process, "read");
+        trace!(path = ?self.path, handle = ?Arc::as_ptr(self), ?bytes, process, "read");
         if self.role != Role::Data || self.streams(bytes) {
             return self.read_source(plain, bytes, buffer);
         }
@@ -221,85 +169,5 @@ impl Reader {
             *streamed = Some(bytes.end);
         }
         streams
-    }
-
-    /// A pass from the start counts as a visit only if it stopped where a column does.
-    fn end_stream(&self, server: &Server, state: &mut State, view: Option<&View>) {
-        if let (Some(end), Some(View { map, .. })) = (state.streamed.take(), view)
-            && Tracker::ends_a_chunk(map, end)
-        {
-            let visits = state.tracker.record(map, &(0..end), Origin::Direct);
-            self.report(server, state, visits);
-        }
-    }
-
-    /// Learns from a read, mapping the file first if need be.
-    fn observe(
-        &self,
-        copies: &Copies,
-        stamp: Stamp,
-        bytes: &Range<u64>,
-        process: Option<Process>,
-    ) -> Option<Arc<View>> {
-        let server = copies.server;
-        let mut state = self.state.lock();
-        if state.view.as_ref().is_none_or(|(known, _)| *known != stamp) {
-            // Mapping may wait for the device's gate, whose holders take this lock.
-            let map = MutexGuard::unlocked(&mut state, || self.map(copies, stamp, bytes));
-            if state.view.as_ref().is_none_or(|(known, _)| *known != stamp) {
-                let visits = state.tracker.finish();
-                self.report(server, &state, visits);
-                state.view = Some((stamp, map.and_then(|map| self.bind(server, map))));
-            }
-        }
-        let state = &mut *state;
-        let view = state.view.as_ref().and_then(|(_, view)| view.clone());
-        self.end_stream(server, state, view.as_deref());
-        let view = view?;
-
-        state.process = process.or(state.process);
-        state.last_read = server.workload.now();
-        let origin = if process.is_some() { Origin::Direct } else { Origin::Paged };
-        if bytes.start > 0 && Tracker::is_tail_probe(&view.map, bytes, origin) {
-            view.binding.record_tail_probe(stamp.size - bytes.start);
-        }
-        let visits = state.tracker.record(&view.map, bytes, origin);
-        self.report(server, state, visits);
-        Some(view)
-    }
-
-    fn map(&self, copies: &Copies, stamp: Stamp, demand: &Range<u64>) -> Option<Arc<ColumnMap>> {
-        let read = |bytes: Range<u64>| {
-            let mut buffer = Vec::new();
-            let found = match copies.cached(&bytes) {
-                Some(parts) => copies.read(&parts, &bytes, &mut buffer),
-                None => copies.server.traffic.reading(|| {
-                    let sweep = tail_sweep(copies, demand);
-                    copies.fetch(&sweep);
-                    copies.read(&copies.after(&sweep, &bytes), &bytes, &mut buffer)
-                }),
-            }?;
-            buffer.truncate(found.end);
-            buffer.drain(..found.start);
-            Ok(buffer)
-        };
-        copies.server.source.map(&Found { path: self.path.clone(), id: self.id, stamp }, read).ok()
-    }
-
-    fn bind(&self, server: &Server, map: Arc<ColumnMap>) -> Option<Arc<View>> {
-        server.bind(&self.path, &map).map(|binding| Arc::new(View { map, binding }))
-    }
-
-    fn report(&self, server: &Server, state: &State, visits: Vec<Visit>) {
-        let Some((_, Some(view))) = &state.view else { return };
-        for visit in visits {
-            view.binding.record(
-                &visit,
-                (self.id.inode, &view.map),
-                state.process,
-                server.workload.now(),
-            );
-            *server.visits.entry(self.id).or_default() += 1;
-        }
     }
 }

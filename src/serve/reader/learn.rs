@@ -1,0 +1,208 @@
+//! What a handle teaches: it maps its file, and turns its reads into visits.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use parking_lot::MutexGuard;
+
+use super::miss::opening_sweep;
+use super::{Reader, Role, View};
+use crate::format::{ColumnMap, Unmapped};
+use crate::serve::Server;
+use crate::serve::assemble::Copies;
+use crate::source::{Found, Stamp, read_range};
+use crate::workload::{Origin, Process, Seconds, Tracker, Visit};
+
+/// A handle that reads nothing for this long has finished its visits.
+const IDLE: Seconds = 5.0;
+/// The most reads that are kept while a map is awaited.
+const MAX_BACKLOG: usize = 4096;
+
+#[derive(Default)]
+pub struct State {
+    /// How far the handle has read, while all its reads have run on from offset 0.
+    pub streamed: Option<u64>,
+    pub tracker: Tracker,
+    pub process: Option<Process>,
+    /// A descriptor was closed, and there has been no read since.
+    pub closed: bool,
+    view: Option<(Stamp, Option<Arc<View>>)>,
+    /// The reads so far, while the file is mapped in the background.
+    backlog: Option<Vec<(Range<u64>, Origin)>>,
+    released: bool,
+    last_read: Seconds,
+}
+
+impl State {
+    pub fn new() -> Self {
+        Self { streamed: Some(0), ..Self::default() }
+    }
+
+    fn knows(&self, stamp: Stamp) -> bool {
+        self.view.as_ref().is_some_and(|(known, _)| *known == stamp)
+    }
+
+    fn view(&self) -> Option<Arc<View>> {
+        self.view.as_ref()?.1.clone()
+    }
+}
+
+impl Reader {
+    /// Notes that a descriptor was closed. It may have been a duplicate or a forked child's, so the
+    /// visits go on until the release, unless someone asks for them first.
+    pub fn close(&self) {
+        self.state.lock().closed = true;
+    }
+
+    /// Ends the handle's last visits.
+    pub fn finish(&self, server: &Server) {
+        let mut state = self.state.lock();
+        state.released = true;
+        self.end_visits(server, &mut state);
+    }
+
+    pub fn finish_if_closed(&self, server: &Server) {
+        let mut state = self.state.lock();
+        if state.closed {
+            self.end_visits(server, &mut state);
+        }
+    }
+
+    pub fn finish_if_idle(&self, server: &Server) {
+        let Some(mut state) = self.state.try_lock() else { return };
+        if server.workload.now() - state.last_read > IDLE {
+            let visits = state.tracker.finish();
+            self.report(server, &state, visits);
+        }
+    }
+
+    fn end_visits(&self, server: &Server, state: &mut State) {
+        if let (Some(1..), Role::Data, Ok(stamp)) =
+            (state.streamed, self.role, Stamp::of(&self.file))
+            && let Some(Ok(map)) = server.source.known_map(self.id, stamp)
+        {
+            self.adopt(server, state, stamp, Some(map));
+        }
+        let visits = state.tracker.finish();
+        self.report(server, state, visits);
+    }
+
+    /// Learns from a read, mapping the file first if that is quick.
+    pub(super) fn observe(
+        self: &Arc<Self>,
+        copies: &Copies,
+        stamp: Stamp,
+        bytes: &Range<u64>,
+        process: Option<Process>,
+    ) -> Option<Arc<View>> {
+        let server = copies.server;
+        let mut state = self.state.lock();
+        if !state.knows(stamp) {
+            let mapped = match state.backlog {
+                Some(_) => server.source.known_map(self.id, stamp),
+                // Mapping may wait for the device's gate, whose holders take this lock.
+                None => MutexGuard::unlocked(&mut state, || self.map_now(copies, stamp, bytes)),
+            };
+            match mapped {
+                _ if state.knows(stamp) => {}
+                Some(map) => self.adopt(server, &mut state, stamp, map.ok()),
+                None if state.backlog.is_some() => {}
+                None if server.mapper.enqueue(self.clone()) => state.backlog = Some(Vec::new()),
+                None => self.adopt(server, &mut state, stamp, None),
+            }
+        }
+        state.process = process.or(state.process);
+        state.last_read = server.workload.now();
+        let origin = if process.is_some() { Origin::Direct } else { Origin::Paged };
+        if let Some(backlog) = &mut state.backlog {
+            backlog.extend((backlog.len() < MAX_BACKLOG).then(|| (bytes.clone(), origin)));
+            return None;
+        }
+        self.end_stream(server, &mut state);
+        self.record(server, &mut state, bytes, origin);
+        state.view()
+    }
+
+    /// The map, unless it needs several ranges from the middle of the file that are not cached.
+    fn map_now(
+        &self,
+        copies: &Copies,
+        stamp: Stamp,
+        demand: &Range<u64>,
+    ) -> Option<Result<Arc<ColumnMap>, Unmapped>> {
+        let read = |bytes: Range<u64>| {
+            let mut buffer = Vec::new();
+            let found = match copies.cached(&bytes) {
+                Some(parts) => copies.read(&parts, &bytes, &mut buffer),
+                None => copies.server.traffic.reading(|| {
+                    let sweep = opening_sweep(copies, demand);
+                    copies.fetch(&sweep);
+                    copies.read(&copies.after(&sweep, &bytes), &bytes, &mut buffer)
+                }),
+            }?;
+            buffer.truncate(found.end);
+            buffer.drain(..found.start);
+            Ok(buffer)
+        };
+        let is_quick =
+            |needs: &[Range<u64>]| needs.len() < 2 || needs.iter().all(|n| copies.has(n));
+        copies.server.source.map_if(&self.found(stamp), read, is_quick)
+    }
+
+    /// Maps the file however long that takes, and learns from the reads that came meanwhile.
+    pub(in crate::serve) fn map_late(&self, server: &Server) {
+        let Ok(stamp) = Stamp::of(&self.file) else { return };
+        let read = |bytes| server.traffic.reading(|| read_range(&self.file, bytes));
+        let map = server.source.map(&self.found(stamp), read).ok();
+        let mut state = self.state.lock();
+        if state.backlog.is_some() {
+            self.adopt(server, &mut state, stamp, map);
+        }
+        if state.released {
+            self.end_visits(server, &mut state);
+        }
+    }
+
+    fn found(&self, stamp: Stamp) -> Found {
+        Found { path: self.path.clone(), id: self.id, stamp }
+    }
+
+    /// Starts on another version of the file.
+    fn adopt(&self, server: &Server, state: &mut State, stamp: Stamp, map: Option<Arc<ColumnMap>>) {
+        let visits = state.tracker.finish();
+        self.report(server, state, visits);
+        let view = map.and_then(|map| Some(View { binding: server.bind(&self.path, &map)?, map }));
+        state.view = Some((stamp, view.map(Arc::new)));
+        self.end_stream(server, state);
+        for (bytes, origin) in state.backlog.take().unwrap_or_default() {
+            self.record(server, state, &bytes, origin);
+        }
+    }
+
+    /// A pass from the start counts as a visit only if it stopped where a column does.
+    fn end_stream(&self, server: &Server, state: &mut State) {
+        if let Some(end) = state.streamed.take()
+            && state.view().is_some_and(|view| Tracker::ends_a_chunk(&view.map, end))
+        {
+            self.record(server, state, &(0..end), Origin::Direct);
+        }
+    }
+
+    fn record(&self, server: &Server, state: &mut State, bytes: &Range<u64>, origin: Origin) {
+        let Some((_, Some(view))) = &state.view else { return };
+        let visits = state.tracker.record(&view.map, bytes, origin);
+        if let Some(probe) = state.tracker.take_tail_probe() {
+            view.binding.record_tail_probe(probe);
+        }
+        self.report(server, state, visits);
+    }
+
+    fn report(&self, server: &Server, state: &State, visits: Vec<Visit>) {
+        let Some((_, Some(view))) = &state.view else { return };
+        for visit in visits {
+            let file = (self.id.inode, &*view.map);
+            view.binding.record(&visit, file, state.process, server.workload.now());
+            *server.visits.entry(self.id).or_default() += 1;
+        }
+    }
+}
