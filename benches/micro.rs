@@ -56,7 +56,8 @@ fn read_path(criterion: &mut Criterion) {
     let map = map_bytes(&fs::read(&path).unwrap()).unwrap();
     let chunks: Vec<_> = map.chunks().iter().step_by(50).map(|chunk| chunk.bytes.clone()).collect();
 
-    let reader = Reader::new(File::open(&path).unwrap(), found.id, Some(found.path.clone()));
+    let reader =
+        Reader::new(&server, File::open(&path).unwrap(), found.id, Some(found.path.clone()));
     let mut buffer = vec![0; 1 << 20];
     let mut group = criterion.benchmark_group("80 cached chunks of 16 kB");
     group.bench_function("pread", |b| {

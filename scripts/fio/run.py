@@ -7,7 +7,6 @@ Needs fio, mergerfs, and DuckDB in this Python.
 import argparse
 import json
 import os
-import re
 import statistics
 import subprocess
 import tempfile
@@ -20,9 +19,6 @@ HERE = Path(__file__).resolve().parent
 PLAIN_MIB = 512
 RECORDED_QUERIES = 40
 REPLAYS = 10
-READ = re.compile(r' read path="(.+?)" .*bytes=(\d+)\.\.(\d+)')
-
-Read = tuple[str, int, int]
 
 
 def run(*command: str | Path, **variables: str) -> str:
@@ -30,11 +26,11 @@ def run(*command: str | Path, **variables: str) -> str:
     return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True, env=env).stdout
 
 
-def record(colfs: str, source: Path, mountpoint: Path) -> list[Read]:
+def record(colfs: str, source: Path, mountpoint: Path) -> Path:
     """Runs queries through a mount that logs every read."""
     log = source.with_name("reads.log")
-    flags = ["--daemon", "--observe", "--log", str(log)]
-    run(colfs, "mount", source, mountpoint, *flags, COLFS_LOG="colfs::serve=trace")
+    flags = ["--daemon", "--observe", "--access-log", str(log)]
+    run(colfs, "mount", source, mountpoint, *flags)
     try:
         for line in (source / "workload.txt").read_text().splitlines()[:RECORDED_QUERIES]:
             with duckdb.connect() as database:
@@ -42,14 +38,16 @@ def record(colfs: str, source: Path, mountpoint: Path) -> list[Read]:
                 database.execute(sql, [f"{mountpoint}/table/*"]).fetchall()
     finally:
         run(colfs, "umount", mountpoint)
-    return [(name, int(a), int(b) - int(a)) for name, a, b in READ.findall(log.read_text())]
+    return log
 
 
-def iolog(reads: list[Read], root: Path) -> str:
-    files = sorted({name for name, _, _ in reads})
-    lines = [f"{root / name} {verb}" for verb in ("add", "open") for name in files]
-    lines += [f"{root / name} read {offset} {length}" for name, offset, length in reads] * REPLAYS
-    return "\n".join(["fio version 2 iolog", *lines, ""])
+def write_iolog(colfs: str, log: Path, root: Path) -> None:
+    """The recorded reads, repeated so that a replay is long enough to time."""
+    path = root.with_suffix(".iolog")
+    run(colfs, "export", log, "--fio", path, "--root", root)
+    lines = path.read_text().splitlines(keepends=True)
+    reads = [line for line in lines if " read " in line]
+    path.write_text("".join(lines[: lines.index(reads[0])] + reads * REPLAYS))
 
 
 def megabytes_per_second(job: Path, root: Path, log: Path, seconds: int) -> float:
@@ -74,14 +72,14 @@ def main() -> None:
         run(args.colfs, "gen", roots["raw"], "--files=2")
         (roots["raw"] / "plain").write_bytes(os.urandom(1 << 20) * PLAIN_MIB)
         os.sync()
-        reads = record(args.colfs, roots["raw"], roots["colfs"])
+        log = record(args.colfs, roots["raw"], roots["colfs"])
 
         run(args.colfs, "mount", roots["raw"], roots["colfs"], "--daemon")
         cleanup.callback(run, args.colfs, "umount", roots["colfs"])
         run("mergerfs", "-o", "cache.files=off", roots["raw"], roots["mergerfs"])
         cleanup.callback(run, "fusermount3", "-u", roots["mergerfs"])
         for root in roots.values():
-            root.with_suffix(".iolog").write_text(iolog(reads, root))
+            write_iolog(args.colfs, log, root)
 
         print(f"{'MB/s':<14}{'raw':>10}{'colfs':>10}{'mergerfs':>10}  colfs / mergerfs")
         for job in sorted(HERE.glob("*.fio")):

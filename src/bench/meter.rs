@@ -2,17 +2,13 @@
 
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use rustix::fs::{major, minor};
 use serde::{Deserialize, Serialize};
 
-use crate::device;
+use crate::device::{self, Block};
 use crate::source::Source;
-
-const SECTOR: f64 = 512.0;
 
 /// What a device has done.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
@@ -38,40 +34,32 @@ pub enum Meter {
     /// An emulated disk's `stats` file.
     Emulated(PathBuf),
     /// The kernel's counters for a block device, which count other programs too.
-    Kernel(PathBuf),
+    Kernel(Block),
     /// The filesystem has no one block device.
     Absent,
 }
 
 impl Meter {
     pub fn under(dir: &Path) -> io::Result<Self> {
-        let device = fs::metadata(dir)?.dev();
-        let path =
-            PathBuf::from(format!("/sys/dev/block/{}:{}/stat", major(device), minor(device)));
-        Ok(if path.exists() { Self::Kernel(path) } else { Self::Absent })
+        Ok(Block::under(File::open(dir)?).map_or(Self::Absent, Self::Kernel))
     }
 
     pub fn read(&self) -> Result<Reading> {
-        let (Self::Emulated(path) | Self::Kernel(path)) = self else {
-            return Ok(Reading::default());
-        };
-        let context = || format!("cannot read the counters in {}", path.display());
-        let mut buffer = [0; 1024];
-        let length =
-            File::open(path).and_then(|mut file| file.read(&mut buffer)).with_context(context)?;
-        let text = String::from_utf8_lossy(&buffer[..length]);
-        if matches!(self, Self::Emulated(_)) {
-            return serde_json::from_str(&text).with_context(context);
+        match self {
+            Self::Emulated(path) => {
+                let context = || format!("cannot read the counters in {}", path.display());
+                let mut buffer = [0; 1024];
+                let length = File::open(path).and_then(|mut file| file.read(&mut buffer));
+                serde_json::from_slice(&buffer[..length.with_context(context)?])
+                    .with_context(context)
+            }
+            Self::Kernel(block) => {
+                let counters = block.counters().context("cannot read the kernel's counters")?;
+                let (reads, read_bytes) = (counters.reads as f64, counters.read_bytes as f64);
+                Ok(Reading { reads, read_bytes, busy_s: counters.busy_seconds })
+            }
+            Self::Absent => Ok(Reading::default()),
         }
-        let field = |index| text.split_whitespace().nth(index)?.parse::<f64>().ok();
-        let reading = || {
-            Some(Reading {
-                reads: field(0)?,
-                read_bytes: field(2)? * SECTOR,
-                busy_s: field(9)? / 1e3,
-            })
-        };
-        reading().with_context(context)
     }
 
     /// The counters once they have stopped moving, so that a prefetch is charged to its query.

@@ -3,14 +3,20 @@
 mod bench;
 mod demo;
 mod disk;
+mod export;
 mod generate;
+mod helper;
+mod manual;
 mod mount;
 mod optimize;
 mod output;
 mod patterns;
 mod plan;
 mod probe;
+mod report;
 mod status;
+mod steer;
+mod top;
 mod umount;
 mod verify;
 
@@ -18,6 +24,8 @@ use std::process::ExitCode;
 
 use clap::error::ErrorKind;
 use clap::{Parser, Subcommand};
+
+use crate::daemon::printable;
 
 /// A filesystem that makes wide Parquet and ORC tables faster to read.
 ///
@@ -36,45 +44,67 @@ enum Command {
     #[command(alias = "unmount")]
     Umount(umount::Args),
     Status(status::Args),
+    Top(top::Args),
+    Report(report::Args),
     Patterns(patterns::Args),
     #[command(alias = "optimise")]
     Optimize(optimize::Args),
+    Pause(steer::Pause),
+    Resume(steer::Resume),
+    Drop(steer::Drop),
     Verify(verify::Args),
+    Export(export::Args),
     Probe(probe::Args),
     Plan(plan::Args),
     Gen(generate::Args),
     Demo(demo::Args),
     Bench(bench::Args),
+    Completions(manual::Completions),
+    Man(manual::Man),
     #[command(hide = true)]
     Disk(disk::Args),
 }
 
+impl Command {
+    fn run(self) -> anyhow::Result<()> {
+        match self {
+            Self::Mount(args) => args.run(),
+            Self::Umount(args) => args.run(),
+            Self::Status(args) => args.run(),
+            Self::Top(args) => args.run(),
+            Self::Report(args) => args.run(),
+            Self::Patterns(args) => args.run(),
+            Self::Optimize(args) => args.run(),
+            Self::Pause(args) => args.run(),
+            Self::Resume(args) => args.run(),
+            Self::Drop(args) => args.run(),
+            Self::Verify(args) => args.run(),
+            Self::Export(args) => args.run(),
+            Self::Probe(args) => args.run(),
+            Self::Plan(args) => args.run(),
+            Self::Gen(args) => args.run(),
+            Self::Demo(args) => args.run(),
+            Self::Bench(args) => args.run(),
+            Self::Completions(args) => args.run(),
+            Self::Man(args) => args.run(),
+            Self::Disk(args) => args.run(),
+        }
+    }
+}
+
 pub fn main() -> ExitCode {
-    let command = match Cli::try_parse() {
-        Ok(cli) => cli.command,
-        Err(error) => return usage(&error),
-    };
-    let result = match command {
-        Command::Mount(args) => args.run(),
-        Command::Umount(args) => args.run(),
-        Command::Status(args) => args.run(),
-        Command::Patterns(args) => args.run(),
-        Command::Optimize(args) => args.run(),
-        Command::Verify(args) => args.run(),
-        Command::Probe(args) => args.run(),
-        Command::Plan(args) => args.run(),
-        Command::Gen(args) => args.run(),
-        Command::Demo(args) => args.run(),
-        Command::Bench(args) => args.run(),
-        Command::Disk(args) => args.run(),
+    let result = match helper::is_invoked() {
+        true => helper::Args::try_parse().map(helper::Args::run),
+        false => Cli::try_parse().map(|cli| cli.command.run()),
     };
     match result {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) if error.is::<output::Closed>() => ExitCode::SUCCESS,
-        Err(error) => {
-            eprintln!("colfs: {}", output::printable(&format!("{error:#}")));
+        Ok(Ok(())) => ExitCode::SUCCESS,
+        Ok(Err(error)) if error.is::<output::Closed>() => ExitCode::SUCCESS,
+        Ok(Err(error)) => {
+            eprintln!("colfs: {}", printable(&format!("{error:#}")));
             ExitCode::FAILURE
         }
+        Err(mistake) => usage(&mistake),
     }
 }
 
@@ -87,10 +117,7 @@ fn usage(error: &clap::Error) -> ExitCode {
     let is_said = |line: &&str| !line.starts_with("Usage:") && !line.starts_with("For more");
     let lines: Vec<&str> =
         text.lines().take_while(is_said).map(str::trim).filter(|l| !l.is_empty()).collect();
-    eprintln!(
-        "colfs: {}; see --help",
-        output::printable(lines.join(" ").trim_start_matches("error: "))
-    );
+    eprintln!("colfs: {}; see --help", printable(lines.join(" ").trim_start_matches("error: ")));
     ExitCode::from(2)
 }
 
@@ -110,6 +137,10 @@ fn non_negative(text: &str) -> Result<f64, &'static str> {
 fn duration(text: &str) -> Result<std::time::Duration, &'static str> {
     humantime::parse_duration(text)
         .map_err(|_| "give a time with its unit, such as 500ms, 60s or 7d")
+}
+
+fn positive_duration(text: &str) -> Result<std::time::Duration, &'static str> {
+    Some(duration(text)?).filter(|time| !time.is_zero()).ok_or("give a time above zero")
 }
 
 fn size(text: &str) -> Result<bytesize::ByteSize, &'static str> {

@@ -1,23 +1,29 @@
 use std::fs::File;
 use std::io::{self, Write};
+use std::net::{Ipv4Addr, SocketAddr};
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
+use bytesize::ByteSize;
 use fuser::MountOption;
+use globset::Glob;
 
-use super::{duration, non_negative};
+use super::{duration, non_negative, positive_duration, size};
 use crate::daemon::{self, Budget, Settings};
 use crate::device::SeekModel;
 use crate::plan::{Algorithm, Effort, Strategy};
+use crate::source::Filter;
 use crate::workload::Adaptation;
 
 /// The processor time that a mount gives one plan.
 const PLANNING_TIME: Duration = Duration::from_secs(2);
 
 /// Mount SRC at MNT, learn from its readers, and optimise in the background
+///
+/// In fstab and with `mount -t colfs`, each flag is an option: budget=10%,allow_other,nofail.
 #[derive(clap::Args)]
 pub struct Args {
     /// The data directory
@@ -46,11 +52,29 @@ pub struct Args {
     #[arg(long, value_parser = SeekModel::named, value_name = "MODEL")]
     seek_model: Option<SeekModel>,
     /// Forget a pattern that goes unused this long
-    #[arg(long, default_value = "7d", value_parser = lifetime, value_name = "TIME")]
+    #[arg(long, default_value = "7d", value_parser = positive_duration, value_name = "TIME")]
     lifetime: Duration,
     /// Plan again when this share of a table's patterns has come or gone
     #[arg(long, default_value = "0.2", value_parser = non_negative, value_name = "SHARE")]
     threshold: f64,
+    /// Optimise only the files or directories that match. May be repeated
+    #[arg(long, value_parser = Filter::glob, value_name = "GLOB")]
+    include: Vec<Glob>,
+    /// Leave alone the files or directories that match. May be repeated
+    #[arg(long, value_parser = Filter::glob, value_name = "GLOB")]
+    exclude: Vec<Glob>,
+    /// The most that builds read and write in a second
+    #[arg(long, value_parser = rate, value_name = "SIZE")]
+    build_rate: Option<u64>,
+    /// Serve Prometheus metrics and a page, to anyone who can connect. A port alone is on loopback
+    #[arg(long, value_parser = address, value_name = "ADDR")]
+    metrics: Option<SocketAddr>,
+    /// Log every read and visit to this file, as JSON Lines
+    #[arg(long, value_name = "FILE")]
+    access_log: Option<PathBuf>,
+    /// The most that it and its predecessor, FILE.1, hold together
+    #[arg(long, default_value = "64MiB", value_parser = log_size, requires = "access_log", value_name = "SIZE")]
+    access_log_size: u64,
     /// Let other users in, as far as the files' modes and ACLs allow
     #[arg(long)]
     allow_other: bool,
@@ -103,8 +127,24 @@ fn option(text: &str) -> Result<Flag, &'static str> {
     }))
 }
 
-fn lifetime(text: &str) -> Result<Duration, &'static str> {
-    Some(duration(text)?).filter(|time| !time.is_zero()).ok_or("give a time above zero, such as 7d")
+fn rate(text: &str) -> Result<u64, &'static str> {
+    let rate = text.trim_end_matches("/s").parse::<ByteSize>().map(|size| size.as_u64());
+    rate.ok()
+        .filter(|&bytes| bytes >= 100_000)
+        .ok_or("give 100kB or more for a second, such as 20MB")
+}
+
+fn log_size(text: &str) -> Result<u64, &'static str> {
+    Some(size(text)?.as_u64()).filter(|&bytes| bytes >= 64 << 10).ok_or("give 64KiB or more")
+}
+
+/// A port alone is on loopback.
+fn address(text: &str) -> Result<SocketAddr, &'static str> {
+    let port = text.strip_prefix("localhost:").or(text.strip_prefix(':')).unwrap_or(text);
+    let local = port.parse().map(|port| SocketAddr::from((Ipv4Addr::LOCALHOST, port)));
+    local
+        .or_else(|_| text.parse())
+        .or(Err("give a port, or an IP address and a port, as in 0.0.0.0:9567"))
 }
 
 impl Args {
@@ -135,6 +175,11 @@ impl Args {
             allow_other: self.allow_other || self.options.contains(&Flag::AllowOther),
             page_cache: self.page_cache,
             options: self.options.iter().filter_map(kernel_option).collect(),
+            filter: Filter::new(&self.include, &self.exclude)?,
+            build_rate: self.build_rate,
+            metrics: self.metrics,
+            access_log: self.access_log,
+            access_log_bytes: self.access_log_size,
             log: self.log,
             detached: self.announce,
         };

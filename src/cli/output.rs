@@ -1,12 +1,14 @@
 //! Printing results and progress.
 
 use std::io::{self, Write};
+use std::path::Path;
 
-use anyhow::Result;
+use anyhow::{Result, anyhow};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use serde::Serialize;
 
 use crate::daemon::control::Progress;
+use crate::daemon::{cause, printable};
 
 #[derive(clap::Args)]
 pub struct Output {
@@ -31,19 +33,28 @@ impl Output {
             true => vec![serde_json::to_string_pretty(value)?],
             false => lines(value).iter().map(|line| printable(line)).collect(),
         };
-        let mut out = io::stdout().lock();
-        match lines.iter().try_for_each(|line| writeln!(out, "{line}")) {
-            Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Err(Closed.into()),
-            result => Ok(result?),
-        }
+        print_lines(&lines)
     }
 }
 
-/// Names come from files, and must not be able to steer the terminal.
-pub fn printable(text: &str) -> String {
-    let escape =
-        |c: char| if c.is_control() { c.escape_default().to_string() } else { c.to_string() };
-    text.chars().map(escape).collect()
+pub fn print_lines(lines: &[String]) -> Result<()> {
+    let mut out = io::stdout().lock();
+    match lines.iter().try_for_each(|line| writeln!(out, "{line}")) {
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Err(Closed.into()),
+        result => Ok(result?),
+    }
+}
+
+pub fn save(path: &Path, text: String) -> Result<()> {
+    std::fs::write(path, text).map_err(|error| {
+        anyhow!("cannot write {}: {}; name another file", path.display(), cause(error))
+    })
+}
+
+/// A bar that is `width` characters long at `full`, in steps of an eighth.
+pub fn bar(value: f64, full: f64, width: usize) -> String {
+    let eighths = (8.0 * width as f64 * value / full).round() as usize;
+    "█".repeat(eighths / 8) + ["", "▏", "▎", "▍", "▌", "▋", "▊", "▉"][eighths % 8]
 }
 
 pub fn bytes(count: u64) -> String {

@@ -4,7 +4,7 @@ use std::time::Duration;
 use anyhow::{Result, anyhow};
 
 use super::duration;
-use super::output::{Output, bytes};
+use super::output::{Output, bar, bytes, save};
 use crate::daemon::cause;
 use crate::device::{self, Curve, Probe, Traffic};
 use crate::source::Source;
@@ -36,15 +36,7 @@ impl Args {
             device::probe(source.root(), source.local_files(), self.time, &Traffic::default())
                 .map_err(|error| anyhow!("cannot probe {shown}: {error}"))?;
         if let Some(path) = &self.out {
-            std::fs::write(path, serde_json::to_string_pretty(&probe)? + "\n").map_err(
-                |error| {
-                    anyhow!(
-                        "cannot write {}: {}; choose another --out",
-                        path.display(),
-                        cause(error)
-                    )
-                },
-            )?;
+            save(path, serde_json::to_string_pretty(&probe)? + "\n")?;
         }
         self.output.print(&probe, describe)
     }
@@ -52,18 +44,19 @@ impl Args {
 
 fn describe(probe: &Probe) -> Vec<String> {
     let model = &probe.model;
-    let line = |name: String, ms: f64| format!("{name:<22} {ms:>8.3} ms");
+    let points = if let Curve::Points(points) = &model.forward { &points[..] } else { &[] };
+    let longest =
+        points.iter().map(|point| point.1).fold(model.backward_ms.max(model.request_ms), f64::max);
+    let line = |name: String, ms: f64| format!("{name:<22} {ms:>8.3} ms  {}", bar(ms, longest, 40));
     let mut lines = vec![
         format!("{:<22} {:>8.0} MB/s", "bandwidth", model.bytes_per_second / 1e6),
         format!("{:<22} {:>8.1}", "reads at once", model.parallelism),
         line("each request".into(), model.request_ms),
         line("seek backward".into(), model.backward_ms),
     ];
-    if let Curve::Points(points) = &model.forward {
-        lines.extend(
-            points.iter().map(|&(gap, ms)| line(format!("seek forward {}", bytes(gap as u64)), ms)),
-        );
-    }
+    lines.extend(
+        points.iter().map(|&(gap, ms)| line(format!("seek forward {}", bytes(gap as u64)), ms)),
+    );
     let files = if probe.scratch_file { "a scratch file" } else { "existing files" };
     let distances = if probe.physical_distances {
         "on the device"

@@ -5,6 +5,7 @@ use anyhow::Result;
 use super::output::{Output, bytes};
 use crate::daemon::control::{Client, Request};
 use crate::daemon::{Status, TableStatus};
+use crate::serve::Counters;
 
 /// Files left alone beyond this many are only counted.
 const MAX_LISTED: usize = 20;
@@ -36,8 +37,14 @@ pub fn describe(status: &Status) -> Vec<String> {
     let mut lines = vec![
         format!("source  {}", status.source),
         format!("store   {}: {files} layouts, {stored}, budget {}", status.store, status.budget),
-        format!("device  {device}"),
+        format!("device  {}: {device}", status.devices[0].name()),
+        format!("reads   {}", describe_reads(&status.counters)),
     ];
+    lines.extend(status.metrics.map(|address| format!("page    http://{address}/")));
+    lines.extend(status.paused.then(|| "paused  until `colfs resume`".into()));
+    lines.extend(
+        status.building.as_ref().map(|b| format!("build   {}, {} more queued", b.path, b.queued)),
+    );
     if status.tables.is_empty() {
         lines.extend([String::new(), "No table has been read yet.".into()]);
     }
@@ -52,6 +59,14 @@ pub fn describe(status: &Status) -> Vec<String> {
     lines
 }
 
+fn describe_reads(counters: &Counters) -> String {
+    let Counters { reads, cache_hits, seeks, .. } = counters;
+    format!(
+        "{reads}, of which {cache_hits} cache hits; {seeks} seeks for {}",
+        bytes(counters.device_bytes)
+    )
+}
+
 fn describe_table(table: &TableStatus) -> Vec<String> {
     let mut lines = vec![
         String::new(),
@@ -60,6 +75,7 @@ fn describe_table(table: &TableStatus) -> Vec<String> {
             "  {} columns, {} patterns in {:.0} visits",
             table.columns, table.patterns, table.visits
         ),
+        format!("  reads: {}", describe_reads(&table.counters)),
     ];
     if table.files_optimized > 0 {
         let of = table.files.map(|files| format!(" of {files}")).unwrap_or_default();

@@ -1,9 +1,8 @@
 //! Gives a mount its seek models: saved ones if they still apply, or else freshly probed.
 
-use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
-use rustix::fs::{fstat, fstatvfs};
+use rustix::fs::fstatvfs;
 use serde::{Deserialize, Serialize};
 use tracing::{info, warn};
 
@@ -34,8 +33,7 @@ pub fn saved(server: &Server) -> Option<Devices> {
 
 pub fn probe(server: &Server) -> Result<Devices, ProbeError> {
     let (source_dir, store_dir) = (server.source.root(), server.store.dir());
-    let device_of = |dir: BorrowedFd| fstat(dir).map(|stat| stat.st_dev).ok();
-    let shared = device_of(source_dir) == device_of(store_dir);
+    let shared = server.store_drive.is_none();
 
     let files = server.source.local_files();
     let scratch_dir = if shared { store_dir } else { source_dir };
@@ -53,9 +51,25 @@ pub fn probe(server: &Server) -> Result<Devices, ProbeError> {
         "probed the device"
     );
 
-    let saved = Saved { filesystems: filesystems(server), devices: Devices { source, store } };
-    if let Err(error) = server.store.save(KEY, &saved) {
-        warn!(%error, "cannot save the seek model; the next mount will probe again");
+    Ok(save(server, Devices { source, store }))
+}
+
+/// Corrects the models where real reads have come to disagree with them.
+pub fn keep_current(server: &Server) {
+    let Some(old) = server.devices() else { return };
+    let store_drive = server.store_drive.as_ref().unwrap_or(&server.source_drive);
+    let source = server.source_drive.gauge.live().correct(&old.source);
+    let new = Devices { source, store: store_drive.gauge.live().correct(&old.store) };
+    if new != *old {
+        info!(seek_ms = new.source.access_ms(), "corrected the seek model from real reads");
+        server.set_devices(save(server, new));
     }
-    Ok(saved.devices)
+}
+
+fn save(server: &Server, devices: Devices) -> Devices {
+    let saved = Saved { filesystems: filesystems(server), devices };
+    if let Err(error) = server.store.save(KEY, &saved) {
+        warn!(%error, "cannot save the seek model");
+    }
+    saved.devices
 }

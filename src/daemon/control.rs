@@ -20,6 +20,7 @@ use serde_json::{Value, to_value};
 use super::cause;
 use super::mount::Daemon;
 use super::mounts::{self, Mounted};
+use super::optimizer::Task;
 use crate::store;
 use crate::workload::NamedPattern;
 
@@ -33,6 +34,9 @@ pub enum Request {
     Patterns,
     Optimize { force: bool, patterns: Vec<NamedPattern> },
     Verify,
+    Overview { layouts: bool },
+    Pause(bool),
+    Drop(String),
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -126,8 +130,13 @@ fn answer(daemon: &Daemon, request: Request, progress: &mut dyn FnMut(Progress))
         Request::Status => to_value(daemon.status()),
         Request::Patterns => to_value(server.workload.export()),
         Request::Optimize { force, patterns } => {
-            to_value(daemon.orders.optimize(force, patterns, progress)?)
+            to_value(daemon.orders.give(Task::Optimize { force, patterns }, progress)?)
         }
+        Request::Drop(table) => {
+            to_value(daemon.orders.give(Task::Drop(table), progress).map(drop)?)
+        }
+        Request::Pause(paused) => to_value(daemon.orders.set_paused(paused)?),
+        Request::Overview { layouts } => to_value(daemon.overview(layouts)),
         Request::Verify => {
             let progress =
                 |done, total| progress(Progress { task: "verifying".into(), done, total });

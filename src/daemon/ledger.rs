@@ -12,7 +12,7 @@ use twox_hash::XxHash3_64;
 
 use super::Standing;
 use crate::device::Devices;
-use crate::plan::{Blueprint, Costs};
+use crate::plan::{Blueprint, Costs, Shape};
 use crate::serve::Server;
 use crate::workload::{Learned, Table};
 
@@ -60,6 +60,12 @@ pub struct Course {
     /// On the device, for the current plan or the rejected one.
     pub measured: Option<Costs>,
     pub standing: Standing,
+    /// As of the last review.
+    #[serde(skip)]
+    pub shape: Option<Arc<Shape>>,
+    /// What `--observe` would have built.
+    #[serde(skip)]
+    pub draft: Option<Arc<Blueprint>>,
     /// Files in the table's directories when they were last listed.
     #[serde(skip)]
     pub files: Option<usize>,

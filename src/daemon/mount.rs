@@ -1,30 +1,33 @@
 //! The life of a mount, from checking its arguments to letting go of the store.
 
-use std::fs::File;
 use std::io;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, anyhow};
 use crossbeam_channel::{RecvTimeoutError, Sender, unbounded};
 use fuser::{MountOption, Session, SessionACL};
 use parking_lot::Mutex;
 use rustix::fs::CWD;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
+use sd_notify::NotifyState;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 use tracing::{error, info, warn};
 
 use super::control::Socket;
+use super::journal::Journal;
 use super::ledger::Ledger;
 use super::optimizer::{self, Orders};
-use super::{Settings, calibrate, cause, logging, mounts, survives};
+use super::preflight::{check_fuse, check_paths, listen};
+use super::{Settings, calibrate, cause, logging, mounts, survives, web};
 use crate::device::Devices;
 use crate::fs::{Adapter, Filesystem, Modes};
 use crate::serve::Server;
+use crate::serve::access::AccessLog;
 use crate::source::Source;
 use crate::store::{self, Store};
 use crate::workload::Workload;
@@ -44,6 +47,7 @@ pub struct Daemon {
     pub fs: Arc<Filesystem>,
     pub ledger: Ledger,
     pub orders: Orders,
+    pub journal: Journal,
     pub probe_error: Mutex<Option<String>>,
 }
 
@@ -58,6 +62,7 @@ pub fn run(mut settings: Settings, ready: impl FnOnce()) -> Result<()> {
     check_paths(&mut settings)?;
     check_fuse()?;
     let runtime_dir = Socket::runtime_dir()?;
+    let listener = settings.metrics.as_mut().map(listen).transpose()?;
     let daemon = Arc::new(Daemon::open(settings)?);
     let (events, inbox) = unbounded();
     forward_signals(events.clone())?;
@@ -68,6 +73,7 @@ pub fn run(mut settings: Settings, ready: impl FnOnce()) -> Result<()> {
     let mounted =
         mounts::find_canonical(mountpoint)?.context("the mount vanished as it was made")?;
     let socket = Socket::listen(&runtime_dir, &mounted, daemon.clone())?;
+    listener.map(|listener| web::serve(listener, &daemon)).transpose()?;
     let optimizer = spawn("optimizer", {
         let daemon = daemon.clone();
         move || optimizer::run(&daemon)
@@ -79,6 +85,7 @@ pub fn run(mut settings: Settings, ready: impl FnOnce()) -> Result<()> {
     // The directory that it was started in may be one that somebody wants to unmount.
     std::env::set_current_dir("/")?;
     ready();
+    let _ = sd_notify::notify(&[NotifyState::Ready]);
 
     let mut saved = Instant::now();
     let result = loop {
@@ -99,6 +106,7 @@ pub fn run(mut settings: Settings, ready: impl FnOnce()) -> Result<()> {
         }
     };
 
+    let _ = sd_notify::notify(&[NotifyState::Stopping]);
     drop(socket);
     daemon.orders.stop();
     if optimizer.join().is_err() {
@@ -106,6 +114,7 @@ pub fn run(mut settings: Settings, ready: impl FnOnce()) -> Result<()> {
     }
     daemon.server.mapper.wait();
     daemon.fs.finish_visits();
+    daemon.server.access_log.iter().for_each(AccessLog::flush);
     daemon.ledger.save_all(&daemon.server);
     daemon.server.store.close();
     info!("unmounted");
@@ -115,7 +124,7 @@ pub fn run(mut settings: Settings, ready: impl FnOnce()) -> Result<()> {
 impl Daemon {
     fn open(settings: Settings) -> Result<Self> {
         set_limits();
-        let source = Source::open(&settings.source).map_err(|error| {
+        let mut source = Source::open(&settings.source).map_err(|error| {
             anyhow!(
                 "cannot open SRC {}: {}; give a directory that this user can read",
                 settings.source.display(),
@@ -128,8 +137,21 @@ impl Daemon {
             .map_err(|error| anyhow!("cannot use the store {}: {error}", store_path.display()))?;
         logging::start(&settings, &store)?;
         source.hide(store.dir())?;
+        source.filter = settings.filter.clone();
 
-        let server = Arc::new(Server::new(source, store, Workload::new(settings.adaptation)));
+        let mut server = Server::new(source, store, Workload::new(settings.adaptation));
+        if let Some(path) = &settings.access_log {
+            let advice = |error| {
+                anyhow!(
+                    "cannot open {}: {}; choose another --access-log",
+                    path.display(),
+                    cause(error)
+                )
+            };
+            server.access_log =
+                Some(AccessLog::open(path, settings.access_log_bytes).map_err(advice)?);
+        }
+        let server = Arc::new(server);
         let given = settings.seek_model.clone().map(Devices::same);
         if let Some(devices) = given.or_else(|| calibrate::saved(&server)) {
             server.set_devices(devices);
@@ -142,6 +164,7 @@ impl Daemon {
             fs,
             ledger,
             orders: Orders::default(),
+            journal: Journal::default(),
             probe_error: None.into(),
         })
     }
@@ -155,61 +178,6 @@ fn set_limits() {
     if let Ok(mut sets) = capabilities(None) {
         sets.effective.remove(CapabilitySet::SYS_RESOURCE);
         let _ = set_capabilities(None, sets);
-    }
-}
-
-/// Makes the paths canonical, clears a dead mount away, and refuses arrangements that would have
-/// the daemon wait for itself.
-fn check_paths(settings: &mut Settings) -> Result<()> {
-    if let Ok(Some(mount)) = mounts::find(&settings.mountpoint) {
-        let shown = mount.path.display();
-        ensure!(mount.is_dead(), "colfs is already mounted at {shown}; run `colfs umount` first");
-        let advice = |error| {
-            anyhow!("cannot remove the dead mount at {shown}: {}; unmount it as root", cause(error))
-        };
-        mount.unmount(true).map_err(advice)?;
-    }
-    let directory = |role: &str, path: &Path| match path.canonicalize() {
-        Ok(path) if path.is_dir() => Ok(path),
-        Ok(_) => bail!("{role} {} is not a directory; give a directory", path.display()),
-        Err(error) => bail!(
-            "cannot find {role} {}: {}; create it, or check the path",
-            path.display(),
-            cause(error)
-        ),
-    };
-    let source = directory("SRC", &settings.source)?;
-    let mountpoint = directory("MNT", &settings.mountpoint)?;
-    ensure!(
-        mountpoint == source || !mountpoint.starts_with(&source),
-        "MNT is inside SRC, so the mount would contain itself; mount elsewhere, or on SRC itself"
-    );
-    if let Some(store) = &mut settings.store {
-        let absolute = std::path::absolute(&*store)?;
-        *store = match (absolute.canonicalize(), absolute.parent(), absolute.file_name()) {
-            (Err(_), Some(parent), Some(name)) => {
-                directory("the parent of --store", parent)?.join(name)
-            }
-            (existing, ..) => existing?,
-        };
-        ensure!(
-            !store.starts_with(&mountpoint),
-            "--store is under MNT, which the mount would cover; put it elsewhere"
-        );
-        ensure!(*store != source, "--store is SRC itself; give it a directory of its own");
-    }
-    (settings.source, settings.mountpoint) = (source, mountpoint);
-    Ok(())
-}
-
-fn check_fuse() -> Result<()> {
-    // A setuid helper may be able to open the device when this process is not.
-    match File::options().read(true).write(true).open("/dev/fuse") {
-        Err(error) if error.kind() != io::ErrorKind::PermissionDenied => bail!(
-            "cannot open /dev/fuse: {}; run `modprobe fuse`, or give the container --device /dev/fuse",
-            cause(error)
-        ),
-        _ => Ok(()),
     }
 }
 

@@ -1,6 +1,7 @@
 //! What a mount is told.
 
 use std::fmt;
+use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::str::FromStr;
 use std::time::Duration;
@@ -10,6 +11,7 @@ use fuser::MountOption;
 
 use crate::device::SeekModel;
 use crate::plan::Strategy;
+use crate::source::Filter;
 use crate::workload::Adaptation;
 
 #[derive(Clone, Debug)]
@@ -31,6 +33,12 @@ pub struct Settings {
     pub allow_other: bool,
     pub page_cache: bool,
     pub options: Vec<MountOption>,
+    pub filter: Filter,
+    /// The most bytes a second that builds move.
+    pub build_rate: Option<u64>,
+    pub metrics: Option<SocketAddr>,
+    pub access_log: Option<PathBuf>,
+    pub access_log_bytes: u64,
     pub log: Option<PathBuf>,
     /// There is no terminal to log to.
     pub detached: bool,

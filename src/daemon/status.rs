@@ -1,13 +1,16 @@
 //! What `colfs status` reports.
 
 use std::collections::HashMap;
+use std::net::SocketAddr;
 
 use serde::{Deserialize, Serialize};
 
+use super::journal::Building;
 use super::ledger::table_id;
 use super::mount::Daemon;
-use crate::device::Devices;
+use crate::device::{Block, BlockCounters, Devices, Drive, Live, SeekModel};
 use crate::serve::Counters;
+use crate::serve::access::AccessLog;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Status {
@@ -24,6 +27,34 @@ pub struct Status {
     pub tables: Vec<TableStatus>,
     pub left_alone: Vec<LeftAlone>,
     pub counters: Counters,
+    pub uptime_seconds: f64,
+    pub paused: bool,
+    pub building: Option<Building>,
+    /// The source's, and then the store's if that is another.
+    pub devices: Vec<DeviceStatus>,
+    /// The address that `--metrics` listens on.
+    pub metrics: Option<SocketAddr>,
+    pub access_log_dropped: Option<u64>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct DeviceStatus {
+    /// `source` or `store`.
+    pub role: String,
+    pub kernel: Option<BlockCounters>,
+    pub model: Option<SeekModel>,
+    pub live: Live,
+}
+
+impl DeviceStatus {
+    fn of(role: &str, drive: &Drive, model: Option<SeekModel>) -> Self {
+        let kernel = drive.gauge.block.as_ref().and_then(Block::counters);
+        Self { role: role.into(), kernel, model, live: drive.gauge.live() }
+    }
+
+    pub fn name(&self) -> &str {
+        self.kernel.as_ref().map_or("unnamed", |kernel| &kernel.name)
+    }
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -43,6 +74,7 @@ pub struct TableStatus {
     pub predicted_gain: Option<f64>,
     pub predicted_bytes: Option<u64>,
     pub measured_gain: Option<f64>,
+    pub counters: Counters,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -67,9 +99,15 @@ pub enum Standing {
     Incomplete,
     Rejected,
     Cold,
+    Dropped,
 }
 
 impl Standing {
+    /// As in JSON.
+    pub fn name(self) -> String {
+        serde_json::json!(self).as_str().unwrap_or_default().into()
+    }
+
     pub fn detail(self) -> &'static str {
         match self {
             Self::Learning => "waiting for more reads",
@@ -83,6 +121,7 @@ impl Standing {
             Self::Incomplete => "some files are left alone",
             Self::Rejected => "its layout measured slower than the source, and was dropped",
             Self::Cold => "not read for a lifetime; its space was given back",
+            Self::Dropped => "its layouts were dropped; `colfs optimize` builds them again",
         }
     }
 }
@@ -115,8 +154,16 @@ impl Daemon {
                 predicted_gain: course.outlook.map(|outlook| outlook.gain),
                 predicted_bytes: course.outlook.map(|outlook| outlook.bytes),
                 measured_gain: course.measured.map(|costs| costs.gain()),
+                counters: server.usage.of_table(table.name()),
             }
         });
+        // Before the totals are taken, so that those are never less.
+        let tables = tables.collect();
+        let (source, store) = server.devices().map(|d| (d.source.clone(), d.store.clone())).unzip();
+        let store =
+            server.store_drive.as_ref().map(|drive| DeviceStatus::of("store", drive, store));
+        let devices =
+            [DeviceStatus::of("source", &server.source_drive, source)].into_iter().chain(store);
         let left_alone = server.source.left_alone().into_iter();
         let left_alone = left_alone
             .map(|(path, reason)| LeftAlone { path: path.to_string_lossy().into(), reason });
@@ -129,9 +176,15 @@ impl Daemon {
             store_bytes: stored.values().map(|(_, bytes)| bytes).sum(),
             seek_model: server.devices().as_deref().cloned(),
             probe_error: self.probe_error.lock().clone(),
-            tables: tables.collect(),
+            tables,
             left_alone: left_alone.collect(),
-            counters: server.counters(),
+            counters: server.usage.total(),
+            uptime_seconds: server.workload.now(),
+            paused: self.orders.is_paused(),
+            building: self.journal.building.lock().clone(),
+            devices: devices.collect(),
+            metrics: self.settings.metrics,
+            access_log_dropped: server.access_log.as_ref().map(AccessLog::dropped),
         }
     }
 }

@@ -8,34 +8,24 @@ use std::fs::File;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
-use parking_lot::Mutex;
+use super::{ONE_REQUEST, PAGE, Run, fetch};
 
-use super::{ONE_REQUEST, PAGE, fetch};
-
-/// Held while a sweep is fed in. Any other request would draw the arm away between the opening of
-/// a run and its rest.
-#[derive(Default)]
-pub struct Arm(Mutex<()>);
-
-impl Arm {
-    /// Returns when the last of `runs` is under way.
-    pub fn sweep(&self, runs: Vec<(&File, Range<u64>)>) {
-        let (long, short): (Vec<_>, Vec<_>) =
-            runs.into_iter().partition(|(_, r)| r.end - r.start > ONE_REQUEST);
-        let _turn = self.0.lock();
-        // The disk orders single requests better than anyone can from outside.
-        short.iter().for_each(|(file, run)| fetch(file, run));
-        short.iter().for_each(|(file, run)| wait_for(file, run));
-        for (file, run) in long {
-            let opening = run.start..run.start + ONE_REQUEST;
-            fetch(file, &opening);
-            wait_for(file, &opening);
-            fetch(file, &(opening.end..run.end));
-        }
+/// Returns when the last of `runs` is under way.
+pub fn feed(runs: Vec<Run>) {
+    let (long, short): (Vec<_>, Vec<_>) =
+        runs.into_iter().partition(|(_, r)| r.end - r.start > ONE_REQUEST);
+    // The disk orders single requests better than anyone can from outside.
+    short.iter().for_each(|(file, run)| fetch(file, run));
+    short.iter().for_each(|(file, run)| wait_for(file, run));
+    for (file, run) in long {
+        let opening = run.start..run.start + ONE_REQUEST;
+        fetch(file, &opening);
+        wait_for(file, &opening);
+        fetch(file, &(opening.end..run.end));
     }
 }
 
 /// An error is left for the read that needs the page.
-fn wait_for(file: &File, run: &Range<u64>) {
+pub fn wait_for(file: &File, run: &Range<u64>) {
     let _ = file.read_at(&mut [0], run.end.saturating_sub(PAGE));
 }

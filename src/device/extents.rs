@@ -1,6 +1,7 @@
 //! Where a file's bytes lie on its device, from the FIEMAP ioctl.
 
 use std::fs::File;
+use std::ops::Range;
 use std::os::fd::AsRawFd;
 
 const FS_IOC_FIEMAP: u32 = 0xC020_660B;
@@ -27,26 +28,37 @@ impl Extent {
 }
 
 #[repr(C)]
-struct Request {
+struct Request<const N: usize> {
     start: u64,
     length: u64,
     flags: u32,
     mapped: u32,
     capacity: u32,
     reserved: u32,
-    extents: [Extent; MAX_EXTENTS],
+    extents: [Extent; N],
 }
 
 /// The first written extents of `file`, or `None` if its filesystem does not tell.
 pub fn written_extents(file: &File) -> Option<Vec<Extent>> {
+    extents::<MAX_EXTENTS>(file, &(0..u64::MAX))
+}
+
+/// Where `bytes` of a file start on the device, if they lie there in one piece.
+pub fn place_of(file: &File, bytes: &Range<u64>) -> Option<u64> {
+    let extent = extents::<1>(file, bytes)?.pop()?;
+    let inside = bytes.start.checked_sub(extent.logical)?;
+    (bytes.end <= extent.logical + extent.length).then_some(extent.physical + inside)
+}
+
+fn extents<const N: usize>(file: &File, bytes: &Range<u64>) -> Option<Vec<Extent>> {
     let mut request = Request {
-        start: 0,
-        length: u64::MAX,
+        start: bytes.start,
+        length: bytes.end - bytes.start,
         flags: 0,
         mapped: 0,
-        capacity: MAX_EXTENTS as u32,
+        capacity: N as u32,
         reserved: 0,
-        extents: [Extent::default(); MAX_EXTENTS],
+        extents: [Extent::default(); N],
     };
     // SAFETY: `Request` is a `struct fiemap` followed by room for the `capacity` extents that the
     // kernel may write.

@@ -1,16 +1,22 @@
 //! The storage device: what a seek costs there, how that is measured, and its page cache.
 
 mod arm;
+mod block;
 mod cache;
 mod direct;
+mod drive;
 mod extents;
+mod gauge;
+mod latencies;
 mod model;
 mod probe;
 mod traffic;
 
-pub use arm::Arm;
+pub use block::{Block, BlockCounters, bytes_requested};
 pub use cache::{PageCache, evict, fetch};
 pub use direct::{DirectReader, reopen};
+pub use drive::{Drive, Run};
+pub use latencies::{Live, Seek};
 pub use model::{Curve, Devices, ModelError, SeekModel};
 pub use probe::{Probe, ProbeError, probe};
 pub use traffic::Traffic;

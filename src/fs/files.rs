@@ -77,7 +77,11 @@ impl Filesystem {
         let handle = self.new_handle();
         self.files.insert(
             handle,
-            Arc::new(OpenFile { _node: node, reader: Reader::new(file, id, path), writer }),
+            Arc::new(OpenFile {
+                _node: node,
+                reader: Reader::new(&self.server, file, id, path),
+                writer,
+            }),
         );
         Ok(handle)
     }

@@ -54,6 +54,7 @@ impl Filesystem {
     /// Ends idle visits and lets go of descriptors. To be called about once a second.
     pub fn tick(&self) {
         self.nodes.age();
+        self.server.usage.tick();
         self.open_files().iter().for_each(|file| file.reader.finish_if_idle(&self.server));
     }
 

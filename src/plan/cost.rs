@@ -54,7 +54,7 @@ impl Costs {
         let pricer = Pricer::new(blueprint, shape, devices);
         let total: f64 = patterns.iter().map(|(_, weight)| weight).sum();
         patterns.iter().fold(Self::default(), |sum, (columns, weight)| {
-            let (costs, share) = (pricer.visit(columns), weight / total.max(f64::MIN_POSITIVE));
+            let (costs, share) = (pricer.visit(columns).1, weight / total.max(f64::MIN_POSITIVE));
             Self {
                 source_ms: sum.source_ms + share * costs.source_ms,
                 layout_ms: sum.layout_ms + share * costs.layout_ms,
@@ -72,7 +72,24 @@ impl Costs {
     }
 }
 
+/// How patterns go through a blueprint.
+#[derive(Default)]
+pub struct Trace {
+    /// The bytes of each piece for one row group.
+    pub sizes: Vec<f64>,
+    /// For each pattern, the pieces that it reads and its costs.
+    pub visits: Vec<(Vec<u32>, Costs)>,
+}
+
 impl Blueprint {
+    pub fn trace(&self, shape: &Shape, devices: &Devices, patterns: &[(ColumnSet, f64)]) -> Trace {
+        let pricer = Pricer::new(self, shape, devices);
+        let sizes =
+            pricer.layout_offsets.windows(2).map(|at| (at[1] - at[0]) / f64::from(self.span));
+        let visits = patterns.iter().map(|(columns, _)| pricer.visit(columns));
+        Trace { sizes: sizes.collect(), visits: visits.collect() }
+    }
+
     /// About how large the layout of a typical file is.
     pub fn bytes(&self, shape: &Shape) -> f64 {
         let devices = Devices::same(SeekModel::memory());
@@ -124,7 +141,8 @@ impl<'a> Pricer<'a> {
         }
     }
 
-    fn visit(&self, columns: &ColumnSet) -> Costs {
+    /// The pieces that it reads, and its costs.
+    fn visit(&self, columns: &ColumnSet) -> (Vec<u32>, Costs) {
         let Devices { source, store } = self.devices;
         let mut places: Vec<u32> = columns
             .iter()
@@ -148,7 +166,7 @@ impl<'a> Pricer<'a> {
             + read_ms(&left, &self.source_offsets, source)
             + tail_ms(store);
         // The read path takes the source where that is cheaper.
-        Costs { source_ms, layout_ms: layout_ms.min(source_ms) }
+        (pieces, Costs { source_ms, layout_ms: layout_ms.min(source_ms) })
     }
 }
 

@@ -20,7 +20,7 @@ mod units;
 
 pub use blueprint::{Blueprint, Piece, Strategy, draft};
 pub use choose::{Spot, choose, nearest};
-pub use cost::{Costs, Shape, recommend_row_group_bytes};
+pub use cost::{Costs, Shape, Trace, recommend_row_group_bytes};
 pub use problem::{Pattern, Problem, Solution};
 pub use solve::{Algorithm, Effort, Options, solve};
 pub use sweep::{Want, sweep};

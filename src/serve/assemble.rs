@@ -4,11 +4,11 @@ use std::fs::File;
 use std::io;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
+use super::usage::Account;
 use super::{Server, Side, Sweep};
-use crate::device::{self, Devices, PageCache, whole_pages};
+use crate::device::{PageCache, Run, whole_pages};
 use crate::source::FileId;
 use crate::store::Layout;
 
@@ -22,6 +22,7 @@ pub struct Part {
 /// The places that one version of a file can be read from.
 pub struct Copies<'a> {
     pub server: &'a Server,
+    pub account: &'a Account,
     pub id: FileId,
     pub size: u64,
     pub source: &'a File,
@@ -101,23 +102,20 @@ impl Copies<'_> {
 
     /// Starts the device on a sweep.
     pub fn fetch(&self, sweep: &Sweep) {
-        let layout = self
-            .layout
-            .iter()
-            .flat_map(|layout| sweep.layout.iter().map(|r| (&layout.file, r.clone())));
-        let runs: Vec<_> =
-            layout.chain(sweep.source.iter().map(|r| (self.source, r.clone()))).collect();
-        let bytes = runs.iter().map(|(_, run)| run.end - run.start).sum();
-        self.server.counters.bytes_prefetched.fetch_add(bytes, Relaxed);
-        let has_one_arm = |devices: Arc<Devices>| {
-            let model = if sweep.source.is_empty() { &devices.store } else { &devices.source };
-            model.has_one_arm()
-        };
-        if !runs.is_empty() && self.server.devices().is_some_and(has_one_arm) {
-            self.server.arm.sweep(runs);
-        } else {
-            runs.iter().for_each(|(file, run)| device::fetch(file, run));
+        let Self { server, id, account, .. } = *self;
+        server.usage.prefetched(id, Side::Layout, &sweep.layout, account);
+        server.usage.prefetched(id, Side::Source, &sweep.source, account);
+        account.seeks.fetch_add((sweep.layout.len() + sweep.source.len()) as u64, Relaxed);
+
+        let copied =
+            self.layout.iter().flat_map(|l| sweep.layout.iter().map(|r| (&l.file, r.clone())));
+        let mut runs: Vec<Run> = copied.collect();
+        let devices = server.devices();
+        if let Some(drive) = &server.store_drive {
+            drive.sweep(std::mem::take(&mut runs), devices.as_ref().map(|devices| &devices.store));
         }
+        runs.extend(sweep.source.iter().map(|run| (self.source, run.clone())));
+        server.source_drive.sweep(runs, devices.as_ref().map(|devices| &devices.source));
     }
 
     /// Reads `bytes` into `buffer` and returns where they lie in it. Any failure of the layout
@@ -140,7 +138,8 @@ impl Copies<'_> {
             return Ok(start..start + length);
         }
         let length = read_fully(self.source, &mut buffer[..length], bytes.start)?;
-        self.server.counters.bytes_from_source.fetch_add(length as u64, Relaxed);
+        self.account.bytes_from_source.fetch_add(length as u64, Relaxed);
+        self.server.usage.served(self.id, Side::Source, bytes);
         Ok(0..length)
     }
 
@@ -167,9 +166,17 @@ impl Copies<'_> {
             if read.is_err() {
                 return false;
             }
+            match *copy {
+                Some(at) => self.server.usage.served(
+                    self.id,
+                    Side::Layout,
+                    &(at..at + source.end - source.start),
+                ),
+                None => self.server.usage.served(self.id, Side::Source, source),
+            }
         }
-        self.server.counters.bytes_from_layouts.fetch_add(copied, Relaxed);
-        self.server.counters.bytes_from_source.fetch_add(bytes.end - bytes.start - copied, Relaxed);
+        self.account.bytes_from_layouts.fetch_add(copied, Relaxed);
+        self.account.bytes_from_source.fetch_add(bytes.end - bytes.start - copied, Relaxed);
         true
     }
 }

@@ -4,24 +4,27 @@
 //! the cache holds, and a read that finds none plans a sweep. So a warm read does no planning,
 //! handles and processes agree on replicas without sharing state, and eviction needs no handling.
 
+pub mod access;
 mod assemble;
 mod mapper;
 mod prefetch;
 mod reader;
+mod usage;
 
 use std::path::Path;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use dashmap::DashMap;
 use parking_lot::{Mutex, RwLock};
-use serde::{Deserialize, Serialize};
 
 pub use prefetch::{Forecast, Side, Sweep, Sweeper};
 pub use reader::{Reader, Request};
+pub use usage::Counters;
 
+use self::access::AccessLog;
 use self::mapper::Mapper;
-use crate::device::{Arm, Devices, Traffic};
+use self::usage::Usage;
+use crate::device::{Devices, Drive, Traffic};
 use crate::format::ColumnMap;
 use crate::source::{FileId, Source};
 use crate::store::Store;
@@ -34,30 +37,26 @@ pub struct Server {
     pub workload: Workload,
     pub traffic: Traffic,
     pub mapper: Mapper,
+    pub usage: Usage,
+    pub access_log: Option<AccessLog>,
+    pub source_drive: Drive,
+    /// `None` if the store is on the source's.
+    pub store_drive: Option<Drive>,
     /// Unknown until the device has been probed.
     devices: RwLock<Option<Arc<Devices>>>,
     /// Visits to each file since mounting.
     pub visits: DashMap<FileId, u64>,
     /// Held to plan and start a sweep of a file, by its inode number.
     sweeping: [Mutex<()>; 251],
-    arm: Arm,
-    counters: Counters<AtomicU64>,
-}
-
-/// Totals since mounting.
-#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
-pub struct Counters<T = u64> {
-    pub reads: T,
-    pub bytes_from_source: T,
-    pub bytes_from_layouts: T,
-    /// Reads that found no copy in the page cache and planned a prefetch.
-    pub sweeps: T,
-    pub bytes_prefetched: T,
 }
 
 impl Server {
     pub fn new(source: Source, store: Store, workload: Workload) -> Self {
+        let device_of = |dir| rustix::fs::fstat(dir).map(|stat| stat.st_dev).ok();
+        let is_apart = device_of(source.root()) != device_of(store.dir());
         Self {
+            source_drive: Drive::under(source.root()),
+            store_drive: is_apart.then(|| Drive::under(store.dir())),
             source,
             store,
             workload,
@@ -66,8 +65,8 @@ impl Server {
             devices: RwLock::default(),
             visits: DashMap::new(),
             sweeping: [const { Mutex::new(()) }; _],
-            arm: Arm::default(),
-            counters: Counters::default(),
+            usage: Usage::default(),
+            access_log: None,
         }
     }
 
@@ -86,16 +85,5 @@ impl Server {
             self.source.note_left_alone(path, Some("over the limit on tables".into()));
         }
         binding
-    }
-
-    pub fn counters(&self) -> Counters {
-        let counters = &self.counters;
-        Counters {
-            reads: counters.reads.load(Relaxed),
-            bytes_from_source: counters.bytes_from_source.load(Relaxed),
-            bytes_from_layouts: counters.bytes_from_layouts.load(Relaxed),
-            sweeps: counters.sweeps.load(Relaxed),
-            bytes_prefetched: counters.bytes_prefetched.load(Relaxed),
-        }
     }
 }

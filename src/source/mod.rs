@@ -3,6 +3,7 @@
 //! Everything goes through one descriptor that was opened before mounting. The mount may cover the
 //! directory itself, and then any path to it would lead back into the mount.
 
+mod filter;
 mod stamp;
 mod walk;
 
@@ -19,6 +20,7 @@ use dashmap::DashMap;
 use parking_lot::Mutex;
 use rustix::fs::{FileType, Mode, OFlags, Stat, fstat, openat};
 
+pub use filter::Filter;
 pub use stamp::{FileId, Stamp, Time};
 pub use walk::Found;
 
@@ -36,6 +38,7 @@ const F_SETSIG: libc::c_int = 10;
 type Mapped = Result<Arc<ColumnMap>, Unmapped>;
 
 pub struct Source {
+    pub filter: Filter,
     root: OwnedFd,
     device: u64,
     hidden: OnceLock<FileId>,
@@ -51,6 +54,7 @@ impl Source {
         let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC;
         let root = rustix::fs::open(path, flags, Mode::empty())?;
         Ok(Self {
+            filter: Filter::default(),
             device: fstat(&root)?.st_dev,
             root,
             hidden: OnceLock::new(),

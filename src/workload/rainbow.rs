@@ -21,6 +21,17 @@ pub struct Column {
     pub bytes: f64,
 }
 
+impl Column {
+    /// Whether these formats can hold its name.
+    pub fn is_nameable(&self) -> bool {
+        let name = &*self.name;
+        !name.is_empty()
+            && name == name.trim()
+            && !name.starts_with('"')
+            && !name.contains([',', '\t', '\r', '\n'])
+    }
+}
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct Query {
     pub weight: f64,

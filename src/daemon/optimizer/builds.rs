@@ -1,6 +1,5 @@
 //! Brings files up to their table's plan, the best gain per byte first.
 
-use std::io;
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
@@ -10,15 +9,14 @@ use super::survey::{Member, Survey};
 use super::{Mode, Optimizer, Outcome};
 use crate::daemon::Standing;
 use crate::daemon::control::Progress;
+use crate::daemon::journal::{Building, Swap};
 use crate::daemon::ledger::{Plan, table_id};
 use crate::device::Devices;
-use crate::serve::Server;
+use crate::serve::{Server, access};
 use crate::source::{Found, Stamp};
-use crate::store::{BuildError, Recipe, Work, arrange, metadata_to_copy};
+use crate::store::{BuildError, Recipe, arrange, metadata_to_copy};
 use crate::workload::Table;
 
-/// The share of the device's time that background work takes while readers use it.
-const BUSY_SHARE: f64 = 0.1;
 /// The seeks of a build beyond its transfers: metadata, the journal and syncs.
 const BUILD_SEEKS: f64 = 20.0;
 /// Building makes way for reviews this often.
@@ -101,13 +99,18 @@ impl<'a> Optimizer<'a> {
         let (started, mut outcome) = (Instant::now(), Outcome::default());
         for (done, job) in jobs.iter().enumerate() {
             let orders = &self.daemon.orders;
-            if orders.is_stopping()
+            if orders.is_halted()
                 || (mode == Mode::Background && (orders.is_wanted() || started.elapsed() > STINT))
             {
                 self.next_survey = Instant::now();
                 return outcome;
             }
             progress(Progress { task: "building".into(), done, total: jobs.len() });
+            *self.daemon.journal.building.lock() = Some(Building {
+                table: job.table.name().into(),
+                path: job.file.path.to_string_lossy().into(),
+                queued: jobs.len() - done - 1,
+            });
             // The first layout of a plan may have measured badly and ended it.
             if self.daemon.ledger.plan(job.table).is_some_and(|plan| plan.id == job.plan.id) {
                 self.attempt(job, share, devices, mode, &mut outcome);
@@ -225,7 +228,7 @@ impl<'a> Optimizer<'a> {
             Err(BuildError::Busy | BuildError::Changed) => {
                 Some(self.daemon.settings.settle.max(Duration::from_secs(1)))
             }
-            Err(_) if self.daemon.orders.is_stopping() => return,
+            Err(_) if self.daemon.orders.is_halted() => return,
             Err(error) => {
                 warn!(path = ?file.path, %error, "cannot build a layout");
                 outcome.failures.push(format!("{}: {error}", file.path.display()));
@@ -256,6 +259,12 @@ impl<'a> Optimizer<'a> {
             self.pacer(devices, mode),
         )?;
         info!(path = ?found.path, "swapped in a layout");
+        self.daemon.journal.add(Swap {
+            time: access::now(),
+            table: table.name().into(),
+            path: found.path.to_string_lossy().into(),
+            bytes: self.server.store.header(found.id).map_or(0, |header| header.file_bytes()),
+        });
 
         let unmeasured = {
             let mut course = self.daemon.ledger.course(table);
@@ -266,26 +275,5 @@ impl<'a> Optimizer<'a> {
             self.judge(plan, member, devices, mode);
         }
         Ok(())
-    }
-
-    pub(super) fn pacer(
-        &self,
-        devices: &Devices,
-        mode: Mode,
-    ) -> impl FnMut(Work) -> io::Result<()> {
-        let model = &devices.source;
-        move |work| {
-            self.make_way(
-                work.seeks as f64 * model.access_ms() + model.transfer_ms(work.bytes as f64),
-                mode,
-            )
-        }
-    }
-
-    /// Rests in proportion to `device_ms` of work while readers are using the device.
-    pub(super) fn make_way(&self, device_ms: f64, mode: Mode) -> io::Result<()> {
-        let yields = mode == Mode::Background && self.server.traffic.is_busy();
-        let rest_ms = if yields { device_ms * (1.0 / BUSY_SHARE - 1.0) } else { 0.0 };
-        self.daemon.orders.rest(Duration::from_secs_f64(rest_ms.min(10e3) / 1e3))
     }
 }

@@ -7,6 +7,7 @@
 mod builds;
 mod measure;
 mod orders;
+mod pace;
 mod review;
 mod schedule;
 mod survey;
@@ -16,10 +17,10 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, anyhow, bail};
+use anyhow::{Result, anyhow, bail, ensure};
 use tracing::warn;
 
-pub use orders::{Orders, Outcome};
+pub use orders::{Orders, Outcome, Task};
 
 use self::orders::Order;
 use self::schedule::Schedule;
@@ -86,7 +87,9 @@ pub fn run(daemon: &Daemon) {
 
 impl Optimizer<'_> {
     fn guarded(&mut self, work: impl FnOnce(&mut Self)) -> bool {
-        survives(|| work(self))
+        let finished = survives(|| work(self));
+        self.daemon.journal.building.lock().take();
+        finished
     }
 
     fn calibrate(&mut self) {
@@ -105,23 +108,51 @@ impl Optimizer<'_> {
         let (now, adaptation) = (self.server.workload.now(), self.server.workload.adaptation());
         tables.iter().for_each(|table| table.cache_mut().expire(now, adaptation));
         tables.iter().for_each(|table| self.give_back_if_cold(table));
-        let due: Vec<_> = tables.into_iter().filter(|table| self.is_due(table)).collect();
+        if self.daemon.settings.seek_model.is_none() {
+            calibrate::keep_current(self.server);
+        }
+        let is_paused = self.daemon.orders.is_paused();
+        let due: Vec<_> = tables.into_iter().filter(|t| !is_paused && self.is_due(t)).collect();
         if !due.is_empty() || Instant::now() >= self.next_survey {
             self.round(&due, Mode::Background, &mut |_| ());
         }
     }
 
     fn obey(&mut self, order: Order) {
-        let mode = if order.force { Mode::Forced } else { Mode::Requested };
-        let mut progress = |progress| order.report(progress);
-        let outcome = self.prepare(mode, &order.patterns).map(|()| {
-            let mut tables = self.server.workload.tables();
-            tables.retain(|table| {
-                mode == Mode::Forced || !table.learned().cache.patterns().is_empty()
-            });
-            self.round(&tables, mode, &mut progress)
-        });
+        let outcome = match &order.task {
+            Task::Optimize { force, patterns } => {
+                let mode = if *force { Mode::Forced } else { Mode::Requested };
+                self.optimize(mode, patterns, &mut |progress| order.report(progress))
+            }
+            Task::Drop(name) => self.drop_layouts(name),
+            Task::Report => Ok(Outcome::default()),
+        };
+        self.daemon.journal.building.lock().take();
         order.finish(outcome);
+    }
+
+    fn optimize(
+        &mut self,
+        mode: Mode,
+        patterns: &[NamedPattern],
+        progress: &mut dyn FnMut(Progress),
+    ) -> Result<Outcome> {
+        const PAUSED: &str = "the mount is paused; run `colfs resume`";
+        ensure!(!self.daemon.orders.is_paused(), PAUSED);
+        self.prepare(mode, patterns)?;
+        let mut tables = self.server.workload.tables();
+        tables.retain(|table| mode == Mode::Forced || !table.learned().cache.patterns().is_empty());
+        let outcome = self.round(&tables, mode, progress);
+        ensure!(!self.daemon.orders.is_paused(), PAUSED);
+        Ok(outcome)
+    }
+
+    fn drop_layouts(&self, name: &str) -> Result<Outcome> {
+        let table = self.server.workload.tables().into_iter().find(|table| table.name() == name);
+        let table =
+            table.ok_or_else(|| anyhow!("no table {name} is known; `colfs status` lists them"))?;
+        self.abandon(&table, Standing::Dropped);
+        Ok(Outcome::default())
     }
 
     fn prepare(&mut self, mode: Mode, patterns: &[NamedPattern]) -> Result<()> {
@@ -162,8 +193,7 @@ impl Optimizer<'_> {
             due.iter().for_each(|table| self.postpone(table, Standing::NoModel));
             return Outcome::default();
         };
-        for (done, table) in
-            due.iter().enumerate().take_while(|_| !self.daemon.orders.is_stopping())
+        for (done, table) in due.iter().enumerate().take_while(|_| !self.daemon.orders.is_halted())
         {
             progress(Progress { task: "planning".into(), done, total: due.len() });
             // Asked to plan them all, each must leave room for the others.
@@ -171,7 +201,7 @@ impl Optimizer<'_> {
             self.review(table, &survey, self.share(&survey, rivals), &devices, mode);
         }
         self.tidy(&survey, &devices);
-        if self.daemon.settings.observe {
+        if self.daemon.settings.observe || self.daemon.orders.is_paused() {
             return Outcome::default();
         }
         self.build_all(&survey, &devices, mode, progress)

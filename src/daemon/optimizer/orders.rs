@@ -25,9 +25,19 @@ enum Update {
     Finished(Result<Outcome>),
 }
 
+pub enum Task {
+    Optimize {
+        force: bool,
+        patterns: Vec<NamedPattern>,
+    },
+    /// The layouts of the table with this name.
+    Drop(String),
+    /// Nothing. Its answer shows that the work before it is over.
+    Report,
+}
+
 pub(super) struct Order {
-    pub force: bool,
-    pub patterns: Vec<NamedPattern>,
+    pub task: Task,
     updates: Sender<Update>,
 }
 
@@ -45,6 +55,13 @@ impl Order {
 struct Queue {
     orders: VecDeque<Order>,
     stopping: bool,
+    paused: bool,
+}
+
+impl Queue {
+    fn is_halted(&self) -> bool {
+        self.stopping || self.paused
+    }
 }
 
 #[derive(Default)]
@@ -54,20 +71,17 @@ pub struct Orders {
 }
 
 impl Orders {
-    /// Has the optimizer plan and build now, and waits for it.
-    pub fn optimize(
-        &self,
-        force: bool,
-        patterns: Vec<NamedPattern>,
-        progress: &mut dyn FnMut(Progress),
-    ) -> Result<Outcome> {
+    /// Has the optimizer do a task now, and waits for it.
+    pub fn give(&self, task: Task, progress: &mut dyn FnMut(Progress)) -> Result<Outcome> {
         let (updates, inbox) = unbounded();
-        self.queue.lock().orders.push_back(Order { force, patterns, updates });
+        self.queue.lock().orders.push_back(Order { task, updates });
         self.changed.notify_all();
         for update in inbox {
             match update {
                 Update::Progress(step) => progress(step),
-                Update::Finished(_) if self.is_stopping() => bail!("it was unmounted meanwhile"),
+                Update::Finished(_) if self.queue.lock().stopping => {
+                    bail!("it was unmounted meanwhile")
+                }
                 Update::Finished(outcome) => return outcome,
             }
         }
@@ -79,25 +93,44 @@ impl Orders {
         self.changed.notify_all();
     }
 
-    pub(super) fn is_stopping(&self) -> bool {
-        self.queue.lock().stopping
+    /// Returns once a build under way has been abandoned.
+    pub fn set_paused(&self, paused: bool) -> Result<()> {
+        self.queue.lock().paused = paused;
+        self.give(Task::Report, &mut |_| ()).map(drop)
+    }
+
+    pub fn is_paused(&self) -> bool {
+        self.queue.lock().paused
+    }
+
+    /// Whether all work should be abandoned.
+    pub(super) fn is_halted(&self) -> bool {
+        self.queue.lock().is_halted()
     }
 
     /// Whether background work should make way.
     pub(super) fn is_wanted(&self) -> bool {
         let queue = self.queue.lock();
-        queue.stopping || !queue.orders.is_empty()
+        queue.is_halted() || !queue.orders.is_empty()
     }
 
-    /// Sleeps, but not while an order waits. Fails once the mount is stopping.
-    pub(super) fn rest(&self, time: Duration) -> io::Result<()> {
+    /// Sleeps for `least`, and on to `most` unless an order waits. Fails once work is halted.
+    pub(super) fn rest(&self, least: Duration, most: Duration) -> io::Result<()> {
         let mut queue = self.queue.lock();
-        self.changed.wait_while_for(&mut queue, |q| !q.stopping && q.orders.is_empty(), time);
-        if queue.stopping { Err(io::ErrorKind::Interrupted.into()) } else { Ok(()) }
+        self.changed.wait_while_for(&mut queue, |q| !q.is_halted(), least);
+        let more = most.saturating_sub(least);
+        self.changed.wait_while_for(&mut queue, |q| !q.is_halted() && q.orders.is_empty(), more);
+        if queue.is_halted() { Err(io::ErrorKind::Interrupted.into()) } else { Ok(()) }
     }
 
-    /// The next order, if one comes within `patience`.
+    /// The next order, if one comes within `patience`. Fails once the mount is stopping.
     pub(super) fn next(&self, patience: Duration) -> io::Result<Option<Order>> {
-        self.rest(patience).map(|()| self.queue.lock().orders.pop_front())
+        let mut queue = self.queue.lock();
+        self.changed.wait_while_for(&mut queue, |q| !q.stopping && q.orders.is_empty(), patience);
+        if queue.stopping {
+            Err(io::ErrorKind::Interrupted.into())
+        } else {
+            Ok(queue.orders.pop_front())
+        }
     }
 }

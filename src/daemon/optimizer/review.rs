@@ -65,6 +65,7 @@ impl Optimizer<'_> {
         let Some(shape) = self.shape(table, survey) else {
             return self.postpone(table, Standing::Learning);
         };
+        self.daemon.ledger.course(table).shape = Some(Arc::new(shape.clone()));
         let triggered = table.learned().cache.has_triggered(self.server.workload.adaptation());
         let patterns = table.heats(self.server.workload.now());
         let review = Review { table, survey, share, devices, mode, shape, patterns };
@@ -120,7 +121,8 @@ impl Optimizer<'_> {
                 self.daemon.ledger.save(self.server, table);
             }
             (Some(Standing::Observed), _) => {
-                (course.outlook, course.standing) = (outlook, Standing::Observed)
+                (course.outlook, course.standing) = (outlook, Standing::Observed);
+                course.draft = Some(Arc::new(blueprint));
             }
             (Some(_), Some((plan, costs))) if plan.forced || costs.gain() > DRIFT => {
                 course.outlook = course.outlook.map(|old| Outlook { gain: costs.gain(), ..old });

@@ -45,7 +45,7 @@ impl Optimizer<'_> {
             let triggered = cache.has_triggered(self.server.workload.adaptation());
             (cache.visits(), triggered, !cache.patterns().is_empty())
         };
-        in_use && {
+        in_use && self.daemon.ledger.course(table).standing != Standing::Dropped && {
             let schedule = self.schedule(table);
             Instant::now() >= schedule.not_before
                 && (visits >= schedule.visits || (triggered && visits >= FIRST_VISITS))

@@ -116,7 +116,12 @@ impl Optimizer<'_> {
             |dir: &Path| table_dir(&dir.join("file")).is_some_and(|dir| on_the_way.contains(&*dir));
         let with_dir =
             |found: Found| Some((table_dir(&found.path).filter(|dir| dirs.contains(dir))?, found));
-        self.server.source.walk(enter).filter_map(with_dir).collect()
+        let source = &self.server.source;
+        source
+            .walk(enter)
+            .filter(|found| source.filter.admits(&found.path))
+            .filter_map(with_dir)
+            .collect()
     }
 
     /// Maps every file in `dirs`, or with none, in the whole source, so that their tables exist.
@@ -125,8 +130,11 @@ impl Optimizer<'_> {
             Some(dirs) => self.list(dirs).into_iter().map(|(_, found)| found).collect(),
             None => self.server.source.walk(|dir| !dir.iter().any(is_hidden)).collect(),
         };
-        for found in files.iter().filter(|found| table_dir(&found.path).is_some()) {
-            if !self.daemon.orders.is_stopping() && self.known_table(found).is_none() {
+        for found in files
+            .iter()
+            .filter(|f| table_dir(&f.path).is_some() && self.server.source.filter.admits(&f.path))
+        {
+            if !self.daemon.orders.is_halted() && self.known_table(found).is_none() {
                 self.open(found);
             }
         }

@@ -53,7 +53,11 @@ impl Optimizer<'_> {
             self.memory.strays.iter().filter_map(|path| Some(source.open_file(path).ok()?.1));
         let mut strays: Vec<Found> = remembered.filter(|found| missing.remove(&found.id)).collect();
         if !missing.is_empty() {
-            strays.extend(source.walk(|_| true).filter(|found| missing.remove(&found.id)));
+            strays.extend(
+                source
+                    .walk(|_| true)
+                    .filter(|f| source.filter.admits(&f.path) && missing.remove(&f.id)),
+            );
         }
         self.memory.strays = strays.iter().map(|found| found.path.clone()).collect();
 

@@ -9,6 +9,7 @@ use super::miss::opening_sweep;
 use super::{Reader, Role, View};
 use crate::format::{ColumnMap, Unmapped};
 use crate::serve::Server;
+use crate::serve::access::{self, Record};
 use crate::serve::assemble::Copies;
 use crate::source::{Found, Stamp, read_range};
 use crate::workload::{Origin, Process, Seconds, Tracker, Visit};
@@ -171,7 +172,10 @@ impl Reader {
     fn adopt(&self, server: &Server, state: &mut State, stamp: Stamp, map: Option<Arc<ColumnMap>>) {
         let visits = state.tracker.finish();
         self.report(server, state, visits);
-        let view = map.and_then(|map| Some(View { binding: server.bind(&self.path, &map)?, map }));
+        let view = map.and_then(|map| {
+            let binding = server.bind(&self.path, &map)?;
+            Some(View { account: server.usage.account(binding.table().name()), binding, map })
+        });
         state.view = Some((stamp, view.map(Arc::new)));
         self.end_stream(server, state);
         for (bytes, origin) in state.backlog.take().unwrap_or_default() {
@@ -203,6 +207,17 @@ impl Reader {
             let file = (self.id.inode, &*view.map);
             view.binding.record(&visit, file, state.process, server.workload.now());
             *server.visits.entry(self.id).or_default() += 1;
+            if let Some(log) = &server.access_log {
+                let names = visit.columns.iter().map(|&c| view.map.columns()[c as usize].clone());
+                let record = Record::Visit {
+                    time: access::now(),
+                    table: view.binding.table().name().into(),
+                    path: self.path.to_string_lossy().into(),
+                    row_group: visit.row_group,
+                    columns: names.collect(),
+                };
+                log.add(record, Some(view.map.clone()));
+            }
         }
     }
 }

@@ -36,7 +36,7 @@ impl Reader {
         }
         let sweep = self.plan(copies, view, (bytes, aim), &devices);
         trace!(path = ?self.path, ?bytes, ?sweep, "miss");
-        server.counters.sweeps.fetch_add(1, Relaxed);
+        copies.account.sweeps.fetch_add(1, Relaxed);
         copies.fetch(&sweep);
         copies.after(&sweep, bytes)
     }
@@ -44,7 +44,7 @@ impl Reader {
     fn plan(
         &self,
         copies: &Copies,
-        View { map, binding }: &View,
+        View { map, binding, .. }: &View,
         (demand, aim): (&Range<u64>, Aim),
         devices: &Devices,
     ) -> Sweep {

@@ -11,15 +11,18 @@ use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Instant;
 
 use parking_lot::Mutex;
-use tracing::{error, trace};
+use tracing::error;
 
 use self::learn::State;
+use super::access::{self, Record};
 use super::assemble::Copies;
+use super::usage::Account;
 use super::{Server, Side, Sweep};
-use crate::device::{PAGE, PageCache};
+use crate::device::{PAGE, PageCache, bytes_requested, whole_pages};
 use crate::format::ColumnMap;
 use crate::source::{FileId, Stamp};
 use crate::workload::{Binding, Process, table_dir};
@@ -48,6 +51,7 @@ enum Role {
 struct View {
     map: Arc<ColumnMap>,
     binding: Arc<Binding>,
+    account: Account,
 }
 
 pub struct Reader {
@@ -56,20 +60,22 @@ pub struct Reader {
     path: PathBuf,
     role: Role,
     cache: PageCache,
+    /// Where the last read ended.
+    position: AtomicU64,
     state: Mutex<State>,
 }
 
 impl Reader {
     /// `path` is the one that it was opened by, or `None` to learn nothing from this handle.
-    pub fn new(file: File, id: FileId, path: Option<PathBuf>) -> Arc<Self> {
+    pub fn new(server: &Server, file: File, id: FileId, path: Option<PathBuf>) -> Arc<Self> {
         let path = path.unwrap_or_default();
         let role = match path.file_name().map(|name| name.as_encoded_bytes()) {
             Some([b'.', .., b'.', b'c', b'r', b'c']) => Role::Sidecar,
-            _ if table_dir(&path).is_some() => Role::Data,
+            _ if table_dir(&path).is_some() && server.source.filter.admits(&path) => Role::Data,
             _ => Role::Other,
         };
-        let state = Mutex::new(State::new());
-        Arc::new(Self { cache: PageCache::of(&file), file, id, path, role, state })
+        let (position, state) = (AtomicU64::new(u64::MAX), Mutex::new(State::new()));
+        Arc::new(Self { cache: PageCache::of(&file), file, id, path, role, position, state })
     }
 
     pub fn file(&self) -> &File {
@@ -87,7 +93,7 @@ impl Reader {
         request: Request,
         buffer: &'a mut Vec<u8>,
     ) -> io::Result<&'a [u8]> {
-        server.counters.reads.fetch_add(1, Relaxed);
+        let (requested, started) = (bytes_requested(), Instant::now());
         let stamp = Stamp::of(&self.file)?;
         let bytes =
             request.offset..stamp.size.min(request.offset.saturating_add(request.length.into()));
@@ -96,44 +102,65 @@ impl Reader {
         }
         let plain = Copies {
             server,
+            account: &server.usage.other,
             id: self.id,
             size: stamp.size,
             source: &self.file,
             source_cache: self.cache,
             layout: None,
         };
-        let attempt =
-            AssertUnwindSafe(|| self.serve(&plain, stamp, &bytes, request.process, buffer));
+        let mut view = None;
+        let attempt = AssertUnwindSafe(|| {
+            if self.role != Role::Data || self.streams(&bytes) {
+                return self.read_source(&plain, &bytes, buffer);
+            }
+            let layout = server.store.serving(self.id, &stamp);
+            let copies = Copies { layout: layout.as_deref(), ..plain };
+            view = self.observe(&copies, stamp, &bytes, request.process);
+            match &view {
+                Some(view) => self.read_table(
+                    &Copies { account: &view.account, ..copies },
+                    view,
+                    &bytes,
+                    buffer,
+                ),
+                None => self.read_source(&plain, &bytes, buffer),
+            }
+        });
         let found = catch_unwind(attempt).unwrap_or_else(|_| {
             error!(path = ?self.path, "a read panicked; the source serves it");
             plain.read(&[], &bytes, buffer)
         })?;
+
+        self.position.store(bytes.end, Relaxed);
+        let account = view.as_ref().map_or(plain.account, |view| &view.account);
+        let device_bytes = bytes_requested() - requested;
+        account.reads.fetch_add(1, Relaxed);
+        account.cache_hits.fetch_add((device_bytes == 0).into(), Relaxed);
+        account.device_bytes.fetch_add(device_bytes, Relaxed);
+        if let Some(log) = server.access_log.as_ref().filter(|_| self.path != *"") {
+            let (time, ms) = (access::now(), started.elapsed().as_micros() as f64 / 1e3);
+            let (path, length) = (self.path.to_string_lossy().into(), found.len() as u64);
+            log.add(
+                Record::Read { time, path, offset: bytes.start, length, device_bytes, ms },
+                None,
+            );
+        }
         Ok(&buffer[found])
     }
 
-    fn serve(
-        self: &Arc<Self>,
-        plain: &Copies,
-        stamp: Stamp,
+    fn read_table(
+        &self,
+        copies: &Copies,
+        view: &View,
         bytes: &Range<u64>,
-        process: Option<Process>,
         buffer: &mut Vec<u8>,
     ) -> io::Result<Range<usize>> {
-        let server = plain.server;
-        trace!(path = ?self.path, handle = ?Arc::as_ptr(self), ?bytes, process, "read");
-        if self.role != Role::Data || self.streams(bytes) {
-            return self.read_source(plain, bytes, buffer);
-        }
-        let layout = server.store.serving(self.id, &stamp);
-        let copies = Copies { layout: layout.as_deref(), ..*plain };
-        let Some(view) = self.observe(&copies, stamp, bytes, process) else {
-            return self.read_source(plain, bytes, buffer);
-        };
         if let Some(parts) = copies.cached(bytes) {
             return copies.read(&parts, bytes, buffer);
         }
-        server.traffic.reading(|| {
-            let parts = self.prefetch(&copies, &view, bytes);
+        copies.server.traffic.reading(|| {
+            let parts = self.prefetch(copies, view, bytes);
             copies.read(&parts, bytes, buffer)
         })
     }
@@ -151,10 +178,23 @@ impl Reader {
             if self.role == Role::Sidecar {
                 // Read as asked, it would add a seek for each chunk of its file.
                 let start = bytes.start / SIDECAR_WINDOW * SIDECAR_WINDOW;
-                let window = start..plain.size.min(start + SIDECAR_WINDOW);
+                let window = whole_pages(&(start..plain.size.min(start + SIDECAR_WINDOW)));
                 plain.fetch(&Sweep { layout: Vec::new(), source: vec![window] });
+                return plain.read(&[], bytes, buffer);
             }
-            plain.read(&[], bytes, buffer)
+            // A read that runs on from the last is left to the kernel's readahead.
+            let (requested, jumps) =
+                (bytes_requested(), self.position.load(Relaxed) != bytes.start);
+            let gauge = &plain.server.source_drive.gauge;
+            match plain.server.devices().filter(|_| jumps) {
+                Some(devices) => {
+                    _ = gauge.sample(&[(&self.file, whole_pages(bytes))], &devices.source)
+                }
+                None => gauge.pass(),
+            }
+            let found = plain.read(&[], bytes, buffer);
+            plain.account.seeks.fetch_add((jumps && bytes_requested() > requested).into(), Relaxed);
+            found
         })
     }
 

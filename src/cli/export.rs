@@ -1,0 +1,57 @@
+use std::path::PathBuf;
+
+use anyhow::{Result, ensure};
+use clap::ArgGroup;
+
+use super::output::save;
+use crate::serve::access::Export;
+use crate::workload::rainbow::{format_schema, format_workload};
+
+/// Turn an access log into files for `colfs plan`, or a log for fio to replay
+#[derive(clap::Args)]
+#[command(group(ArgGroup::new("files").required(true).multiple(true)))]
+pub struct Args {
+    /// The file of `mount --access-log`. LOG.1 is read first, if it exists
+    log: PathBuf,
+    /// Write the table's columns and their sizes here, in Rainbow's format
+    #[arg(long, group = "files", value_name = "FILE")]
+    schema: Option<PathBuf>,
+    /// Write its patterns here, in Rainbow's format
+    #[arg(long, group = "files", value_name = "FILE")]
+    workload: Option<PathBuf>,
+    /// The table for those two, if the log has several
+    #[arg(long, value_name = "NAME")]
+    table: Option<String>,
+    /// Write every read here, for fio's --read_iolog
+    #[arg(long, group = "files", requires = "root", value_name = "FILE")]
+    fio: Option<PathBuf>,
+    /// Where fio is to find the files: MNT, or SRC to compare
+    #[arg(long, requires = "fio", value_name = "DIR")]
+    root: Option<PathBuf>,
+}
+
+impl Args {
+    pub fn run(self) -> Result<()> {
+        let export = Export::read(&self.log)?;
+        let mut files = Vec::new();
+        if self.schema.is_some() || self.workload.is_some() {
+            let (schema, queries) = export.rainbow(self.table.as_deref())?;
+            files.extend(self.schema.map(|path| (path, format_schema(schema))));
+            files.extend(self.workload.map(|path| (path, format_workload(&queries, schema))));
+        }
+        if let Some((path, root)) = self.fio.zip(self.root) {
+            let (text, unnamed) = export.fio(&std::path::absolute(root)?)?;
+            if unnamed > 0 {
+                eprintln!("colfs: left out {unnamed} reads of files whose names fio cannot take");
+            }
+            files.push((path, text));
+        }
+        if export.torn > 0 {
+            eprintln!("colfs: left out {} lines that were cut short", export.torn);
+        }
+        let log = self.log.canonicalize().ok();
+        let spares_log = files.iter().all(|(path, _)| path.canonicalize().ok() != log);
+        ensure!(spares_log, "that would overwrite the log; name another file");
+        files.into_iter().try_for_each(|(path, text)| save(&path, text))
+    }
+}

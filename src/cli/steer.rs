@@ -1,0 +1,45 @@
+//! `pause`, `resume` and `drop`.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+
+use crate::daemon::control::{Client, Request};
+
+/// Stop planning and building. Layouts go on serving, and learning goes on
+#[derive(clap::Args)]
+pub struct Pause {
+    mnt: PathBuf,
+}
+
+/// Plan and build again after a pause
+#[derive(clap::Args)]
+pub struct Resume {
+    mnt: PathBuf,
+}
+
+/// Delete a table's layouts, and build none for it until the next `colfs optimize`
+#[derive(clap::Args)]
+pub struct Drop {
+    mnt: PathBuf,
+    /// As `colfs status` names it
+    table: String,
+}
+
+impl Pause {
+    pub fn run(self) -> Result<()> {
+        Client::call(&self.mnt, &Request::Pause(true), |_| ())
+    }
+}
+
+impl Resume {
+    pub fn run(self) -> Result<()> {
+        Client::call(&self.mnt, &Request::Pause(false), |_| ())
+    }
+}
+
+impl Drop {
+    pub fn run(self) -> Result<()> {
+        Client::call(&self.mnt, &Request::Drop(self.table.trim_end_matches('/').into()), |_| ())
+    }
+}

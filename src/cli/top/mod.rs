@@ -1,0 +1,129 @@
+mod screen;
+
+use std::io::{self, IsTerminal};
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use serde::Serialize;
+
+use super::output::{Output, print_lines};
+use super::{positive, positive_duration};
+use crate::daemon::control::{Client, Request};
+use crate::daemon::{Overview, Status};
+use crate::serve::Counters;
+
+/// The heading is repeated after this many lines.
+const PAGE_LINES: usize = 24;
+
+/// Watch the device, the hottest columns and the builds. Without a terminal, print a line at a time
+#[derive(clap::Args)]
+pub struct Args {
+    mnt: PathBuf,
+    /// The time between updates
+    #[arg(long, default_value = "1s", value_parser = positive_duration, value_name = "TIME")]
+    interval: Duration,
+    /// Print this many lines, and stop
+    #[arg(long, value_parser = positive, value_name = "N")]
+    count: Option<usize>,
+    #[command(flatten)]
+    output: Output,
+}
+
+/// What happened in one interval.
+#[derive(Serialize)]
+struct Rates {
+    per_second: Counters<f64>,
+    /// The kernel's figures for the source's device.
+    kernel_reads_per_second: Option<f64>,
+    kernel_bytes_per_second: Option<f64>,
+    kernel_busy: Option<f64>,
+    seek_ms: Option<f64>,
+    files_optimized: usize,
+    files_to_build: usize,
+}
+
+fn per_second(now: &Counters, before: &Counters, seconds: f64) -> Counters<f64> {
+    now.zip(before, |now, before| now.saturating_sub(*before) as f64 / seconds)
+}
+
+fn percent(part: f64, whole: f64) -> String {
+    if whole > 0.0 { format!("{:.0}", 100.0 * part / whole) } else { "-".into() }
+}
+
+impl Rates {
+    fn between(before: &Status, now: &Status) -> Self {
+        let seconds = (now.uptime_seconds - before.uptime_seconds).max(1e-6);
+        let kernel = now.devices[0].kernel.as_ref().zip(before.devices[0].kernel.as_ref());
+        let rate = |now: u64, before| now.saturating_sub(before) as f64 / seconds;
+        Self {
+            per_second: per_second(&now.counters, &before.counters, seconds),
+            kernel_reads_per_second: kernel.map(|(now, then)| rate(now.reads, then.reads)),
+            kernel_bytes_per_second: kernel
+                .map(|(now, then)| rate(now.read_bytes, then.read_bytes)),
+            kernel_busy: kernel.map(|(now, then)| {
+                ((now.busy_seconds - then.busy_seconds) / seconds).clamp(0.0, 1.0)
+            }),
+            seek_ms: now.devices[0].live.backward.map(|seek| seek.ms),
+            files_optimized: now.files_optimized,
+            files_to_build: now.building.as_ref().map_or(0, |building| building.queued + 1),
+        }
+    }
+
+    /// Each figure under its heading.
+    fn cells(&self) -> [(&'static str, String); 12] {
+        let rates = &self.per_second;
+        let number =
+            |value: Option<f64>, places| value.map_or("-".into(), |v| format!("{v:.places$}"));
+        let megabytes = |bytes: Option<f64>| number(bytes.map(|bytes| bytes / 1e6), 1);
+        [
+            ("reads/s", number(Some(rates.reads), 0)),
+            ("hit%", percent(rates.cache_hits, rates.reads)),
+            ("seeks/s", number(Some(rates.seeks), 0)),
+            ("dev_MB/s", megabytes(Some(rates.device_bytes))),
+            ("seek_ms", number(self.seek_ms, 2)),
+            ("used_MB/s", megabytes(Some(rates.bytes_prefetch_used))),
+            ("waste_MB/s", megabytes(Some(rates.bytes_prefetch_wasted))),
+            ("blk_r/s", number(self.kernel_reads_per_second, 0)),
+            ("blk_MB/s", megabytes(self.kernel_bytes_per_second)),
+            ("busy%", number(self.kernel_busy.map(|busy| 100.0 * busy), 0)),
+            ("layouts", self.files_optimized.to_string()),
+            ("to_build", self.files_to_build.to_string()),
+        ]
+    }
+
+    /// A line of headings, and one of figures.
+    fn lines(&self) -> [String; 2] {
+        let padded = self.cells().map(|(heading, figure)| {
+            let width = heading.len();
+            (heading, format!("{figure:>width$}"))
+        });
+        let (headings, figures): (Vec<_>, Vec<_>) = padded.into_iter().unzip();
+        [headings.join(" "), figures.join(" ")]
+    }
+}
+
+impl Args {
+    pub fn run(self) -> Result<()> {
+        if io::stdout().is_terminal() && self.count.is_none() && !self.output.json {
+            let request = Request::Overview { layouts: false };
+            return screen::watch(self.interval, || {
+                Client::call::<Overview>(&self.mnt, &request, |_| ())
+            });
+        }
+        let status = || Client::call::<Status>(&self.mnt, &Request::Status, |_| ());
+        let (mut before, mut started) = (status()?, Instant::now());
+        for line in 0..self.count.unwrap_or(usize::MAX) {
+            std::thread::sleep(self.interval.saturating_sub(started.elapsed()));
+            started = Instant::now();
+            let now = status()?;
+            let rates = Rates::between(&before, &now);
+            match self.output.json {
+                true => print_lines(&[serde_json::to_string(&rates)?])?,
+                false => print_lines(&rates.lines()[usize::from(line % PAGE_LINES > 0)..])?,
+            }
+            before = now;
+        }
+        Ok(())
+    }
+}

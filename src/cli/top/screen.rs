@@ -1,0 +1,164 @@
+//! `top` on a terminal.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use ratatui::crossterm::event::{self, Event, KeyCode, KeyModifiers};
+use ratatui::layout::Constraint::{Fill, Length, Max};
+use ratatui::layout::{Layout, Rect};
+use ratatui::style::Stylize;
+use ratatui::text::{Line, Text};
+use ratatui::widgets::{Block, Borders, Paragraph, Row, Table};
+use ratatui::{DefaultTerminal, Frame};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
+
+use super::{Rates, per_second, percent};
+use crate::cli::output::{bar, bytes};
+use crate::daemon::{DeviceStatus, Overview, Status, printable};
+
+/// The longest that a signal goes unnoticed.
+const POLL: Duration = Duration::from_millis(100);
+
+pub fn watch(interval: Duration, fetch: impl Fn() -> Result<Overview>) -> Result<()> {
+    let first = fetch()?;
+    let stop = Arc::default();
+    for signal in [SIGINT, SIGTERM, SIGHUP] {
+        signal_hook::flag::register(signal, Arc::clone(&stop))?;
+    }
+    let result = refresh(&mut ratatui::try_init()?, first, interval, &stop, fetch);
+    ratatui::restore();
+    result
+}
+
+fn refresh(
+    terminal: &mut DefaultTerminal,
+    mut before: Overview,
+    interval: Duration,
+    stop: &AtomicBool,
+    fetch: impl Fn() -> Result<Overview>,
+) -> Result<()> {
+    let (mut now, mut fetched) = (fetch()?, Instant::now());
+    while !stop.load(Relaxed) {
+        terminal.draw(|frame| draw(frame, &before.status, &now))?;
+        if event::poll(POLL.min(interval))?
+            && let Event::Key(key) = event::read()?
+            && (matches!(key.code, KeyCode::Char('q') | KeyCode::Esc)
+                || (key.code, key.modifiers) == (KeyCode::Char('c'), KeyModifiers::CONTROL))
+        {
+            break;
+        }
+        if fetched.elapsed() >= interval {
+            (before, now, fetched) = (now, fetch()?, Instant::now());
+        }
+    }
+    Ok(())
+}
+
+fn draw(frame: &mut Frame, before: &Status, now: &Overview) {
+    let status = &now.status;
+    let rows = now.tables.len().min(8) as u16 + 2;
+    let [head, rates, tables, rest] =
+        Layout::vertical([Length(2), Length(3), Max(rows), Fill(1)]).areas(frame.area());
+    let [seeks, hot] = Layout::horizontal([Length(44), Fill(1)]).spacing(2).areas(rest);
+    let [columns, patterns] = Layout::vertical([Fill(1), Fill(1)]).areas(hot);
+
+    let activity = match &status.building {
+        _ if status.paused => "Paused".into(),
+        Some(building) => format!("Building {}, {} more queued", building.path, building.queued),
+        None => "No build under way".into(),
+    };
+    let title = format!("colfs on {} (q quits)", printable(&status.source));
+    let stored = format!("{} layouts in {}", status.files_optimized, bytes(status.store_bytes));
+    let lines = [title.bold().into(), Line::from(format!("{stored}. {}", printable(&activity)))];
+    frame.render_widget(Text::from_iter(lines), head);
+
+    let [headings, figures] = Rates::between(before, status).lines();
+    let lines = vec![headings.bold().into(), figures.into()];
+    section(frame, rates, &format!("Reads, and device {}", status.devices[0].name()), lines);
+    frame.render_widget(table_rows(before, now).block(titled("Tables")), tables);
+    let height = usize::from(seeks.height).saturating_sub(1);
+    section(frame, seeks, "Seeks timed from real reads", seek_lines(&status.devices[0], height));
+
+    let hot_columns = now.tables.iter().flat_map(|view| {
+        view.hot_columns.iter().map(move |(name, heat)| (*heat, format!("{}: {name}", view.table)))
+    });
+    let hot_patterns = now.tables.iter().flat_map(|view| {
+        view.patterns
+            .iter()
+            .map(move |p| (p.heat, format!("{}: {}", view.table, p.columns.join(", "))))
+    });
+    section(frame, columns, "Hottest columns, by visits", ranked(hot_columns));
+    section(frame, patterns, "Hottest patterns", ranked(hot_patterns));
+}
+
+fn titled(title: &str) -> Block<'static> {
+    Block::new().borders(Borders::TOP).title(format!("{title} ").cyan())
+}
+
+fn section(frame: &mut Frame, area: Rect, title: &str, lines: Vec<Line>) {
+    frame.render_widget(Paragraph::new(lines).block(titled(title)), area);
+}
+
+fn ranked(items: impl Iterator<Item = (f64, String)>) -> Vec<Line<'static>> {
+    let mut items: Vec<_> = items.collect();
+    items.sort_by(|a, b| b.0.total_cmp(&a.0));
+    items.iter().map(|(heat, text)| format!("{heat:>7.0}  {}", printable(text)).into()).collect()
+}
+
+fn table_rows(before: &Status, now: &Overview) -> Table<'static> {
+    let seconds = (now.status.uptime_seconds - before.uptime_seconds).max(1e-6);
+    let gain = |gain: Option<f64>| gain.map_or("-".into(), |gain| format!("{gain:.1}x"));
+    let rows = now.tables.iter().filter_map(|view| {
+        let table = now.status.tables.iter().find(|table| table.table == view.table)?;
+        let earlier = before.tables.iter().find(|table| table.table == view.table);
+        let earlier = earlier.map(|table| table.counters).unwrap_or_default();
+        let rates = per_second(&table.counters, &earlier, seconds);
+        Some(Row::new([
+            printable(&table.table),
+            table.state.name(),
+            format!("{:.0}", rates.reads),
+            percent(rates.cache_hits, rates.reads),
+            format!("{:.0}", rates.seeks),
+            format!("{:.1}", rates.device_bytes / 1e6),
+            table.files_optimized.to_string(),
+            gain(table.predicted_gain),
+            gain(table.measured_gain),
+        ]))
+    });
+    let headings = [
+        "table",
+        "state     ",
+        "reads/s",
+        "hit%",
+        "seeks/s",
+        "dev_MB/s",
+        "layouts",
+        "predicted",
+        "measured",
+    ];
+    let widths = headings[1..].iter().map(|heading| Length(heading.len() as u16));
+    Table::new(rows, [Fill(1)].into_iter().chain(widths)).header(Row::new(headings).bold())
+}
+
+/// The distances with the most samples that fit in `height` lines.
+fn seek_lines(DeviceStatus { live, .. }: &DeviceStatus, height: usize) -> Vec<Line<'static>> {
+    let mut forward = live.forward.clone();
+    forward.sort_by_key(|seek| std::cmp::Reverse(seek.samples));
+    forward.truncate(height.saturating_sub(2));
+    forward.sort_by_key(|seek| seek.distance);
+    let backward = live.backward.map(|seek| ("backward".into(), seek));
+    let seeks: Vec<_> =
+        forward.iter().map(|&seek| (bytes(seek.distance), seek)).chain(backward).collect();
+
+    let longest = seeks.iter().map(|(_, seek)| seek.ms).fold(0.0, f64::max);
+    let mut lines = Vec::from_iter(seeks.iter().map(|(name, seek)| {
+        let figures = format!("{name:>10} {:>6.2} ms {:>6} ", seek.ms, seek.samples);
+        Line::from(vec![figures.into(), bar(seek.ms, longest, 16).yellow()])
+    }));
+    lines.extend(live.bytes_per_second.map(|rate| {
+        format!("{:>10} {:>4.0} MB/s {:>6}", "bandwidth", rate / 1e6, live.transfers).into()
+    }));
+    if lines.is_empty() { vec!["None yet. Cache hits are not seeks.".into()] } else { lines }
+}

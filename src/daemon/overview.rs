@@ -1,0 +1,114 @@
+//! What `top` and the page show beyond a status: columns, patterns and swaps.
+
+use serde::{Deserialize, Serialize};
+
+use super::Status;
+use super::journal::Swap;
+use super::mount::Daemon;
+use crate::plan::{Costs, Shape, Trace};
+use crate::serve::access;
+use crate::workload::{ColumnId, Table};
+
+/// Only the busiest tables are shown in detail, each with its hottest patterns and columns.
+const TABLES: usize = 20;
+const HOTTEST: usize = 20;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Overview {
+    /// Seconds since 1970.
+    pub time: f64,
+    pub status: Status,
+    /// The busiest first.
+    pub tables: Vec<TableView>,
+    pub swaps: Vec<Swap>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct TableView {
+    pub table: String,
+    /// Each with its heat.
+    pub hot_columns: Vec<(String, f64)>,
+    pub patterns: Vec<PatternView>,
+    /// Each column's name and bytes, in the order of the source. Empty unless asked for.
+    pub before: Vec<(String, f64)>,
+    /// Each piece's columns and bytes, in the order of the layout.
+    pub after: Vec<(Vec<String>, f64)>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct PatternView {
+    pub columns: Vec<String>,
+    pub heat: f64,
+    /// What it reads of `after`, and what the model says that costs.
+    pub pieces: Vec<u32>,
+    pub costs: Option<Costs>,
+}
+
+impl Daemon {
+    /// With `layouts`, each table has its columns before and after, and the swaps are listed.
+    pub fn overview(&self, layouts: bool) -> Overview {
+        let mut tables = self.server.workload.tables();
+        tables.sort_by_cached_key(|table| {
+            let reads = self.server.usage.of_table(table.name()).reads;
+            std::cmp::Reverse((reads, table.learned().cache.visits() as u64))
+        });
+        Overview {
+            time: access::now(),
+            status: self.status(),
+            tables: tables.iter().take(TABLES).map(|table| self.view(table, layouts)).collect(),
+            swaps: if layouts { self.journal.swaps() } else { Vec::new() },
+        }
+    }
+
+    fn view(&self, table: &Table, layouts: bool) -> TableView {
+        let mut patterns = table.heats(self.server.workload.now());
+        patterns.sort_by(|a, b| b.1.total_cmp(&a.1));
+        let names = table.learned().columns.clone();
+        let name = |id: ColumnId| names[id as usize].clone();
+        let named = |ids: &[ColumnId]| ids.iter().copied().map(name).collect::<Vec<_>>();
+
+        let mut heats: Vec<(ColumnId, f64)> = (0..names.len() as u32).map(|id| (id, 0.0)).collect();
+        for (columns, heat) in &patterns {
+            columns.iter().for_each(|&id| heats[id as usize].1 += heat);
+        }
+        heats.sort_by(|a, b| b.1.total_cmp(&a.1));
+        let hot = heats.iter().take(HOTTEST).filter(|(_, heat)| *heat > 0.0);
+        patterns.truncate(HOTTEST);
+
+        let course = self.ledger.course(table).clone();
+        let shape = course.shape.filter(|_| layouts);
+        let blueprint =
+            course.plan.as_ref().map(|plan| &plan.blueprint).or(course.draft.as_deref());
+        let Trace { sizes, visits } = match (&shape, blueprint, self.server.devices()) {
+            (Some(shape), Some(blueprint), Some(devices)) => {
+                blueprint.trace(shape, &devices, &patterns)
+            }
+            _ => Trace::default(),
+        };
+        let before = match shape.as_deref() {
+            Some(Shape { columns, .. }) => {
+                columns.iter().map(|&(id, bytes)| (name(id), bytes)).collect()
+            }
+            // Sizes are known once the table has been reviewed.
+            None => names.iter().filter(|_| layouts).map(|name| (name.clone(), 0.0)).collect(),
+        };
+        let pieces = blueprint.iter().flat_map(|blueprint| &blueprint.pieces);
+        let mut visits = visits.into_iter();
+        let patterns = patterns.iter().map(|(columns, heat)| {
+            let (pieces, costs) = visits.next().unzip();
+            PatternView {
+                columns: named(columns),
+                heat: *heat,
+                pieces: pieces.unwrap_or_default(),
+                costs,
+            }
+        });
+        TableView {
+            table: table.name().into(),
+            hot_columns: hot.map(|&(id, heat)| (name(id), heat)).collect(),
+            patterns: patterns.collect(),
+            before,
+            after: pieces.map(|piece| named(&piece.columns)).zip(sizes).collect(),
+        }
+    }
+}

@@ -1,0 +1,143 @@
+//! A status in Prometheus's text format. Every metric is named here, and in `docs/metrics.md`.
+
+use std::fmt::Write;
+
+use crate::daemon::{DeviceStatus, Status, TableStatus, printable};
+use crate::device::{BlockCounters, Seek};
+use crate::serve::Counters;
+
+/// A name after `colfs_`, what it is, and where its value comes from. Counters end in `_total`.
+type Metric<T> = (&'static str, &'static str, fn(&T) -> Option<f64>);
+
+const MOUNT: &[Metric<Status>] = &[
+    ("paused", "Whether optimising is paused.", |s| Some(s.paused.into())),
+    ("files_to_build", "Files being built or queued.", |s| {
+        Some(s.building.as_ref().map_or(0.0, |building| building.queued as f64 + 1.0))
+    }),
+    ("files_left_alone", "Files listed as served unchanged.", |s| Some(s.left_alone.len() as f64)),
+    ("access_log_dropped_total", "Records that the access log lost.", |s| {
+        Some(s.access_log_dropped? as f64)
+    }),
+];
+
+const READS: &[Metric<Counters>] = &[
+    ("reads_total", "Read requests.", |c| Some(c.reads as f64)),
+    ("cache_hits_total", "Reads that asked nothing of the device.", |c| Some(c.cache_hits as f64)),
+    ("device_bytes_total", "Bytes that reads asked of the device.", |c| {
+        Some(c.device_bytes as f64)
+    }),
+    ("seeks_total", "Separate runs of bytes that the device was sent to.", |c| {
+        Some(c.seeks as f64)
+    }),
+    ("source_bytes_total", "Bytes served from source files.", |c| Some(c.bytes_from_source as f64)),
+    ("layout_bytes_total", "Bytes served from layouts.", |c| Some(c.bytes_from_layouts as f64)),
+    ("sweeps_total", "Reads that planned a prefetch.", |c| Some(c.sweeps as f64)),
+    ("prefetched_bytes_total", "Bytes prefetched.", |c| Some(c.bytes_prefetched as f64)),
+    ("prefetch_used_bytes_total", "Prefetched bytes that were read.", |c| {
+        Some(c.bytes_prefetch_used as f64)
+    }),
+    ("prefetch_wasted_bytes_total", "Prefetched bytes that were not read.", |c| {
+        Some(c.bytes_prefetch_wasted as f64)
+    }),
+];
+
+const TABLES: &[Metric<TableStatus>] = &[
+    ("table_files", "Files in the table, once it has a plan.", |t| Some(t.files? as f64)),
+    ("table_files_optimized", "Files that have a layout.", |t| Some(t.files_optimized as f64)),
+    ("table_store_bytes", "Extra space that layouts take.", |t| Some(t.store_bytes as f64)),
+    ("table_patterns", "Sets of columns that are remembered.", |t| Some(t.patterns as f64)),
+    ("table_visits_total", "Visits to row groups.", |t| Some(t.visits)),
+    ("table_swaps_total", "Layouts swapped in.", |t| Some(t.builds as f64)),
+    (
+        "table_predicted_gain_ratio",
+        "Modelled device time without layouts over that with them.",
+        |t| t.predicted_gain,
+    ),
+    ("table_measured_gain_ratio", "The same ratio, measured on the device.", |t| t.measured_gain),
+];
+
+const DEVICES: &[Metric<DeviceStatus>] = &[
+    ("bandwidth_bytes_per_second", "Median bandwidth of the latest timed reads.", |d| {
+        d.live.bytes_per_second
+    }),
+    ("model_bandwidth_bytes_per_second", "Bandwidth in the seek model.", |d| {
+        Some(d.model.as_ref()?.bytes_per_second)
+    }),
+    ("model_seek_seconds", "A backward seek in the seek model.", |d| {
+        Some(d.model.as_ref()?.backward_ms / 1e3)
+    }),
+];
+
+const SEEKS: &[Metric<Seek>] = &[
+    ("seek_seconds", "Median time of the latest timed seeks.", |s| Some(s.ms / 1e3)),
+    ("seeks_timed_total", "Seeks that were timed.", |s| Some(s.samples as f64)),
+];
+
+const KERNEL: &[Metric<BlockCounters>] = &[
+    ("kernel_reads_total", "The kernel's count of reads.", |k| Some(k.reads as f64)),
+    ("kernel_read_bytes_total", "The kernel's count of bytes read.", |k| Some(k.read_bytes as f64)),
+    ("kernel_writes_total", "The kernel's count of writes.", |k| Some(k.writes as f64)),
+    ("kernel_written_bytes_total", "The kernel's count of bytes written.", |k| {
+        Some(k.written_bytes as f64)
+    }),
+    ("kernel_busy_seconds_total", "The kernel's count of time with I/O in flight.", |k| {
+        Some(k.busy_seconds)
+    }),
+];
+
+const STATE: &[Metric<()>] =
+    &[("table_state", "1, labelled with the table's state.", |()| Some(1.0))];
+
+pub fn render(status: &Status) -> String {
+    let mut text = String::new();
+    let tables = || status.tables.iter().map(|table| (label("table", &table.table), table));
+    let devices = || {
+        let labels =
+            |d: &DeviceStatus| format!("{},{}", label("role", &d.role), label("device", d.name()));
+        status.devices.iter().map(move |device| (labels(device), device))
+    };
+    let in_tables = status.tables.iter().map(|table| table.counters);
+    let other = in_tables.fold(status.counters, |rest, table| rest.zip(&table, |a, b| a - b));
+    let counters = tables().map(|(labels, table)| (labels, &table.counters));
+    let states =
+        tables().map(|(labels, t)| (format!("{labels},{}", label("state", &t.state.name())), &()));
+    let seeks = devices().flat_map(|(labels, DeviceStatus { live, .. })| {
+        let forward =
+            live.forward.iter().map(|seek| ("forward", 1u64 << seek.distance.ilog2(), seek));
+        let all = live.backward.iter().map(|seek| ("backward", 0, seek)).chain(forward);
+        all.map(move |(way, from, seek)| {
+            (format!(r#"{labels},direction="{way}",min_bytes="{from}""#), seek)
+        })
+    });
+
+    add(&mut text, MOUNT, [(String::new(), status)]);
+    add(&mut text, READS, counters.chain([(label("table", ""), &other)]));
+    add(&mut text, TABLES, tables());
+    add(&mut text, STATE, states);
+    add(&mut text, DEVICES, devices());
+    add(&mut text, SEEKS, seeks);
+    add(&mut text, KERNEL, devices().filter_map(|(labels, d)| Some((labels, d.kernel.as_ref()?))));
+    text
+}
+
+fn add<'a, T: 'a>(
+    text: &mut String,
+    metrics: &[Metric<T>],
+    items: impl IntoIterator<Item = (String, &'a T)>,
+) {
+    let items = Vec::from_iter(items);
+    for (name, help, value) in metrics {
+        let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
+        let _ = writeln!(text, "# HELP colfs_{name} {help}\n# TYPE colfs_{name} {kind}");
+        for (labels, value) in
+            items.iter().filter_map(|(labels, item)| Some((labels, value(item)?)))
+        {
+            let labels = if labels.is_empty() { String::new() } else { format!("{{{labels}}}") };
+            let _ = writeln!(text, "colfs_{name}{labels} {value}");
+        }
+    }
+}
+
+fn label(name: &str, value: &str) -> String {
+    format!("{name}=\"{}\"", printable(value).replace('\\', "\\\\").replace('"', "\\\""))
+}

@@ -1,0 +1,39 @@
+//! One device, as the read path uses it.
+
+use std::fs::File;
+use std::ops::Range;
+use std::os::fd::BorrowedFd;
+
+use parking_lot::Mutex;
+
+use super::block::Block;
+use super::gauge::Gauge;
+use super::{SeekModel, arm, fetch};
+
+/// Whole pages of a file that are read as one.
+pub type Run<'a> = (&'a File, Range<u64>);
+
+pub struct Drive {
+    pub gauge: Gauge,
+    /// Held while a sweep is fed to a single disk. Any other request would draw its arm away.
+    arm: Mutex<()>,
+}
+
+impl Drive {
+    pub fn under(dir: BorrowedFd) -> Self {
+        Self { gauge: Gauge::new(Block::under(dir)), arm: Mutex::new(()) }
+    }
+
+    /// Starts the device on `runs`, and returns when the last is under way.
+    pub fn sweep(&self, runs: Vec<Run>, model: Option<&SeekModel>) {
+        if runs.is_empty() {
+            return;
+        }
+        let arm = model.is_some_and(SeekModel::has_one_arm).then(|| self.arm.lock());
+        match arm {
+            _ if model.is_some_and(|model| self.gauge.sample(&runs, model)) => {}
+            Some(_) => arm::feed(runs),
+            None => runs.iter().for_each(|(file, run)| fetch(file, run)),
+        }
+    }
+}

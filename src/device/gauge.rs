@@ -1,0 +1,126 @@
+//! Times some of the reads that a mount makes anyway.
+//!
+//! A seek can be timed only when nothing else is in the device's queue. So a sampled sweep is read
+//! one run at a time, each as its first page and then the rest, and a timing counts only if the
+//! kernel's counters show that nothing else moved. Sampling is slower, and has an allowance.
+
+use std::fs::File;
+use std::ops::Range;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Instant;
+
+use parking_lot::Mutex;
+
+use super::arm::wait_for;
+use super::block::{Block, bytes_requested};
+use super::extents::place_of;
+use super::latencies::{Latencies, Live};
+use super::{PAGE, Run, SeekModel, fetch};
+
+/// The share of all time that sampling may cost, the most that is saved up, and what it must have
+/// saved before it starts again. Seeks between sweeps are seen only within a burst.
+const SHARE: f64 = 0.02;
+const BURST_MS: f64 = 1000.0;
+const RESUME_MS: f64 = 250.0;
+/// What sampling costs a lone run, which loses no parallelism.
+const LONE_RUN_MS: f64 = 0.3;
+const MAX_RUNS: usize = 64;
+/// Less than this says more about the request than about the bandwidth.
+const MIN_TRANSFER: u64 = 128 << 10;
+
+pub struct Gauge {
+    pub block: Option<Block>,
+    /// Reads that went to the device untimed.
+    passed: AtomicU64,
+    turn: Mutex<Turn>,
+    latencies: Mutex<Latencies>,
+}
+
+struct Turn {
+    /// Where the last timed run ended, and the noise at that time.
+    head: Option<(u64, u64)>,
+    timed_bytes: u64,
+    credit_ms: f64,
+    credited: Instant,
+    resting: bool,
+}
+
+impl Turn {
+    fn has_credit(&mut self) -> bool {
+        let since = std::mem::replace(&mut self.credited, Instant::now()).elapsed();
+        self.credit_ms = BURST_MS.min(self.credit_ms + SHARE * since.as_secs_f64() * 1e3);
+        self.resting = self.credit_ms < if self.resting { RESUME_MS } else { 0.0 };
+        !self.resting
+    }
+}
+
+impl Gauge {
+    pub fn new(block: Option<Block>) -> Self {
+        let credited = Instant::now();
+        let turn =
+            Turn { head: None, timed_bytes: 0, credit_ms: BURST_MS, credited, resting: false };
+        Self { block, passed: AtomicU64::new(0), turn: turn.into(), latencies: Mutex::default() }
+    }
+
+    pub fn live(&self) -> Live {
+        self.latencies.lock().live()
+    }
+
+    /// Reads `runs` into the page cache and times them, or else does nothing and returns false.
+    pub fn sample(&self, runs: &[Run], model: &SeekModel) -> bool {
+        let turn = self.turn.try_lock().filter(|_| runs.len() <= MAX_RUNS);
+        let Some(mut turn) = turn.and_then(|mut turn| turn.has_credit().then_some(turn)) else {
+            self.pass();
+            return false;
+        };
+        let started = Instant::now();
+        runs.iter().for_each(|(file, run)| self.time(&mut turn, file, run, model));
+        turn.credit_ms -= if runs.len() == 1 { LONE_RUN_MS } else { ms_since(started) };
+        true
+    }
+
+    /// Notes a read that goes to the device untimed.
+    pub fn pass(&self) {
+        self.passed.fetch_add(1, Relaxed);
+    }
+
+    /// Rises whenever the device is used for anything but a timed run.
+    fn noise(&self, turn: &Turn) -> u64 {
+        let counters = self.block.as_ref().and_then(Block::counters);
+        let others =
+            counters.map_or(0, |c| (c.read_bytes + c.written_bytes).wrapping_sub(turn.timed_bytes));
+        others.wrapping_add(self.passed.load(Relaxed))
+    }
+
+    fn time(&self, turn: &mut Turn, file: &File, run: &Range<u64>, model: &SeekModel) {
+        let place = place_of(file, run);
+        let (before, requested) = (self.noise(turn), bytes_requested());
+        let (first, rest) = (run.start..run.start + PAGE, run.start + PAGE..run.end);
+        let [first_ms, rest_ms] = [&first, &rest].map(|bytes| {
+            let started = Instant::now();
+            if !bytes.is_empty() {
+                fetch(file, bytes);
+                wait_for(file, bytes);
+            }
+            ms_since(started) - model.request_ms
+        });
+        let bytes = bytes_requested() - requested;
+        turn.timed_bytes += bytes;
+
+        let head = turn.head.take();
+        let is_clean = bytes == run.end - run.start && self.noise(turn) == before;
+        let Some(place) = place.filter(|_| is_clean) else { return };
+        turn.head = Some((place + bytes, before));
+        let mut latencies = self.latencies.lock();
+        if let Some((from, _)) = head.filter(|&(_, noise)| noise == before) {
+            latencies.add_seek(from, place, (first_ms - model.transfer_ms(PAGE as f64)).max(0.0));
+        }
+        if bytes > MIN_TRANSFER && rest_ms > 0.0 {
+            latencies.add_transfer(bytes - PAGE, rest_ms);
+        }
+    }
+}
+
+fn ms_since(start: Instant) -> f64 {
+    start.elapsed().as_secs_f64() * 1e3
+}

@@ -1,0 +1,193 @@
+//! The access log: a JSON line for each read and each visit, in two files that take turns.
+//!
+//! Readers never wait for it. What its thread cannot keep up with is dropped and counted.
+
+mod export;
+
+use std::collections::HashSet;
+use std::ffi::OsString;
+use std::fs::File;
+use std::io::{self, BufWriter, Write};
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::thread;
+use std::time::SystemTime;
+
+use crossbeam_channel::{Receiver, Sender, bounded};
+use rustix::fs::{Mode, OFlags, openat, renameat};
+use serde::{Deserialize, Serialize};
+use tracing::warn;
+
+pub use export::{Export, ExportError};
+
+use crate::format::ColumnMap;
+
+const QUEUE: usize = 16_384;
+/// Added to the name of the older file.
+const OLDER: &str = ".1";
+
+/// One line. Times are seconds since 1970.
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(tag = "event", rename_all = "snake_case")]
+pub enum Record {
+    Read {
+        time: f64,
+        path: String,
+        offset: u64,
+        length: u64,
+        device_bytes: u64,
+        ms: f64,
+    },
+    Visit {
+        time: f64,
+        table: String,
+        path: String,
+        row_group: u32,
+        columns: Vec<String>,
+    },
+    /// Each column with its mean bytes in a row group. It precedes a schema's visits in each file.
+    Schema {
+        table: String,
+        columns: Vec<(String, u64)>,
+    },
+}
+
+enum Message {
+    /// A visit comes with the map of its file.
+    Line(Record, Option<Arc<ColumnMap>>),
+    /// Dropped once all before it is written.
+    Flush(Sender<()>),
+}
+
+pub struct AccessLog {
+    queue: Sender<Message>,
+    dropped: Arc<AtomicU64>,
+}
+
+pub fn now() -> f64 {
+    SystemTime::UNIX_EPOCH.elapsed().map_or(0.0, |time| time.as_micros() as f64 / 1e6)
+}
+
+impl AccessLog {
+    /// Appends to the file at `path`. It and the older file hold at most `bytes` together.
+    pub fn open(path: &Path, bytes: u64) -> io::Result<Self> {
+        let (dir, name) = path.parent().zip(path.file_name()).ok_or(io::ErrorKind::IsADirectory)?;
+        let dir = File::open(dir)?;
+        let file = append_to(&dir, name.as_ref())?;
+        let mut writer = Writer {
+            size: file.metadata()?.len(),
+            file: BufWriter::new(file),
+            dir,
+            name: name.into(),
+            limit: bytes / 2,
+            schemas: HashSet::new(),
+        };
+        let (queue, inbox) = bounded(QUEUE);
+        let log = Self { queue, dropped: Arc::default() };
+        let dropped = log.dropped.clone();
+        thread::Builder::new()
+            .name("access log".into())
+            .spawn(move || writer.run(&inbox, &dropped))?;
+        Ok(log)
+    }
+
+    pub(super) fn add(&self, record: Record, map: Option<Arc<ColumnMap>>) {
+        if self.queue.try_send(Message::Line(record, map)).is_err() {
+            self.dropped.fetch_add(1, Relaxed);
+        }
+    }
+
+    pub fn dropped(&self) -> u64 {
+        self.dropped.load(Relaxed)
+    }
+
+    pub fn flush(&self) {
+        let (mark, reached) = bounded(0);
+        let _ = self.queue.send(Message::Flush(mark));
+        let _ = reached.recv();
+    }
+}
+
+fn append_to(dir: &File, name: &Path) -> io::Result<File> {
+    let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::APPEND | OFlags::NOFOLLOW;
+    let flags = flags | OFlags::NONBLOCK | OFlags::CLOEXEC;
+    let file = File::from(openat(dir, name, flags, Mode::RUSR | Mode::WUSR)?);
+    // It will be renamed, which must not happen to a device.
+    if file.metadata()?.is_file() { Ok(file) } else { Err(io::Error::other("not a regular file")) }
+}
+
+struct Writer {
+    dir: File,
+    name: OsString,
+    file: BufWriter<File>,
+    size: u64,
+    limit: u64,
+    /// Those that the current file has, by table and hash.
+    schemas: HashSet<(String, u64)>,
+}
+
+impl Writer {
+    fn run(&mut self, inbox: &Receiver<Message>, dropped: &AtomicU64) {
+        for message in inbox {
+            let written = match &message {
+                Message::Line(record, map) => self.write(record, map.as_deref()),
+                Message::Flush(_mark) => self.file.flush(),
+            };
+            let flushed = if inbox.is_empty() { self.file.flush() } else { Ok(()) };
+            if let Err(error) = written.and(flushed)
+                && dropped.fetch_add(1, Relaxed) == 0
+            {
+                warn!(%error, "the access log is losing records");
+            }
+        }
+    }
+
+    fn write(&mut self, record: &Record, map: Option<&ColumnMap>) -> io::Result<()> {
+        let schema = match (record, map) {
+            (Record::Visit { table, .. }, Some(map)) => {
+                Some(((table.clone(), map.schema_hash()), map))
+            }
+            _ => None,
+        };
+        let lines = |known: &HashSet<_>| {
+            let new = schema.as_ref().filter(|(key, _)| !known.contains(key));
+            let new = new.map(|((table, _), map)| describe(table, map));
+            let line = |record| Ok(serde_json::to_string(record)? + "\n");
+            new.iter().chain([record]).map(line).collect::<io::Result<String>>()
+        };
+        let mut text = lines(&self.schemas)?;
+        if self.size + text.len() as u64 > self.limit {
+            text = lines(&HashSet::new())?;
+            if text.len() as u64 > self.limit {
+                return Err(io::Error::other("a record is too long; raise --access-log-size"));
+            }
+            self.rotate()?;
+        }
+        self.size += text.len() as u64;
+        self.schemas.extend(schema.map(|(key, _)| key));
+        self.file.write_all(text.as_bytes())
+    }
+
+    fn rotate(&mut self) -> io::Result<()> {
+        self.file.flush()?;
+        let older = [&*self.name, OLDER.as_ref()].into_iter().collect::<OsString>();
+        match renameat(&self.dir, &self.name, &self.dir, older) {
+            Ok(()) | Err(rustix::io::Errno::NOENT) => {}
+            Err(errno) => return Err(errno.into()),
+        }
+        self.file = BufWriter::new(append_to(&self.dir, self.name.as_ref())?);
+        (self.size, self.schemas) = Default::default();
+        Ok(())
+    }
+}
+
+fn describe(table: &str, map: &ColumnMap) -> Record {
+    let mut sizes = vec![0; map.columns().len()];
+    map.chunks().iter().for_each(|chunk| sizes[chunk.column as usize] += chunk.size());
+    let means = sizes.iter().map(|bytes| bytes / u64::from(map.row_groups()));
+    Record::Schema {
+        table: table.into(),
+        columns: map.columns().iter().cloned().zip(means).collect(),
+    }
+}

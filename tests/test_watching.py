@@ -1,0 +1,212 @@
+"""Live statistics, `top`, the metrics and the page."""
+
+import json
+import os
+import random
+import re
+import shlex
+import subprocess
+import urllib.error
+import urllib.request
+from xml.etree import ElementTree
+
+import html5lib
+import pyarrow.parquet as pq
+import pytest
+
+import tables
+from harness import COLFS, ROOT, colfs, evict, refusal, repeating, report, wait_until
+
+TABLE = '<img><svg> "t\\\x1b[2J\n'
+SHOWN = '<img><svg> "t\\\\u{1b}[2J'
+COLUMN = "</script><b>'\"&amp;\x07/*DATA*/"
+
+
+@pytest.fixture
+def watched(mount, source, tmp_path):
+    """A mount with metrics, of an optimised table whose names are hostile."""
+    rows = pq.read_table(tables.write(tmp_path / "rows")).rename_columns({"c003": COLUMN})
+    file = source / TABLE / "a.parquet"
+    file.parent.mkdir()
+    pq.write_table(rows, file, row_group_size=4000, use_dictionary=False)
+    mounted = mount("--metrics=0")
+    path = mounted / TABLE / "a.parquet"
+    for columns in [[COLUMN, "c040", "c110"]] * 3 + [["c020", "c090"]]:
+        tables.query(path, columns, like=file)
+    assert mounted.optimize("--force")["files_optimized"] == 1
+    mounted.evict()
+    tables.query(path, [COLUMN, "c040", "c110"], like=file)
+    mounted.url = f"http://{mounted.status()['metrics']}"
+    return mounted
+
+
+def get(url, **options):
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    try:
+        with opener.open(urllib.request.Request(url, **options), timeout=30) as response:
+            return response.status, response.read().decode()
+    except urllib.error.HTTPError as error:
+        return error.code, ""
+
+
+def hop(path, gaps, times=9):
+    """Reads pairs of pages that lie these distances apart, and some long runs. None twice."""
+    starts = iter(random.Random(1).sample(range(9, 250), 241))
+    with open(path, "rb", buffering=0) as file:
+        for _ in range(times):
+            for gap in gaps:
+                start = next(starts) << 20
+                os.pread(file.fileno(), 4096, start)
+                os.pread(file.fileno(), 4096, start + 4096 + gap)
+            os.pread(file.fileno(), 400 << 10, (next(starts) << 20) + (550 << 10))
+
+
+GAPS = [256 << 10, 512 << 10, (4 << 20) + 8192, -(8 << 20) + 16384]
+
+
+@pytest.fixture
+def plain(disk):
+    with disk.fast():
+        (disk.path / "src").mkdir()
+        (disk.path / "src/plain").write_bytes(random.randbytes(1 << 20) * 256)
+    evict(disk.path / "src")
+    return disk.path / "src"
+
+
+def test_cold_reads_are_timed_by_distance_and_warm_ones_are_hits(disk, plain, mount):
+    mounted, before = mount(source=plain), disk.counters()
+    hop(mounted / "plain", GAPS)
+    cold = mounted.status()
+    [device], counters = cold["devices"], cold["counters"]
+    assert (counters["reads"], counters["seeks"], counters["cache_hits"]) == (81, 81, 0)
+    moved = disk.counters()["read_bytes"] - before["read_bytes"]
+    assert 9 * (8 * 4096 + (400 << 10)) <= counters["device_bytes"] <= moved
+    assert device["kernel"]["name"].startswith("loop") and device["kernel"]["read_bytes"] >= moved
+
+    # A busy machine can only add to these times. `scripts/seeks.py` measures how close they are.
+    live = device["live"]
+    forward = {seek["distance"]: seek["ms"] for seek in live["forward"]}
+    assert forward[256 << 10] > 1.2 and forward[512 << 10] > 2.5 and live["backward"]["ms"] > 4.5
+    assert live["bytes_per_second"] < 200e6
+
+    hop(mounted / "plain", GAPS)
+    warm = mounted.status()
+    assert warm["devices"][0]["live"] == live
+    assert warm["counters"] == counters | {
+        "reads": 162,
+        "cache_hits": 81,
+        "bytes_from_source": 2 * counters["bytes_from_source"],
+    }
+
+
+def test_real_reads_correct_a_probed_model(disk, plain, mount):
+    with disk.fast():
+        mounted = mount(source=plain, probe=True)
+        probed = wait_until(lambda: mounted.status()["seek_model"])["source"]["backward_ms"]
+    hop(mounted / "plain", GAPS[-1:], times=60)
+    wait_until(lambda: mounted.status()["seek_model"]["source"]["backward_ms"] > max(probed, 3))
+
+
+def test_a_prefetch_is_used_or_wasted(optimized, wide, hot):
+    offset, size = tables.chunks(wide)[0][hot[0]]
+    with open(optimized / "t/a.parquet", "rb", buffering=0) as file:
+        os.pread(file.fileno(), size, offset)
+    wait_until(lambda: optimized.table()["counters"]["bytes_prefetch_wasted"])
+    counters = optimized.table()["counters"]
+    assert size <= counters["bytes_prefetch_used"] < size + 8192
+    used_or_not = counters["bytes_prefetch_used"] + counters["bytes_prefetch_wasted"]
+    assert counters["bytes_prefetched"] == used_or_not > 15 * size
+    assert (counters["reads"], counters["cache_hits"], counters["seeks"]) == (1, 0, 1)
+
+
+def test_metrics_pass_promtool_and_are_all_documented(watched):
+    code, text = get(f"{watched.url}/metrics")
+    assert code == 200 and watched.url.startswith("http://127.0.0.1:")
+    subprocess.run(["promtool", "check", "metrics"], input=text, text=True, check=True)
+    label = json.dumps(SHOWN + "\\n")
+    assert f"colfs_table_files_optimized{{table={label}}} 1\n" in text
+    documented = re.findall(r"`(colfs_\w+)`", (ROOT / "docs/metrics.md").read_text())
+    assert set(re.findall(r"# TYPE (\w+)", text)) == set(documented)
+
+
+def test_the_server_is_off_by_default_read_only_and_for_this_machine(watched, mount, tmp_path):
+    assert get(f"{watched.url}/metrics", data=b"x")[0] == 405
+    assert get(f"{watched.url}/../status")[0] == 404
+    assert get(watched.url, headers={"Host": "elsewhere.invalid"})[0] == 403
+    other = mount("--store", tmp_path / "store", at=tmp_path / "other")
+    assert other.status()["metrics"] is None
+    other.unmount()
+    arguments = ["mount", watched.source, other.path, "--store", other.store, "--metrics"]
+    assert "choose another --metrics" in refusal(*arguments, watched.status()["metrics"])
+    assert "give a port" in refusal(*arguments, "everywhere")
+
+
+def rendered(url, profile):
+    flags = "--headless --disable-gpu --disable-quic --no-first-run --disable-sync --dump-dom"
+    flags += " --disable-background-networking --disable-component-update --no-proxy-server"
+    flags += " --no-sandbox" if os.geteuid() == 0 else ""
+    command = ["chromium", *flags.split(), f"--user-data-dir={profile}", url]
+    dom = subprocess.run(command, capture_output=True, text=True, timeout=120, check=True).stdout
+    return html5lib.parse(dom, namespaceHTMLElements=False)
+
+
+def lit(page, strip):
+    cells = page.find(f".//div[@class='{strip}']").iter("{http://www.w3.org/2000/svg}rect")
+    return sorted("".join(c.itertext()).split(" (")[0] for c in cells if "lit" in c.get("class"))
+
+
+def test_the_page_draws_itself_and_keeps_names_as_text(watched, tmp_path):
+    page = rendered(watched.url, tmp_path / "profile")
+    assert [h.text for h in page.iter("h2")][1:] == [f"Table {SHOWN}\\u{{a}}", "Swaps"]
+    assert page.find(".//img") is None and page.find(".//b") is None
+    hottest = [COLUMN.replace("\x07", "\\u{7}"), "c040", "c110"]
+    assert lit(page, "before") == lit(page, "after") == hottest
+    markup = ElementTree.tostring(page, encoding="unicode")
+    assert markup.count('class="swap"') == 1 and 'class="model"' in markup
+    assert f"{watched.table()['predicted_gain']:.2f}×" in markup
+
+    saved = tmp_path / "report.html"
+    colfs("report", watched.path, "--out", saved)
+    watched.unmount()
+    choose = "const s = document.querySelector('select'); s.selectedIndex = 1; s.onchange();"
+    saved.write_text(f"{saved.read_text()}<script>{choose}</script>")
+    page = rendered(saved.as_uri(), tmp_path / "profile")
+    assert lit(page, "before") == lit(page, "after") == ["c020", "c090"]
+    assert [
+        e.get("href") or e.get("src") for e in page.iter() if {"href", "src"} & set(e.keys())
+    ] == ["data:,"]
+
+
+def test_top_in_a_terminal(watched, tmp_path):
+    def tmux(*arguments):
+        command = ["tmux", "-u", "-f", "/dev/null", "-S", tmp_path / "tmux", *arguments]
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+    def shows(*words):
+        return wait_until(lambda: all(word in tmux("capture-pane", "-p") for word in words))
+
+    top = shlex.join([COLFS, "top", str(watched.path), "--interval=100ms"])
+    tmux("new-session", "-d", "-x", "150", "-y", "30", f"{top}; echo ended with $?; sleep 200")
+    try:
+        shows("Seeks timed", "1 layouts", "optimized", SHOWN, "</script><b>'\"&amp;\\u{7}")
+        shows("c020, c090")
+        colfs("pause", watched.path)
+        tmux("resize-window", "-x", "9", "-y", "2")
+        shows("1 layouts")
+        tmux("resize-window", "-x", "80", "-y", "24")
+        shows("Paused", "Hottest patterns")
+        tmux("send-keys", "q")
+        shows("ended with 0")
+        assert "Hottest" not in tmux("capture-pane", "-p")
+    finally:
+        tmux("kill-server")
+
+
+def test_top_without_a_terminal_prints_a_line_an_interval(optimized, wide, hot):
+    flags = ["top", optimized.path, "--interval=300ms", "--count=3"]
+    heading, *idle = [line.split() for line in colfs(*flags).stdout.splitlines()]
+    assert [dict(zip(heading, line, strict=True))["reads/s"] for line in idle] == ["0"] * 3
+    with repeating(lambda: tables.query(optimized / "t/a.parquet", hot, wide)):
+        lines = [json.loads(line) for line in colfs(*flags, "--json").stdout.splitlines()]
+    assert len(lines) == 3 and any(line["per_second"]["cache_hits"] for line in lines)
+    assert report("report", optimized.path)["tables"][0]["patterns"][0]["columns"] == hot
