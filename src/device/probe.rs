@@ -219,7 +219,8 @@ impl Samples {
     }
 
     fn fit(mut self) -> Option<SeekModel> {
-        let adjacent = median(&mut self.adjacent)?;
+        // It is taken off every other figure, and a busy processor can only add to it.
+        let adjacent = quantile(&mut self.adjacent, 4)?;
         let transfer = median(&mut self.transfer)?;
         let requests = TRANSFER / ONE_REQUEST;
         let moving = (transfer - requests as f64 * adjacent).max(transfer / 4.0);
@@ -240,8 +241,13 @@ impl Samples {
 }
 
 fn median(samples: &mut [f64]) -> Option<f64> {
+    quantile(samples, 2)
+}
+
+/// The sample at the end of the first of so many `parts`.
+fn quantile(samples: &mut [f64], parts: usize) -> Option<f64> {
     samples.sort_by(f64::total_cmp);
-    samples.get(samples.len() / 2).copied()
+    samples.get(samples.len() / parts).copied()
 }
 
 #[cfg(test)]
