@@ -9,6 +9,7 @@ import subprocess
 import time
 import urllib.error
 import urllib.request
+from pathlib import Path
 from xml.etree import ElementTree
 
 import html5lib
@@ -201,8 +202,12 @@ def test_top_in_a_terminal(watched, tmp_path):
         tmux("send-keys", "q")
         shows("ended with 0")
         assert "Hottest" not in tmux("capture-pane", "-p")
+        tmux("new-window", f"exec {top}")
+        shows("Hottest")
+        process = Path("/proc") / tmux("display-message", "-p", "#{pane_pid}").strip()
     finally:
         tmux("kill-server")
+    wait_until(lambda: not (process / "exe").exists(), seconds=20)
 
 
 def test_top_without_a_terminal_prints_a_line_an_interval(optimized, wide, hot):

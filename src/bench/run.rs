@@ -64,6 +64,7 @@ pub struct Variant {
 
 const RAW: &str = "raw";
 const REWRITE: &str = "rewrite";
+const IN_PLACE: &str = "in-place";
 const REBUILDING: &str = "rebuilding";
 
 impl FromStr for Variant {
@@ -81,10 +82,11 @@ impl FromStr for Variant {
             "span" => &["--no-duplicates"],
             "schema" => &["--algorithm=schema"],
             "frequency" => &["--algorithm=frequency"],
+            IN_PLACE => &["--in-place"],
             "colfs" | REBUILDING => &[],
             _ => {
                 return Err(
-                    "use prefetch, rewrite, or one of order, span, schema, frequency, colfs \
+                    "use prefetch, rewrite, or one of order, span, schema, frequency, colfs, in-place \
                             and rebuilding with an optional budget, as in colfs@5%"
                         .into(),
                 );
@@ -224,7 +226,7 @@ impl Bench<'_> {
         Ok(Report {
             reader: benchmark.engine,
             emulated: matches!(self.meter, Meter::Emulated(_)),
-            caches: self.chill(&stores[0])?,
+            caches: self.chill()?,
             files: files.len(),
             table_bytes: files.iter().map(|(_, map)| map.footer().end).sum(),
             training_queries: queries.training.len(),
@@ -319,11 +321,24 @@ impl Bench<'_> {
         } else if let Some(flags) = &variant.flags {
             copy_state(trained, &dir)?;
             self.meter.without_delays(|| {
-                Mount::new(&self.table, self.mountpoint, &dir, flags)?.optimize(true)
+                let source = self.source_of(variant, &dir);
+                if source != self.table {
+                    copy_table(&self.table, &source)?;
+                }
+                Mount::new(&source, self.mountpoint, &dir, flags)?.optimize(true)
             })?;
             copy_state(&dir, &dir.with_extension("saved"))?;
         }
         Ok(dir)
+    }
+
+    /// Files are reordered in place only in a copy of the table.
+    fn source_of(&self, variant: &Variant, dir: &Path) -> PathBuf {
+        if variant.name.starts_with(IN_PLACE) {
+            dir.with_extension("table")
+        } else {
+            self.table.clone()
+        }
     }
 
     fn measure(
@@ -344,7 +359,7 @@ impl Bench<'_> {
                 ["--observe", "--threshold=1e9"]
             };
             Mount::new(
-                &self.table,
+                &self.source_of(variant, dir),
                 self.mountpoint,
                 dir,
                 &[&flags[..], &mode.map(String::from)].concat(),
@@ -354,12 +369,12 @@ impl Bench<'_> {
         let unmounted = if variant.name == REWRITE { dir } else { &self.table };
         let root = mount.as_ref().map_or(unmounted, |mount| &mount.path);
         let warm_up = if self.benchmark.warm { &queries.measured } else { &queries.training[..1] };
-        self.chill(dir)?;
+        self.chill()?;
         warm_up.chunks(1).try_for_each(|query| self.query(root, files, query).map(drop))?;
 
         let mut row = Row { variant: variant.name.clone(), ..Row::default() };
         for batch in queries.measured.chunks(self.benchmark.concurrency) {
-            self.chill(dir)?;
+            self.chill()?;
             let before = self.meter.read()?;
             let answered = self.query(root, files, batch)?;
             let used = self.meter.settled()? - before;
@@ -385,14 +400,14 @@ impl Bench<'_> {
     }
 
     /// Empties the caches, and says how.
-    fn chill(&self, also: &Path) -> Result<&'static str> {
+    fn chill(&self) -> Result<&'static str> {
         if self.benchmark.warm {
             return Ok("warm");
         }
         if meter::drop_all_caches().is_ok() {
             return Ok("all dropped");
         }
-        meter::evict_files(&[&self.table, also])?;
+        meter::evict_files(&[&self.table, &self.dir])?;
         Ok("file data dropped")
     }
 }
@@ -412,6 +427,14 @@ fn table_files(dir: &Path) -> Result<Vec<(PathBuf, ColumnMap)>> {
     let files: Vec<_> = mapped.collect();
     ensure!(!files.is_empty(), "{} holds no Parquet or ORC files; check the path", dir.display());
     Ok(files)
+}
+
+fn copy_table(from: &Path, to: &Path) -> io::Result<()> {
+    for found in Source::open(from)?.walk(|_| true) {
+        fs::create_dir_all(to.join(&found.path).with_file_name(""))?;
+        fs::copy(from.join(&found.path), to.join(&found.path))?;
+    }
+    Ok(())
 }
 
 /// Copies all of a store but its layouts.

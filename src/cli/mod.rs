@@ -14,6 +14,7 @@ mod patterns;
 mod plan;
 mod probe;
 mod report;
+mod restore;
 mod status;
 mod steer;
 mod top;
@@ -53,6 +54,7 @@ enum Command {
     Resume(steer::Resume),
     Drop(steer::Drop),
     Verify(verify::Args),
+    Restore(restore::Args),
     Export(export::Args),
     Probe(probe::Args),
     Plan(plan::Args),
@@ -79,6 +81,7 @@ impl Command {
             Self::Resume(args) => args.run(),
             Self::Drop(args) => args.run(),
             Self::Verify(args) => args.run(),
+            Self::Restore(args) => args.run(),
             Self::Export(args) => args.run(),
             Self::Probe(args) => args.run(),
             Self::Plan(args) => args.run(),

@@ -36,9 +36,17 @@ pub struct Args {
     /// Where layouts and state are kept [default: SRC/.colfs]
     #[arg(long, value_name = "DIR")]
     store: Option<PathBuf>,
-    /// Extra space: a share of each table, or a total size
-    #[arg(long, default_value = "20%", allow_hyphen_values = true)]
-    budget: Budget,
+    /// Extra space: a share of each table, or a total size [default: 20%; with --in-place, 5%]
+    #[arg(long, allow_hyphen_values = true)]
+    budget: Option<Budget>,
+    /// Replace Parquet files with their reordered form, and keep no second copy
+    ///
+    /// Only for directories that are used through the mount alone, as when MNT is SRC. Beneath the
+    /// mount a file's size and offsets change, so a reader there that is under way or has cached a
+    /// footer can get wrong rows, and a writer that patches a file damages it. `colfs restore`
+    /// undoes it.
+    #[arg(long)]
+    in_place: bool,
     /// How long a file must be unchanged before it gets a layout
     #[arg(long, default_value = "60s", value_parser = duration, value_name = "TIME")]
     settle: Duration,
@@ -160,7 +168,8 @@ impl Args {
             source: self.src,
             mountpoint: self.mnt,
             store: self.store,
-            budget: self.budget,
+            budget: self.budget.unwrap_or(Budget::Share(if self.in_place { 0.05 } else { 0.2 })),
+            in_place: self.in_place,
             settle: self.settle,
             observe: self.observe,
             rebuild_forever: self.rebuild_forever,

@@ -50,7 +50,7 @@ pub fn describe(status: &Status) -> Vec<String> {
     }
     lines.extend(status.tables.iter().flat_map(describe_table));
     if !status.left_alone.is_empty() {
-        lines.extend([String::new(), "Served unchanged:".into()]);
+        lines.extend([String::new(), "Left alone:".into()]);
         let listed = status.left_alone.iter().take(MAX_LISTED);
         lines.extend(listed.map(|file| format!("  {}: {}", file.path, file.reason)));
         let more = status.left_alone.len().saturating_sub(MAX_LISTED);
@@ -85,6 +85,12 @@ fn describe_table(table: &TableStatus) -> Vec<String> {
             bytes(table.store_bytes)
         ));
     }
+    if table.files_in_place > 0 {
+        lines.push(format!("  {} files are reordered in place", table.files_in_place));
+    }
+    lines.extend(
+        table.not_in_place.as_ref().map(|why| format!("  not reordered in place, because {why}")),
+    );
     if let Some((gain, space)) = table.predicted_gain.zip(table.predicted_bytes) {
         let measured = table
             .measured_gain

@@ -41,6 +41,12 @@ impl Args {
         let (ok, stale) = (count(Verdict::Ok), count(Verdict::Stale));
         let report = Report { ok, stale, damaged: findings.len() - ok - stale, findings };
         self.output.print(&report, describe)?;
+        let lost =
+            report.findings.iter().filter(|f| f.in_place && f.verdict != Verdict::Ok).count();
+        ensure!(
+            lost == 0,
+            "{lost} files that were reordered in place are damaged; take them from a backup"
+        );
         ensure!(
             report.damaged == 0,
             "{} files in the store are damaged; no data is affected, and deleting them is safe",
@@ -55,8 +61,12 @@ impl Args {
         })?;
         let path = self.store.clone().unwrap_or_else(|| self.src.join(store::DEFAULT_NAME));
         let resolved = path.canonicalize().map_err(OpenError::from);
+        let mut bar = progress_bar();
+        let mut progress = |done, total| bar(Progress { task: "verifying".into(), done, total });
+        let in_place = store::verify_in_place(&source, &mut progress);
         let store = match resolved.and_then(|path| Store::inspect(CWD, &path)) {
             Ok(store) => store,
+            Err(OpenError::Io(_)) if !path.exists() && !in_place.is_empty() => return Ok(in_place),
             Err(OpenError::Io(error)) if error.kind() == ErrorKind::NotFound => {
                 bail!(
                     "there is no store at {}; give the --store that the mount was given",
@@ -68,10 +78,7 @@ impl Args {
             }
         };
         source.hide(store.dir())?;
-        let mut bar = progress_bar();
-        Ok(store::verify(&source, &store, |done, total| {
-            bar(Progress { task: "verifying".into(), done, total })
-        })?)
+        Ok([store::verify(&source, &store, progress)?, in_place].concat())
     }
 }
 

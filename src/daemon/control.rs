@@ -138,9 +138,10 @@ fn answer(daemon: &Daemon, request: Request, progress: &mut dyn FnMut(Progress))
         Request::Pause(paused) => to_value(daemon.orders.set_paused(paused)?),
         Request::Overview { layouts } => to_value(daemon.overview(layouts)),
         Request::Verify => {
-            let progress =
+            let mut progress =
                 |done, total| progress(Progress { task: "verifying".into(), done, total });
-            to_value(store::verify(&server.source, &server.store, progress)?)
+            let stored = store::verify(&server.source, &server.store, &mut progress)?;
+            to_value([stored, store::verify_in_place(&server.source, progress)].concat())
         }
     }?)
 }

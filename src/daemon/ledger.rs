@@ -33,6 +33,9 @@ pub struct Plan {
     pub requested: bool,
     /// Asked for with `--force`, so it stays whatever it measures.
     pub forced: bool,
+    /// Made under `--in-place`.
+    #[serde(default)]
+    pub in_place: bool,
 }
 
 /// A plan that measured worse than its source.
@@ -60,6 +63,15 @@ pub struct Course {
     /// On the device, for the current plan or the rejected one.
     pub measured: Option<Costs>,
     pub standing: Standing,
+    /// It lost its plan, and its files are to be restored.
+    #[serde(default)]
+    pub to_restore: bool,
+    /// Why `--in-place` leaves most of its files alone.
+    #[serde(default)]
+    pub not_in_place: Option<String>,
+    /// The files that have been reordered in place, and the extra bytes that they take.
+    #[serde(default)]
+    pub replaced: (usize, u64),
     /// As of the last review.
     #[serde(skip)]
     pub shape: Option<Arc<Shape>>,

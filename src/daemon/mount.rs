@@ -157,6 +157,7 @@ impl Daemon {
             server.set_devices(devices);
         }
         let (fs, ledger) = (Arc::new(Filesystem::new(server.clone())?), Ledger::load(&server)?);
+        fs.swapper(|swapper| swapper.recover())?;
         Ok(Self {
             settings,
             store_path,

@@ -22,6 +22,11 @@ pub fn find(path: &Path) -> io::Result<Option<Mounted>> {
     find_canonical(&locate(path)?)
 }
 
+/// Whether a canonical `path` is at or under a colfs mount.
+pub fn covers(path: &Path) -> io::Result<bool> {
+    path.ancestors().try_fold(false, |found, dir| Ok(found || find_canonical(dir)?.is_some()))
+}
+
 /// Like [`find`], but with no call on the path, which a mount that does not yet serve would hang.
 pub(super) fn find_canonical(path: &Path) -> io::Result<Option<Mounted>> {
     let table = fs::read("/proc/self/mountinfo")?;

@@ -24,6 +24,8 @@ pub struct Settings {
     pub settle: Duration,
     /// Learn and predict, but build nothing.
     pub observe: bool,
+    /// Replace source files with their layouts, where that is safe.
+    pub in_place: bool,
     /// Rebuild layouts that are up to date, to measure what building costs readers.
     pub rebuild_forever: bool,
     /// In place of probing.

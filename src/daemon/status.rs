@@ -19,7 +19,9 @@ pub struct Status {
     pub pid: u32,
     pub budget: String,
     pub files_optimized: usize,
-    /// The size of all layouts.
+    /// Those among them that were reordered in place.
+    pub files_in_place: usize,
+    /// The size of the layouts in the store, and what files have grown by in place.
     pub store_bytes: u64,
     /// `None` until the probe has finished, or if it failed.
     pub seek_model: Option<Devices>,
@@ -67,6 +69,9 @@ pub struct TableStatus {
     pub visits: f64,
     pub files: Option<usize>,
     pub files_optimized: usize,
+    pub files_in_place: usize,
+    /// Why `--in-place` leaves most of its files alone.
+    pub not_in_place: Option<String>,
     pub store_bytes: u64,
     /// Layouts swapped in since mounting.
     pub builds: u64,
@@ -134,11 +139,13 @@ impl Daemon {
             let (files, bytes) = stored.entry(summary.header.table).or_default();
             (*files, *bytes) = (*files + 1, *bytes + summary.header.file_bytes());
         }
+        let mut replaced = (0, 0);
         let tables = server.workload.tables().into_iter().map(|table| {
             let course = self.ledger.course(&table).clone();
             let learned = table.learned();
             let (files_optimized, store_bytes) =
                 stored.get(&table_id(&table)).copied().unwrap_or_default();
+            replaced = (replaced.0 + course.replaced.0, replaced.1 + course.replaced.1);
             TableStatus {
                 table: table.name().into(),
                 state: course.standing,
@@ -147,8 +154,10 @@ impl Daemon {
                 patterns: learned.cache.reported().count(),
                 visits: learned.cache.visits(),
                 files: course.files,
-                files_optimized,
-                store_bytes,
+                files_optimized: files_optimized + course.replaced.0,
+                files_in_place: course.replaced.0,
+                not_in_place: course.not_in_place.filter(|_| self.settings.in_place),
+                store_bytes: store_bytes + course.replaced.1,
                 builds: course.builds,
                 span: course.plan.map(|plan| plan.blueprint.span),
                 predicted_gain: course.outlook.map(|outlook| outlook.gain),
@@ -172,8 +181,9 @@ impl Daemon {
             store: self.store_path.to_string_lossy().into(),
             pid: std::process::id(),
             budget: self.settings.budget.to_string(),
-            files_optimized: stored.values().map(|(files, _)| files).sum(),
-            store_bytes: stored.values().map(|(_, bytes)| bytes).sum(),
+            files_optimized: replaced.0 + stored.values().map(|(files, _)| files).sum::<usize>(),
+            files_in_place: replaced.0,
+            store_bytes: replaced.1 + stored.values().map(|(_, bytes)| bytes).sum::<u64>(),
             seek_model: server.devices().as_deref().cloned(),
             probe_error: self.probe_error.lock().clone(),
             tables,

@@ -13,10 +13,14 @@ use super::{PAGE, whole_pages};
 
 const BUFFER_BYTES: usize = super::ONE_REQUEST as usize;
 
+/// A path to the very object behind `fd`, for calls that refuse an `O_PATH` descriptor.
+pub fn path_of(fd: impl AsFd) -> String {
+    format!("/proc/self/fd/{}", fd.as_fd().as_raw_fd())
+}
+
 /// Opens the very file behind `fd` again, with other flags, whatever has become of its name.
 pub fn reopen(fd: impl AsFd, flags: OFlags) -> io::Result<File> {
-    let path = format!("/proc/self/fd/{}", fd.as_fd().as_raw_fd());
-    Ok(rustix::fs::open(path, flags | OFlags::CLOEXEC, Mode::empty())?.into())
+    Ok(rustix::fs::open(path_of(&fd), flags | OFlags::CLOEXEC, Mode::empty())?.into())
 }
 
 /// Reads one file with `O_DIRECT`, for the sake of timing it.

@@ -14,7 +14,7 @@ mod traffic;
 
 pub use block::{Block, BlockCounters, bytes_requested};
 pub use cache::{PageCache, evict, fetch};
-pub use direct::{DirectReader, reopen};
+pub use direct::{DirectReader, path_of, reopen};
 pub use drive::{Drive, Run};
 pub use latencies::{Live, Seek};
 pub use model::{Curve, Devices, ModelError, SeekModel};

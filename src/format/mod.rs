@@ -8,6 +8,7 @@ mod map;
 mod orc;
 mod parquet;
 mod paths;
+mod sidecar;
 mod thrift;
 mod wire;
 
@@ -15,6 +16,8 @@ use std::io;
 use std::ops::Range;
 
 pub use map::{Chunk, ColumnMap, GroupMetadata};
+pub use parquet::Relocation;
+pub use sidecar::sidecar_of;
 
 /// The largest footer that is parsed, and the most in all of an ORC file's footers together.
 pub const MAX_FOOTER_BYTES: u64 = 64 << 20;
@@ -44,6 +47,9 @@ pub enum Unmapped {
     OverLimit(&'static str),
     #[error("footer unreadable: {0}")]
     Unreadable(io::ErrorKind),
+    /// It has a map, but no [`Relocation`].
+    #[error("{0}")]
+    Immovable(&'static str),
 }
 
 type Result<T, E = Unmapped> = std::result::Result<T, E>;

@@ -2,7 +2,11 @@
 //!
 //! Field numbers are those of `parquet.thrift` in the format's specification.
 
+mod relocate;
+
 use std::ops::Range;
+
+pub use relocate::Relocation;
 
 use super::paths::Paths;
 use super::thrift::{Cursor, Kind};

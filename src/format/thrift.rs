@@ -46,12 +46,18 @@ impl Kind {
 
 pub struct Cursor<'a> {
     rest: &'a [u8],
+    length: usize,
     nesting: u32,
 }
 
 impl<'a> Cursor<'a> {
     pub fn new(bytes: &'a [u8]) -> Self {
-        Self { rest: bytes, nesting: 0 }
+        Self { rest: bytes, length: bytes.len(), nesting: 0 }
+    }
+
+    /// How many bytes have been read.
+    pub fn position(&self) -> usize {
+        self.length - self.rest.len()
     }
 
     /// Reads a struct. `field` gets each id and kind, and must read or skip the value.
@@ -148,4 +154,14 @@ impl<'a> Cursor<'a> {
     fn take(&mut self, length: u64) -> Result<&'a [u8]> {
         wire::take(&mut self.rest, length)
     }
+}
+
+/// The inverse of [`Cursor::integer`].
+pub fn encode_integer(value: i64, out: &mut Vec<u8>) {
+    let mut zigzag = (value << 1 ^ value >> 63) as u64;
+    while zigzag >= 0x80 {
+        out.push(zigzag as u8 | 0x80);
+        zigzag >>= 7;
+    }
+    out.push(zigzag as u8);
 }

@@ -7,10 +7,13 @@ use rustix::buffer::spare_capacity;
 use rustix::fs::{
     self, AtFlags, CWD, Gid, Mode, OFlags, Stat, StatVfs, Timestamps, Uid, XattrFlags,
 };
+use rustix::io::Errno;
 
 use super::creator::Caller;
-use super::{Filesystem, HandleId, NodeId, path_of};
-use crate::device::reopen;
+use super::swaps::shown;
+use super::{Filesystem, HandleId, NodeId};
+use crate::device::{path_of, reopen};
+use crate::store::in_place::XATTR;
 
 /// The kernel's limit on a value, and on a list of names.
 const MAX_XATTR_BYTES: usize = 64 << 10;
@@ -28,7 +31,7 @@ pub struct Changes {
 
 impl Filesystem {
     pub(super) fn stat(&self, id: NodeId) -> io::Result<Stat> {
-        Ok(fs::fstat(self.nodes.fd(id)?)?)
+        shown(self.nodes.fd(id)?)
     }
 
     pub(super) fn set_attributes(&self, id: NodeId, changes: Changes) -> io::Result<Stat> {
@@ -53,7 +56,7 @@ impl Filesystem {
         if let Some(times) = changes.times {
             fs::utimensat(CWD, path_of(&fd), &times, AtFlags::empty())?;
         }
-        Ok(fs::fstat(&fd)?)
+        shown(&fd)
     }
 
     pub(super) fn access(&self, id: NodeId, access: fs::Access) -> io::Result<()> {
@@ -66,6 +69,7 @@ impl Filesystem {
     }
 
     pub(super) fn xattr(&self, id: NodeId, name: &OsStr) -> io::Result<Vec<u8>> {
+        not_ours(name, Errno::NODATA)?;
         let (fd, mut value) = (self.nodes.fd(id)?, Vec::with_capacity(MAX_XATTR_BYTES));
         fs::getxattr(path_of(&fd), name, spare_capacity(&mut value))?;
         Ok(value)
@@ -78,6 +82,7 @@ impl Filesystem {
         let names = names.split_inclusive(|&byte| byte == 0);
         Ok(names
             .filter(|name| caller.is_root() || !name.starts_with(b"trusted."))
+            .filter(|name| name.strip_suffix(b"\0") != Some(XATTR.as_bytes()))
             .flatten()
             .copied()
             .collect())
@@ -91,6 +96,7 @@ impl Filesystem {
         flags: XattrFlags,
         caller: Caller,
     ) -> io::Result<()> {
+        not_ours(name, Errno::PERM)?;
         let fd = self.nodes.fd(id)?;
         // An ACL sets the mode, and like chmod must clear set-group-id for a caller outside the
         // group. The source would not, for a root daemon.
@@ -107,7 +113,13 @@ impl Filesystem {
     }
 
     pub(super) fn remove_xattr(&self, id: NodeId, name: &OsStr) -> io::Result<()> {
+        not_ours(name, Errno::NODATA)?;
         let fd = self.nodes.fd(id)?;
         Ok(fs::removexattr(path_of(&fd), name)?)
     }
+}
+
+/// The attribute that marks a replacement cannot be seen or set through the mount.
+fn not_ours(name: &OsStr, refusal: Errno) -> io::Result<()> {
+    if name == XATTR { Err(refusal.into()) } else { Ok(()) }
 }

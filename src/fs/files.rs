@@ -5,6 +5,7 @@ use std::io::{self, IoSlice};
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
+use parking_lot::RwLock;
 use rustix::fs::{self, FallocateFlags, Mode, OFlags, SeekFrom};
 use rustix::io::{Errno, ReadWriteFlags, pwritev2};
 
@@ -14,7 +15,7 @@ use super::nodes::Held;
 use super::{Filesystem, HandleId, NodeId};
 use crate::device::reopen;
 use crate::serve::{Reader, Request};
-use crate::source::Writer;
+use crate::source::{Stamp, Writer};
 
 /// The flags of an open that are passed on. Appending is decided for each write, since the kernel
 /// may write mapped pages through any handle.
@@ -23,8 +24,20 @@ const PASSED_ON: OFlags =
 
 pub struct OpenFile {
     _node: Held,
-    pub reader: Arc<Reader>,
+    /// It changes when the file is swapped in place.
+    reader: RwLock<Arc<Reader>>,
     writer: Option<Writer>,
+}
+
+impl OpenFile {
+    pub fn reader(&self) -> Arc<Reader> {
+        self.reader.read().clone()
+    }
+
+    /// Returns the one before.
+    pub fn set_reader(&self, reader: Arc<Reader>) -> Arc<Reader> {
+        std::mem::replace(&mut self.reader.write(), reader)
+    }
 }
 
 /// How a write is to be made.
@@ -79,7 +92,7 @@ impl Filesystem {
             handle,
             Arc::new(OpenFile {
                 _node: node,
-                reader: Reader::new(&self.server, file, id, path),
+                reader: Reader::new(&self.server, file, id, path).into(),
                 writer,
             }),
         );
@@ -97,8 +110,8 @@ impl Filesystem {
         change: impl FnOnce(&File) -> io::Result<T>,
     ) -> io::Result<T> {
         let open = self.file(handle)?;
-        self.server.store.retire(open.reader.id());
-        change(open.reader.file())
+        self.server.store.retire(open.reader().id());
+        change(open.reader().file())
     }
 
     pub(super) fn read<'a>(
@@ -107,7 +120,7 @@ impl Filesystem {
         request: Request,
         buffer: &'a mut Vec<u8>,
     ) -> io::Result<&'a [u8]> {
-        self.file(handle)?.reader.read(&self.server, request, buffer)
+        self.file(handle)?.reader().read(&self.server, request, buffer)
     }
 
     pub(super) fn write(&self, handle: HandleId, data: &[u8], write: Write) -> io::Result<usize> {
@@ -133,23 +146,31 @@ impl Filesystem {
     }
 
     pub(super) fn seek(&self, handle: HandleId, to: SeekFrom) -> io::Result<u64> {
-        Ok(fs::seek(self.file(handle)?.reader.file(), to)?)
+        let reader = self.file(handle)?.reader();
+        let size = reader.marker(&Stamp::of(reader.file())?)?.map(|marker| marker.original_size);
+        // A replacement has no holes.
+        match (size, to) {
+            (None, _) => Ok(fs::seek(reader.file(), to)?),
+            (Some(size), SeekFrom::Data(offset)) if offset < size => Ok(offset),
+            (Some(size), SeekFrom::Hole(offset)) if offset < size => Ok(size),
+            (Some(_), _) => Err(Errno::NXIO.into()),
+        }
     }
 
     pub(super) fn sync(&self, handle: HandleId, data_only: bool) -> io::Result<()> {
         let open = self.file(handle)?;
-        if data_only { open.reader.file().sync_data() } else { open.reader.file().sync_all() }
+        if data_only { open.reader().file().sync_data() } else { open.reader().file().sync_all() }
     }
 
     /// A close. Unlike the release that follows the last one, the caller waits for it.
     pub(super) fn flush(&self, handle: HandleId) -> io::Result<()> {
         let open = self.file(handle)?;
         if open.writer.is_none() {
-            open.reader.close();
+            open.reader().close();
             return Ok(());
         }
         // A network filesystem reports failed writes when a descriptor is closed.
-        let duplicate = std::os::fd::IntoRawFd::into_raw_fd(open.reader.file().try_clone()?);
+        let duplicate = std::os::fd::IntoRawFd::into_raw_fd(open.reader().file().try_clone()?);
         // SAFETY: the descriptor was just made, and nothing else knows it.
         if unsafe { libc::close(duplicate) } == 0 {
             Ok(())
@@ -161,7 +182,7 @@ impl Filesystem {
     pub(super) fn release(&self, handle: HandleId) {
         // In this order, so that whoever asks for patterns finds the visits in one place or the other.
         if let Ok(open) = self.file(handle) {
-            open.reader.finish(&self.server);
+            open.reader().finish(&self.server);
         }
         self.files.remove(&handle);
     }

@@ -12,8 +12,8 @@ mod files;
 mod names;
 mod nodes;
 mod number;
+mod swaps;
 
-use std::os::fd::{AsFd, AsRawFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::{fs::File, io};
@@ -42,30 +42,40 @@ pub struct Filesystem {
     files: DashMap<HandleId, Arc<OpenFile>>,
     dirs: DashMap<HandleId, Arc<OpenDir>>,
     next_handle: AtomicU64,
+    /// Held to restore a file for a writer, so that several do not each make a copy.
+    restoring: Mutex<()>,
 }
 
 impl Filesystem {
     pub fn new(server: Arc<Server>) -> io::Result<Self> {
         let nodes = Nodes::new(server.source.root().try_clone_to_owned()?);
         let (files, dirs) = Default::default();
-        Ok(Self { server, nodes, files, dirs, next_handle: AtomicU64::new(1) })
+        Ok(Self {
+            server,
+            nodes,
+            files,
+            dirs,
+            next_handle: AtomicU64::new(1),
+            restoring: Mutex::new(()),
+        })
     }
 
     /// Ends idle visits and lets go of descriptors. To be called about once a second.
     pub fn tick(&self) {
         self.nodes.age();
         self.server.usage.tick();
-        self.open_files().iter().for_each(|file| file.reader.finish_if_idle(&self.server));
+        self.server.store.tick();
+        self.open_files().iter().for_each(|file| file.reader().finish_if_idle(&self.server));
     }
 
     /// Brings the patterns up to date for every closed handle, whose release may still be on its way.
     pub fn catch_up(&self) {
-        self.open_files().iter().for_each(|file| file.reader.finish_if_closed(&self.server));
+        self.open_files().iter().for_each(|file| file.reader().finish_if_closed(&self.server));
     }
 
     /// Ends every visit, as before saving for the last time.
     pub fn finish_visits(&self) {
-        self.open_files().iter().for_each(|file| file.reader.finish(&self.server));
+        self.open_files().iter().for_each(|file| file.reader().finish(&self.server));
     }
 
     fn open_files(&self) -> Vec<Arc<OpenFile>> {
@@ -75,9 +85,4 @@ impl Filesystem {
     fn new_handle(&self) -> HandleId {
         self.next_handle.fetch_add(1, Relaxed)
     }
-}
-
-/// A path to the very object behind `fd`, for calls that refuse an `O_PATH` descriptor.
-fn path_of(fd: impl AsFd) -> String {
-    format!("/proc/self/fd/{}", fd.as_fd().as_raw_fd())
 }

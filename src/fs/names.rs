@@ -13,10 +13,11 @@ use rustix::io::Errno;
 
 use super::creator::Creator;
 use super::nodes::Held;
-use super::number::number_at;
-use super::{Filesystem, HandleId, NodeId, OpenDir, path_of};
-use crate::device::reopen;
+use super::swaps::{on_disk, shown};
+use super::{Filesystem, HandleId, NodeId, OpenDir};
+use crate::device::{path_of, reopen};
 use crate::source::open_entry;
+use crate::store::in_place::{is_reserved, shown_name, stash_of};
 
 /// A name in a directory.
 pub type At<'a> = (NodeId, &'a OsStr);
@@ -35,11 +36,20 @@ struct Occupant {
 
 impl Filesystem {
     pub(super) fn lookup(&self, at: At) -> io::Result<Entry> {
-        self.enter(at, open_entry(self.nodes.fd(at.0)?, at.1)?)
+        // The kernel looks a name up before it creates it, so this refuses that too.
+        if is_reserved(at.1) {
+            return Err(Errno::INVAL.into());
+        }
+        let dir = self.nodes.fd(at.0)?;
+        let entry = match (open_entry(&dir, at.1), stash_of(at.1)) {
+            (Err(Errno::NOENT), Some(stash)) => open_entry(&dir, &stash).or(Err(Errno::NOENT)),
+            (entry, _) => entry,
+        };
+        self.enter(at, entry?)
     }
 
     pub(super) fn enter(&self, (parent, name): At, fd: OwnedFd) -> io::Result<Entry> {
-        let stat = fs::fstat(&fd)?;
+        let stat = shown(&fd)?;
         if self.server.source.is_hidden(&stat) || name == "." || name == ".." {
             return Err(Errno::NOENT.into());
         }
@@ -84,22 +94,33 @@ impl Filesystem {
     /// Unlinks a file, or with `REMOVEDIR`, a directory.
     pub(super) fn remove(&self, at: At, flags: AtFlags) -> io::Result<()> {
         let dir = self.nodes.fd(at.0)?;
-        let occupant = self.occupant(&dir, at.1)?.ok_or(Errno::NOENT)?;
+        let name = on_disk(&dir, at.1);
+        let occupant = self.occupant(&dir, &name)?.ok_or(Errno::NOENT)?;
         if !flags.contains(AtFlags::REMOVEDIR) {
             self.nodes.release(occupant.id);
         }
-        fs::unlinkat(&dir, at.1, flags)?;
+        fs::unlinkat(&dir, &*name, flags)?;
+        remove_twin(&dir, &name);
         self.lost_a_name(&occupant);
         Ok(())
     }
 
     pub(super) fn rename(&self, from: At, to: At, flags: RenameFlags) -> io::Result<()> {
         let (from_dir, to_dir) = (self.nodes.fd(from.0)?, self.nodes.fd(to.0)?);
-        let moving = self.occupant(&from_dir, from.1)?.ok_or(Errno::NOENT)?;
-        let displaced = self.occupant(&to_dir, to.1)?;
+        let (from_name, taken) = (on_disk(&from_dir, from.1), on_disk(&to_dir, to.1));
+        let moving = self.occupant(&from_dir, &from_name)?.ok_or(Errno::NOENT)?;
+        let displaced = self.occupant(&to_dir, &taken)?;
+        // A stashed sidecar follows its file, and stays stashed.
+        let to_name = match stash_of(to.1) {
+            _ if !flags.is_empty() && displaced.is_some() => taken,
+            Some(stash) if from_name != from.1 => stash.into(),
+            _ => to.1.into(),
+        };
 
         let renaming = self.nodes.renaming();
-        fs::renameat_with(&from_dir, from.1, &to_dir, to.1, flags)?;
+        fs::renameat_with(&from_dir, &*from_name, &to_dir, &*to_name, flags)?;
+        remove_twin(&from_dir, &from_name);
+        remove_twin(&to_dir, &to_name);
         self.nodes.moved(moving.id, from, to);
         match displaced.filter(|displaced| displaced.id != moving.id) {
             Some(other) if flags.contains(RenameFlags::EXCHANGE) => {
@@ -123,7 +144,7 @@ impl Filesystem {
         if self.server.source.is_hidden(&stat) {
             return Err(Errno::PERM.into());
         }
-        Ok(Some(Occupant { id: number_at(&fd, c"")?, stat }))
+        Ok(Some(Occupant { id: self.nodes.number_at(&fd, c"")?, stat }))
     }
 
     /// A deleted file's copy is deleted too.
@@ -168,12 +189,17 @@ impl Filesystem {
                     Err(_) => {}
                 }
             }
+            let real = OsStr::from_bytes(name.to_bytes());
+            let shown = shown_name(real).filter(|shown| on_disk(&*listing, shown) == real);
+            if shown.is_none() && is_reserved(real) {
+                continue;
+            }
             let number = match name.to_bytes() {
                 b"." => id,
                 b".." => self.nodes.parent(id),
-                _ => number_at(&*listing, name).unwrap_or(entry.ino()),
+                _ => self.nodes.number_at(&*listing, name).unwrap_or(entry.ino()),
             };
-            if add(number, entry.next_entry_cookie(), kind, OsStr::from_bytes(name.to_bytes())) {
+            if add(number, entry.next_entry_cookie(), kind, shown.as_deref().unwrap_or(real)) {
                 break;
             }
         }
@@ -186,5 +212,13 @@ impl Filesystem {
 
     pub(super) fn release_dir(&self, handle: HandleId) {
         self.dirs.remove(&handle);
+    }
+}
+
+/// A sidecar and a stash of the same name are one entry to the mount. When either has been removed
+/// or replaced, the other is out of date.
+fn remove_twin(dir: &OwnedFd, name: &OsStr) {
+    if let Some(twin) = stash_of(name).or_else(|| shown_name(name)) {
+        let _ = fs::unlinkat(dir, twin, AtFlags::empty());
     }
 }

@@ -7,17 +7,21 @@
 //! Locking: `table` is never held across a system call. `renames` is, and comes first.
 
 use std::collections::HashMap;
-use std::ffi::{OsStr, OsString};
+use std::ffi::{CStr, OsStr, OsString};
+use std::fs::File;
 use std::io;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::path::PathBuf;
 use std::sync::{Arc, Weak};
 
 use parking_lot::{Mutex, RwLock, RwLockWriteGuard};
+use rustix::fs::OFlags;
 use rustix::io::Errno;
 
 use super::NodeId;
-use super::number::{ROOT, number_at};
+use super::number::{Numbers, ROOT};
+use super::swaps::on_disk;
+use crate::device::reopen;
 use crate::source::open_entry;
 
 /// Each of the two generations of recently used descriptors holds at most this many.
@@ -66,6 +70,7 @@ impl Table {
 
 pub struct Nodes {
     root: Held,
+    numbers: Numbers,
     table: Mutex<Table>,
     /// Written while a rename makes the remembered names wrong; read while names are relied on.
     renames: RwLock<()>,
@@ -73,7 +78,27 @@ pub struct Nodes {
 
 impl Nodes {
     pub fn new(root: OwnedFd) -> Self {
-        Self { root: Arc::new(root), table: Mutex::default(), renames: RwLock::new(()) }
+        Self {
+            root: Arc::new(root),
+            numbers: Numbers::default(),
+            table: Mutex::default(),
+            renames: RwLock::new(()),
+        }
+    }
+
+    pub fn number_at(&self, dir: impl AsFd, name: &CStr) -> io::Result<NodeId> {
+        self.numbers.at(dir, name)
+    }
+
+    /// Makes the node of `old` that of `new`, for everyone who holds its descriptor too.
+    pub fn exchange(&self, old: &File, new: &File) -> io::Result<()> {
+        let Some(held) = self.held(self.numbers.exchange(old, new)?) else { return Ok(()) };
+        let new = reopen(new, OFlags::PATH)?;
+        // SAFETY: both descriptors are open, and `held` stays open and owned as it was.
+        match unsafe { libc::dup3(new.as_raw_fd(), held.as_raw_fd(), libc::O_CLOEXEC) } {
+            -1 => Err(io::Error::last_os_error()),
+            _ => Ok(()),
+        }
     }
 
     /// Counts a lookup of the file behind `fd` under this name.
@@ -83,7 +108,7 @@ impl Nodes {
         name: &OsStr,
         fd: OwnedFd,
     ) -> io::Result<(NodeId, Held)> {
-        let id = number_at(&fd, c"")?;
+        let id = self.number_at(&fd, c"")?;
         let mut table = self.table.lock();
         let node = table.nodes.entry(id).or_default();
         node.lookups += 1;
@@ -142,11 +167,11 @@ impl Nodes {
             steps.push((std::mem::replace(&mut parent, above), name));
         };
         for (id, name) in steps.into_iter().rev() {
-            let opened = match open_entry(&fd, &name) {
+            let opened = match open_entry(&fd, &on_disk(&fd, &name)) {
                 Err(Errno::NOENT | Errno::NOTDIR) => Err(Errno::STALE),
                 opened => opened,
             }?;
-            if number_at(&opened, c"")? != id {
+            if self.number_at(&opened, c"")? != id {
                 return Err(Errno::STALE.into());
             }
             let mut table = self.table.lock();

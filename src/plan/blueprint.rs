@@ -104,10 +104,11 @@ impl Drafter<'_> {
     /// costs a seek, so those with the most visits per byte go first.
     fn select(&self, mut room: f64) -> Vec<&Unit> {
         let mut ranked: Vec<_> = self.units.iter().enumerate().collect();
-        ranked.sort_by(|a, b| worth(b.1).total_cmp(&worth(a.1)));
+        ranked.sort_by(|a, b| self.worth(b.1).total_cmp(&self.worth(a.1)));
         ranked.retain(|(_, unit)| {
-            let fits = with_margins(unit.bytes) <= room;
-            room -= if fits { with_margins(unit.bytes) } else { 0.0 };
+            let space = self.shape.space_for(unit.bytes);
+            let fits = space <= room;
+            room -= if fits { space } else { 0.0 };
             fits
         });
         ranked.sort_by_key(|&(place, _)| place);
@@ -135,7 +136,8 @@ impl Drafter<'_> {
         let units = self.select(self.room * (1.0 - reserved));
         let sizes: Vec<f64> =
             units.iter().map(|u| with_margins(u.bytes) * f64::from(span)).collect();
-        let spare = self.room * f64::from(span) - sizes.iter().sum::<f64>();
+        let taken: f64 = units.iter().map(|unit| self.shape.space_for(unit.bytes)).sum();
+        let spare = (self.room - taken) * f64::from(span);
         let mut items = vec![Vec::new(); self.patterns.len()];
         for (item, unit) in (0..).zip(&units) {
             unit.readers.iter().for_each(|&pattern| items[pattern as usize].push(item));
@@ -167,7 +169,7 @@ impl Drafter<'_> {
                 .iter()
                 .all(|&other| served[other as usize] <= served[position]);
             let worth = if busiest {
-                worth(unit)
+                self.worth(unit)
             } else {
                 served[position] / with_margins(unit.bytes) / 4.0
             };
@@ -178,8 +180,8 @@ impl Drafter<'_> {
         let costs = Costs::of(&blueprint, self.shape, self.patterns, self.devices);
         (blueprint, costs)
     }
-}
 
-fn worth(unit: &Unit) -> f64 {
-    unit.weight / with_margins(unit.bytes)
+    fn worth(&self, unit: &Unit) -> f64 {
+        unit.weight / self.shape.space_for(unit.bytes)
+    }
 }

@@ -1,5 +1,7 @@
 //! What a visit to one row group costs, from the source and from a blueprint.
 
+use std::collections::HashSet;
+
 use super::problem::{offsets, route};
 use super::{Blueprint, Piece};
 use crate::device::{Devices, PAGE, SeekModel};
@@ -15,9 +17,17 @@ pub struct Shape {
     pub row_groups: u32,
     /// The chance that a reader of one row group also reads the next.
     pub continuation: f64,
+    /// Columns are moved within their file, rather than copied to the store.
+    pub in_place: bool,
 }
 
 impl Shape {
+    /// The extra space that the first copy of a run of columns takes, for one row group. Moving it
+    /// leaves a page behind at each end, which a neighbour that moves too may share.
+    pub(super) fn space_for(&self, bytes: f64) -> f64 {
+        with_margins(if self.in_place { bytes.min(PAGE as f64 / 2.0) } else { bytes })
+    }
+
     pub fn file_bytes(&self) -> f64 {
         self.columns.iter().map(|(_, bytes)| bytes).sum::<f64>() * f64::from(self.row_groups)
             + self.tail_bytes
@@ -90,11 +100,16 @@ impl Blueprint {
         Trace { sizes: sizes.collect(), visits: visits.collect() }
     }
 
-    /// About how large the layout of a typical file is.
+    /// About how much extra space a typical file takes.
     pub fn bytes(&self, shape: &Shape) -> f64 {
-        let devices = Devices::same(SeekModel::memory());
-        let span = Pricer::new(self, shape, &devices).layout_offsets.last().copied().unwrap_or(0.0);
-        shape.tail_bytes + span * f64::from(shape.row_groups) / f64::from(self.span)
+        let sizes = self.trace(shape, &Devices::same(SeekModel::memory()), &[]).sizes;
+        let mut seen = HashSet::new();
+        let space =
+            self.pieces.iter().zip(sizes).map(|(piece, size)| match seen.insert(&piece.columns) {
+                true => shape.space_for(size - with_margins(0.0)),
+                false => size,
+            });
+        shape.tail_bytes + space.sum::<f64>() * f64::from(shape.row_groups)
     }
 }
 
@@ -166,7 +181,8 @@ impl<'a> Pricer<'a> {
             + read_ms(&left, &self.source_offsets, source)
             + tail_ms(store);
         // The read path takes the source where that is cheaper.
-        (pieces, Costs { source_ms, layout_ms: layout_ms.min(source_ms) })
+        let layout_ms = if self.shape.in_place { layout_ms } else { layout_ms.min(source_ms) };
+        (pieces, Costs { source_ms, layout_ms })
     }
 }
 

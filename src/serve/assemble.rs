@@ -31,10 +31,16 @@ pub struct Copies<'a> {
 }
 
 impl Copies<'_> {
+    /// The layout, if it is all that there is: `source` is then the replacement that holds it.
+    pub fn whole(&self) -> Option<&Layout> {
+        self.layout.filter(|layout| layout.is_whole)
+    }
+
     /// Whether the page cache is known to hold a range.
     pub fn holds(&self, side: Side, bytes: &Range<u64>) -> bool {
         let held = match (side, self.layout) {
             (Side::Layout, Some(layout)) => layout.cache.holds(&layout.file, bytes),
+            _ if self.whole().is_some() => None,
             _ => self.source_cache.holds(self.source, &(bytes.start..bytes.end.min(self.size))),
         };
         held == Some(true)
@@ -119,7 +125,7 @@ impl Copies<'_> {
     }
 
     /// Reads `bytes` into `buffer` and returns where they lie in it. Any failure of the layout
-    /// sends the whole read to the source, and the result is short only at the end of the file.
+    /// sends the whole read to the source, if there is one, and the result is short only at the end of the file.
     pub fn read(
         &self,
         parts: &[Part],
@@ -131,10 +137,16 @@ impl Copies<'_> {
         if buffer.len() < (pages.end - pages.start) as usize {
             buffer.resize((pages.end - pages.start) as usize, 0);
         }
+        let start = (bytes.start - pages.start) as usize;
+        if let Some(layout) = self.whole() {
+            let is_complete = !parts.is_empty() && parts.iter().all(|part| part.copy.is_some());
+            let any = || self.parts(bytes, |side, _, _| side == Side::Layout).unwrap_or_default();
+            let parts = if is_complete { parts } else { &any() };
+            return self.read_parts(layout, parts, bytes, buffer).map(|()| start..start + length);
+        }
         if let Some(layout) = self.layout.filter(|_| parts.iter().any(|part| part.copy.is_some()))
-            && self.read_parts(layout, parts, bytes, buffer)
+            && self.read_parts(layout, parts, bytes, buffer).is_ok()
         {
-            let start = (bytes.start - pages.start) as usize;
             return Ok(start..start + length);
         }
         let length = read_fully(self.source, &mut buffer[..length], bytes.start)?;
@@ -149,7 +161,7 @@ impl Copies<'_> {
         parts: &[Part],
         bytes: &Range<u64>,
         buffer: &mut [u8],
-    ) -> bool {
+    ) -> io::Result<()> {
         let origin = whole_pages(bytes).start;
         let within =
             |range: &Range<u64>| (range.start - origin) as usize..(range.end - origin) as usize;
@@ -163,9 +175,7 @@ impl Copies<'_> {
                     .inspect_err(|error| self.server.store.report_failure(self.id, layout, error)),
                 None => self.source.read_exact_at(&mut buffer[within(&wanted)], wanted.start),
             };
-            if read.is_err() {
-                return false;
-            }
+            read?;
             match *copy {
                 Some(at) => self.server.usage.served(
                     self.id,
@@ -177,7 +187,7 @@ impl Copies<'_> {
         }
         self.account.bytes_from_layouts.fetch_add(copied, Relaxed);
         self.account.bytes_from_source.fetch_add(bytes.end - bytes.start - copied, Relaxed);
-        true
+        Ok(())
     }
 }
 

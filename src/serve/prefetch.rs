@@ -57,6 +57,8 @@ pub struct Sweeper<'a> {
     pub map: &'a ColumnMap,
     /// A layout's pages and span.
     pub layout: Option<(&'a PageMap, u32)>,
+    /// Whether there is a source to read instead.
+    pub has_source: bool,
     pub devices: &'a Devices,
     /// Whether the page cache holds a range already.
     pub holds: &'a dyn Fn(Side, &Range<u64>) -> bool,
@@ -145,7 +147,7 @@ impl Sweeper<'_> {
             self.devices.store.sweep_ms(route.iter().map(|spot| (spot.start, spot.end)))
                 + self.source_ms(left.iter().copied());
         let margin = SOURCE_MARGIN * self.devices.source.access_ms();
-        if self.source_ms(needs.iter()) + margin < through_layout {
+        if self.has_source && self.source_ms(needs.iter()) + margin < through_layout {
             return Sweep { layout: Vec::new(), source: self.source_sweep(needs.iter()) };
         }
         let near = guessed.iter().map(|need| nearest(&need.spots(), &route, &self.devices.store));
@@ -272,8 +274,13 @@ mod tests {
             side == Side::Layout && cached.contains(&(range.start / slot))
         };
         let devices = Devices::same(SeekModel::hdd());
-        let sweeper =
-            Sweeper { map: &map, layout: Some((&pages, 2)), devices: &devices, holds: &holds };
+        let sweeper = Sweeper {
+            map: &map,
+            layout: Some((&pages, 2)),
+            has_source: true,
+            devices: &devices,
+            holds: &holds,
+        };
         let sweep = sweeper.plan(&chunk(0, columns[0].column), 0, columns);
         (sweep.layout.iter().map(|r| (r.start / slot, r.end / slot)).collect(), sweep.source.len())
     }

@@ -4,23 +4,27 @@
 //! directory itself, and then any path to it would lead back into the mount.
 
 mod filter;
+mod handle;
+mod lease;
 mod stamp;
 mod walk;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::io;
 use std::ops::Range;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::{Component, Path, PathBuf};
 use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, OnceLock};
 
 use dashmap::DashMap;
-use parking_lot::Mutex;
+use parking_lot::{Mutex, RwLock};
 use rustix::fs::{FileType, Mode, OFlags, Stat, fstat, openat};
 
 pub use filter::Filter;
+pub use handle::handle_hash;
+pub use lease::Lease;
 pub use stamp::{FileId, Stamp, Time};
 pub use walk::Found;
 
@@ -32,19 +36,22 @@ use crate::format::{self, ColumnMap, Outline, Unmapped};
 const CACHED_MAP_BYTES: usize = 96 << 20;
 /// The most files whose reason for being left alone is remembered.
 const MAX_LEFT_ALONE: usize = 1000;
-/// Not in `libc` for every target; the same on all but PA-RISC.
-const F_SETSIG: libc::c_int = 10;
 
 type Mapped = Result<Arc<ColumnMap>, Unmapped>;
 
 pub struct Source {
     pub filter: Filter,
+    /// Held from the first step of an in-place swap to its last. It comes before `steady`.
+    pub swapping: Mutex<()>,
+    /// Written while a swap changes what a name leads to, and read by whatever relies on that.
+    pub steady: RwLock<()>,
     root: OwnedFd,
     device: u64,
     hidden: OnceLock<FileId>,
     maps: BoundedCache<(FileId, Stamp), Mapped>,
     left_alone: Mutex<BTreeMap<PathBuf, String>>,
     listing_errors: AtomicU64,
+    unlisted: Mutex<BTreeSet<PathBuf>>,
     /// Handles open for writing through the mount.
     writers: Arc<DashMap<FileId, usize>>,
 }
@@ -55,6 +62,9 @@ impl Source {
         let root = rustix::fs::open(path, flags, Mode::empty())?;
         Ok(Self {
             filter: Filter::default(),
+            swapping: Mutex::default(),
+            steady: RwLock::default(),
+            unlisted: Mutex::default(),
             device: fstat(&root)?.st_dev,
             root,
             hidden: OnceLock::new(),
@@ -106,7 +116,8 @@ impl Source {
         Ok((file, Found { path: path.into(), id: self.id(&stat), stamp: Stamp::from(&stat) }))
     }
 
-    fn resolve(&self, path: &Path) -> io::Result<OwnedFd> {
+    /// An `O_PATH` descriptor, reached through no symlink.
+    pub fn resolve(&self, path: &Path) -> io::Result<OwnedFd> {
         path.components().try_fold(self.root.try_clone()?, |dir, component| match component {
             Component::Normal(name) => Ok(open_entry(&dir, name)?),
             _ => Err(io::ErrorKind::InvalidInput.into()),
@@ -184,24 +195,8 @@ impl Source {
     /// A store to a dirty mapped page moves no timestamp, so stamps alone cannot tell. A read
     /// lease can, where this process may take one.
     pub fn has_writers(&self, id: FileId, file: &File) -> bool {
-        let fd = file.as_raw_fd();
-        // SAFETY: these calls take only integers. A broken lease raises the signal set first,
-        // which is ignored by default, in place of the fatal SIGIO.
-        let refused = unsafe {
-            libc::fcntl(fd, F_SETSIG, libc::SIGURG);
-            let refused = libc::fcntl(fd, libc::F_SETLEASE, libc::F_RDLCK) != 0
-                && io::Error::last_os_error().raw_os_error() == Some(libc::EAGAIN);
-            libc::fcntl(fd, libc::F_SETLEASE, libc::F_UNLCK);
-            refused
-        };
-        (refused && !is_remote(file)) || self.writers.contains_key(&id)
+        matches!(Lease::take(file), Ok(None)) || self.writers.contains_key(&id)
     }
-}
-
-/// NFS and SMB refuse every lease for which they hold no delegation, writers or not.
-fn is_remote(file: &File) -> bool {
-    const REMOTE: [u32; 3] = [0x6969, 0xFF53_4D42, 0xFE53_4D42];
-    rustix::fs::fstatfs(file).is_ok_and(|stat| REMOTE.contains(&(stat.f_type as u32)))
 }
 
 /// A descriptor that names a directory entry itself, even a symlink, without opening it.

@@ -12,6 +12,7 @@ use super::{FileId, Source, Stamp};
 use crate::device::reopen;
 
 const MAX_SAMPLED: usize = 1000;
+const MAX_UNLISTED: usize = 100;
 
 /// One version of a file, and a path to it from the source's root.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -28,8 +29,14 @@ impl Source {
         let mut pending = vec![PathBuf::new()];
         let listings = std::iter::from_fn(move || {
             let dir = pending.pop()?;
-            let (files, dirs) =
-                self.list(&dir).inspect_err(|error| self.passed_over(error)).unwrap_or_default();
+            let failed = |error: &io::Error| {
+                self.passed_over(error);
+                let mut unlisted = self.unlisted.lock();
+                if error.kind() != io::ErrorKind::NotFound && unlisted.len() < MAX_UNLISTED {
+                    unlisted.insert(dir.clone());
+                }
+            };
+            let (files, dirs) = self.list(&dir).inspect_err(failed).unwrap_or_default();
             pending.extend(dirs.into_iter().filter(|dir| enter(dir)));
             Some(files)
         });
@@ -46,6 +53,11 @@ impl Source {
     /// that was not found need not be gone.
     pub fn listing_errors(&self) -> u64 {
         self.listing_errors.load(Relaxed)
+    }
+
+    /// Some of the directories that a walk could not read.
+    pub fn unlisted(&self) -> Vec<PathBuf> {
+        self.unlisted.lock().iter().filter(|dir| !dir.ends_with("lost+found")).cloned().collect()
     }
 
     fn passed_over(&self, error: &io::Error) {

@@ -13,7 +13,7 @@ const MAX_INDEX_BYTES: u64 = 2 << 20;
 /// A row group's own index is copied if the row group is this many times its size.
 const INDEX_RATIO: u64 = 32;
 /// The largest layout, which bounds the memory of its index.
-const MAX_LAYOUT_BYTES: u64 = 32 << 30;
+pub const MAX_LAYOUT_BYTES: u64 = 32 << 30;
 const MAX_EXTENTS: usize = 2 * crate::format::MAX_CHUNKS;
 
 /// The pages at the end of a file that go in its layout, given the longest tail `probe` seen.

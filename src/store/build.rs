@@ -3,19 +3,20 @@
 use std::fs::File;
 use std::io;
 use std::ops::Range;
+use std::os::fd::AsRawFd;
 
 use rustix::fs::{Advice, OFlags, fadvise};
 
 use super::catalog::name_of;
-use super::disk::{Draft, SET_ASIDE};
+use super::disk::SET_ASIDE;
 use super::header::{encode_index, page_checksum};
-use super::layout::read_pages;
-use super::{Header, Layout, PageMap, Segment, Store};
+use super::{Header, Layout, Original, PageMap, Segment, Store};
 use crate::device::{self, PAGE};
+use crate::format::Unmapped;
 use crate::source::{Found, Source, Stamp};
 
 /// The device is given about this much at a time.
-const STEP_BYTES: u64 = 4 << 20;
+pub const STEP_BYTES: u64 = 4 << 20;
 
 /// What to build.
 pub struct Recipe {
@@ -43,8 +44,20 @@ pub enum BuildError {
     TooSmall,
     #[error("the store's disk is too full; free some space, or use --store")]
     NoRoom,
+    /// Why it cannot be swapped in place.
+    #[error("{0}")]
+    Unsafe(String),
     #[error(transparent)]
     Io(#[from] io::Error),
+}
+
+impl From<Unmapped> for BuildError {
+    fn from(reason: Unmapped) -> Self {
+        match reason {
+            Unmapped::Unreadable(kind) => Self::Io(kind.into()),
+            reason => Self::Unsafe(reason.to_string()),
+        }
+    }
 }
 
 impl Store {
@@ -79,19 +92,24 @@ impl Store {
         let name = name_of(found.id);
         let mut draft = self.disk.begin(&name, header.file_bytes())?;
         let map = PageMap::new(recipe.extents, header.index().end.next_multiple_of(PAGE));
-        let copied = self.copy(file, found.stamp.size, &map, &draft, &mut pace);
+        let original = Original::Plain(file, found.stamp.size);
+        let copied = copy_pages(
+            original,
+            &map,
+            |bytes, at| self.disk.write(&draft.file, bytes, at),
+            &mut pace,
+        );
         // A source that shrank fails the copy, and that is the better explanation.
         unchanged(source, file, found)?;
         let index = encode_index(map.extents(), &copied?);
         header.index_checksum = crc32fast::hash(&index);
         self.disk.write(&draft.file, &[header.encode(), index].concat(), 0)?;
-        for start in (0..header.file_bytes()).step_by(STEP_BYTES as usize) {
-            draft.write_back(start..start + STEP_BYTES)?;
-            pace(Work { bytes: STEP_BYTES.min(header.file_bytes() - start), seeks: 1 })?;
-        }
+        write_back(&draft.file, header.file_bytes(), |work| {
+            self.disk.step().and_then(|()| pace(work))
+        })?;
         self.disk.sync(&draft.file)?;
 
-        let matches = Layout::open(draft.file.try_clone()?)?.matches(Some(file));
+        let matches = Layout::open(draft.file.try_clone()?)?.matches(Some(original), |_| Ok(()));
         unchanged(source, file, found)?;
         if !matches? {
             return Err(BuildError::Changed);
@@ -100,47 +118,6 @@ impl Store {
         self.publish(found.id, header, Some(&mut draft))?;
         self.disk.remove(&format!("{name}{SET_ASIDE}"))?;
         Ok(self.disk.sync(self.disk.dir())?)
-    }
-
-    /// Reads the source in its own order, which takes one sweep, and lets the page cache gather
-    /// the scattered writes. Returns the checksum of each page.
-    fn copy(
-        &self,
-        source: &File,
-        size: u64,
-        map: &PageMap,
-        draft: &Draft,
-        pace: &mut impl FnMut(Work) -> io::Result<()>,
-    ) -> io::Result<Vec<u32>> {
-        let _ = fadvise(source, 0, None, Advice::Random);
-        let data = map.data();
-        let mut checksums = vec![0; ((data.end - data.start) / PAGE) as usize];
-        let mut buffer = Vec::new();
-        let mut at = 0;
-        while let Some(next) =
-            map.segments().get(map.segments().partition_point(|s| s.source.end <= at))
-        {
-            let start = next.source.start.max(at);
-            at = start + STEP_BYTES;
-            let step: Vec<Segment> =
-                map.split(start..at).filter(|s| !s.copies.is_empty()).collect();
-            step.iter().for_each(|segment| device::fetch(source, &segment.source));
-            for segment in &step {
-                buffer.resize(segment.size() as usize, 0);
-                read_pages(source, size, segment.source.start, &mut buffer)?;
-                let pages =
-                    buffer.chunks(PAGE as usize).zip(segment.source.clone().step_by(PAGE as usize));
-                let sums: Vec<u32> =
-                    pages.map(|(page, offset)| page_checksum(offset, page)).collect();
-                for &copy in &segment.copies {
-                    checksums[((copy - data.start) / PAGE) as usize..][..sums.len()]
-                        .copy_from_slice(&sums);
-                    self.disk.write(&draft.file, &buffer, copy)?;
-                }
-            }
-            pace(Work { bytes: step.last().map_or(0, |last| last.source.end - start), seeks: 1 })?;
-        }
-        Ok(checksums)
     }
 
     /// After only the ctime of a settled `file` has moved: compares it with its layout, which then
@@ -165,7 +142,9 @@ impl Store {
                     pace(Work { bytes: step.end - step.start, seeks: 0 })?;
                 }
             }
-            matches = layout.matches(Some(file)).unwrap_or(false);
+            matches = layout
+                .matches(Some(Original::Plain(file, found.stamp.size)), |_| Ok(()))
+                .unwrap_or(false);
         }
         unchanged(source, file, found)?;
         if !matches {
@@ -180,8 +159,66 @@ impl Store {
     }
 }
 
+/// Reads the source in its own order, which takes one sweep, and lets the page cache gather
+/// the scattered writes. Returns the checksum of each page.
+pub fn copy_pages(
+    source: Original,
+    map: &PageMap,
+    write: impl Fn(&[u8], u64) -> io::Result<()>,
+    pace: &mut impl FnMut(Work) -> io::Result<()>,
+) -> io::Result<Vec<u32>> {
+    if let Original::Plain(file, _) = source {
+        let _ = fadvise(file, 0, None, Advice::Random);
+    }
+    let data = map.data();
+    let mut checksums = vec![0; ((data.end - data.start) / PAGE) as usize];
+    let mut buffer = Vec::new();
+    let mut at = 0;
+    while let Some(next) =
+        map.segments().get(map.segments().partition_point(|s| s.source.end <= at))
+    {
+        let start = next.source.start.max(at);
+        at = start + STEP_BYTES;
+        let step: Vec<Segment> = map.split(start..at).filter(|s| !s.copies.is_empty()).collect();
+        step.iter().for_each(|segment| source.fetch(&segment.source));
+        for segment in &step {
+            buffer.resize(segment.size() as usize, 0);
+            source.read_pages(segment.source.start, &mut buffer)?;
+            let pages =
+                buffer.chunks(PAGE as usize).zip(segment.source.clone().step_by(PAGE as usize));
+            let sums: Vec<u32> = pages.map(|(page, offset)| page_checksum(offset, page)).collect();
+            for &copy in &segment.copies {
+                checksums[((copy - data.start) / PAGE) as usize..][..sums.len()]
+                    .copy_from_slice(&sums);
+                write(&buffer, copy)?;
+            }
+        }
+        pace(Work { bytes: step.last().map_or(0, |last| last.source.end - start), seeks: 1 })?;
+    }
+    Ok(checksums)
+}
+
+/// Sends a file to the device a step at a time, so that the caller can pace writeback.
+pub fn write_back(
+    file: &File,
+    size: u64,
+    mut pace: impl FnMut(Work) -> io::Result<()>,
+) -> io::Result<()> {
+    let flags = libc::SYNC_FILE_RANGE_WRITE | libc::SYNC_FILE_RANGE_WAIT_AFTER;
+    for start in (0..size).step_by(STEP_BYTES as usize) {
+        // SAFETY: the call takes only integers.
+        if unsafe { libc::sync_file_range(file.as_raw_fd(), start as _, STEP_BYTES as _, flags) }
+            != 0
+        {
+            return Err(io::Error::last_os_error());
+        }
+        pace(Work { bytes: STEP_BYTES.min(size - start), seeks: 1 })?;
+    }
+    Ok(())
+}
+
 /// Flushing write-protects every mapped page, so that any later store to one moves the stamp.
-fn quiesce(source: &Source, file: &File, found: &Found) -> Result<(), BuildError> {
+pub fn quiesce(source: &Source, file: &File, found: &Found) -> Result<(), BuildError> {
     match file.sync_data() {
         Err(error) if !matches!(error.raw_os_error(), Some(libc::EINVAL | libc::EROFS)) => {
             Err(error.into())
@@ -190,7 +227,7 @@ fn quiesce(source: &Source, file: &File, found: &Found) -> Result<(), BuildError
     }
 }
 
-fn unchanged(source: &Source, file: &File, found: &Found) -> Result<(), BuildError> {
+pub fn unchanged(source: &Source, file: &File, found: &Found) -> Result<(), BuildError> {
     if source.has_writers(found.id, file) {
         return Err(BuildError::Busy);
     }

@@ -4,8 +4,10 @@
 //! exact version of the file that it names, which makes it harmless for a read to get one that was
 //! just replaced or removed.
 
+use std::fs::File;
 use std::io;
 use std::os::fd::BorrowedFd;
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -16,6 +18,7 @@ use rustix::fs::OFlags;
 use tracing::warn;
 
 use super::disk::{Disk, Draft, SET_ASIDE};
+use super::in_place::Marker;
 use super::layout::read_header;
 use super::{Header, Layout, OpenError};
 use crate::cache::{BoundedCache, bounded};
@@ -46,6 +49,8 @@ pub struct Store {
     pub(super) disk: Disk,
     entries: DashMap<FileId, Entry>,
     open: BoundedCache<(FileId, u64), Arc<Layout>>,
+    /// Those inside replacements, by the version of the file.
+    embedded: BoundedCache<(FileId, Stamp), Arc<Layout>>,
     serials: AtomicU64,
     /// Held to change a layout's file and its entry as one.
     changes: Mutex<()>,
@@ -64,11 +69,13 @@ impl Store {
 
     fn new(disk: Disk) -> Result<Self, OpenError> {
         let names = disk.names()?;
+        let weigh = |layout: &Arc<Layout>| layout.heap_bytes().max(MIN_WEIGHT);
         let ids = names.iter().filter_map(|name| id_of(name));
         Ok(Self {
             entries: ids.map(|id| (id, Entry { serial: 0, header: None })).collect(),
             disk,
-            open: bounded(OPEN_BYTES, |layout: &Arc<Layout>| layout.heap_bytes().max(MIN_WEIGHT)),
+            open: bounded(OPEN_BYTES, weigh),
+            embedded: bounded(OPEN_BYTES, weigh),
             serials: AtomicU64::new(1),
             changes: Mutex::new(()),
         })
@@ -86,7 +93,7 @@ impl Store {
     }
 
     /// Opens the daemon's log for appending.
-    pub fn open_log(&self) -> io::Result<std::fs::File> {
+    pub fn open_log(&self) -> io::Result<File> {
         self.disk.open("colfs.log", OFlags::WRONLY | OFlags::CREATE | OFlags::APPEND)
     }
 
@@ -101,6 +108,26 @@ impl Store {
             return None;
         }
         self.load(id, entry).filter(|layout| layout.header.source == *stamp)
+    }
+
+    /// The layout inside a file that has this `marker`.
+    pub fn embedded(
+        &self,
+        file: &File,
+        key: (FileId, Stamp),
+        marker: &Marker,
+    ) -> io::Result<Arc<Layout>> {
+        self.embedded.get_or_insert_with(&key, || marker.open(file).map(Arc::new))
+    }
+
+    /// Lets go of deleted replacements, and so of their space. To be called about once a second.
+    pub fn tick(&self) {
+        let is_deleted =
+            |layout: &Layout| layout.file.metadata().is_ok_and(|meta| meta.nlink() == 0);
+        let open: Vec<_> = self.embedded.iter().collect();
+        open.iter()
+            .filter(|(_, layout)| is_deleted(layout))
+            .for_each(|(key, _)| _ = self.embedded.remove(key));
     }
 
     /// A file's layout, whichever version it was made from.
@@ -176,7 +203,7 @@ impl Store {
 
     /// Stops using a layout that could not be read, unless it has been replaced already.
     pub fn report_failure(&self, id: FileId, layout: &Layout, error: &io::Error) {
-        let entry = self.entries.get(&id).map(|entry| *entry);
+        let entry = self.entries.get(&id).map(|entry| *entry).filter(|_| !layout.is_whole);
         if let Some(entry) = entry.filter(|entry| entry.header == Some(layout.header)) {
             self.failed(id, entry.serial, error);
         }

@@ -2,8 +2,7 @@
 
 use std::fs::{File, TryLockError};
 use std::io;
-use std::ops::Range;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
@@ -14,8 +13,8 @@ use rustix::process::geteuid;
 const LOCK: &str = "colfs.lock";
 pub const SET_ASIDE: &str = ".damaged";
 const TEMPORARY: &str = ".tmp";
-/// Free space is kept above the lesser of this and a twentieth of the filesystem.
-const RESERVE_BYTES: u64 = 2 << 30;
+/// Free space is kept above the lesser of 2 GiB and a twentieth of the filesystem.
+const RESERVE: (u64, u64) = (2 << 30, 20);
 
 #[derive(Debug, thiserror::Error)]
 pub enum OpenError {
@@ -136,9 +135,7 @@ impl Disk {
 
     /// Whether `bytes` more would leave the filesystem its reserve.
     pub fn has_room_for(&self, bytes: u64) -> io::Result<bool> {
-        let stat = fs::fstatvfs(&self.dir)?;
-        let reserve = RESERVE_BYTES.min(stat.f_blocks * stat.f_frsize / 20);
-        Ok(stat.f_bavail * stat.f_frsize >= bytes + reserve)
+        has_room_for(&self.dir, bytes, RESERVE)
     }
 
     pub fn write(&self, file: &File, bytes: &[u8], offset: u64) -> io::Result<()> {
@@ -164,11 +161,17 @@ impl Disk {
         }
     }
 
-    fn step(&self) -> io::Result<()> {
+    pub fn step(&self) -> io::Result<()> {
         #[cfg(test)]
         self.faults.step()?;
         Ok(())
     }
+}
+
+/// Whether `bytes` more would leave `most` bytes free, or one of so many `parts` if that is less.
+pub fn has_room_for(dir: impl AsFd, bytes: u64, (most, parts): (u64, u64)) -> io::Result<bool> {
+    let stat = fs::fstatvfs(dir)?;
+    Ok(stat.f_bavail * stat.f_frsize >= bytes + most.min(stat.f_blocks * stat.f_frsize / parts))
 }
 
 /// A temporary file that is removed unless it is committed.
@@ -180,18 +183,6 @@ pub struct Draft<'a> {
 }
 
 impl Draft<'_> {
-    /// Sends `bytes` to the device now, so that the caller can pace writeback.
-    pub fn write_back(&self, bytes: Range<u64>) -> io::Result<()> {
-        self.disk.step()?;
-        let flags = libc::SYNC_FILE_RANGE_WRITE | libc::SYNC_FILE_RANGE_WAIT_AFTER;
-        let (fd, length) = (self.file.as_raw_fd(), bytes.end - bytes.start);
-        // SAFETY: the call takes only integers.
-        match unsafe { libc::sync_file_range(fd, bytes.start as _, length as _, flags) } {
-            0 => Ok(()),
-            _ => Err(io::Error::last_os_error()),
-        }
-    }
-
     /// Gives the file its name, atomically. It must have been synced, and the name is durable only
     /// once the directory is.
     pub fn commit(&mut self) -> io::Result<()> {

@@ -110,7 +110,12 @@ pub fn encode_index(extents: &[Range<u64>], checksums: &[u32]) -> Vec<u8> {
 
 /// The size of a layout file with this many extents and pages.
 pub fn file_bytes(extents: u64, pages: u64) -> u64 {
-    index(extents, pages).end.next_multiple_of(PAGE) + pages * PAGE
+    data_start(0, extents, pages) + pages * PAGE
+}
+
+/// Where the pages start, in a file that has its header at `origin`.
+pub fn data_start(origin: u64, extents: u64, pages: u64) -> u64 {
+    (origin + index(extents, pages).end).next_multiple_of(PAGE)
 }
 
 fn index(extents: u64, pages: u64) -> Range<u64> {

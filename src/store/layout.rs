@@ -6,8 +6,9 @@ use std::os::unix::fs::FileExt;
 
 use rustix::fs::{Advice, fadvise};
 
-use super::header::{HEADER_BYTES, page_checksum};
-use super::{Header, PageMap, damaged};
+use super::arrange::MAX_LAYOUT_BYTES;
+use super::header::{HEADER_BYTES, data_start, page_checksum};
+use super::{Header, Original, PageMap, Work, damaged};
 use crate::device::{PAGE, PageCache};
 use crate::source::read_range;
 
@@ -20,17 +21,40 @@ pub struct Layout {
     pub cache: PageCache,
     pub header: Header,
     pub pages: PageMap,
+    /// It is inside a replacement, so it has every page and there is no source beside it.
+    pub is_whole: bool,
     checksums: Vec<u32>,
 }
 
 impl Layout {
     pub fn open(file: File) -> io::Result<Self> {
+        let header = read_header(&file)?;
+        Self::with_header(file, header, 0)
+    }
+
+    /// Opens the layout that starts at `origin` of a replacement.
+    pub(super) fn open_whole(file: File, origin: u64) -> io::Result<Self> {
+        let mut bytes = [0; HEADER_BYTES];
+        file.read_exact_at(&mut bytes, origin)?;
+        let header = Header::decode(&bytes)?;
+        if header.extents > header.pages
+            || header.file_bytes() > file.metadata()?.len().min(MAX_LAYOUT_BYTES)
+        {
+            return Err(damaged("its size is wrong"));
+        }
+        let layout = Self { is_whole: true, ..Self::with_header(file, header, origin)? };
+        let size = header.source.size.min(i64::MAX as u64);
+        if layout.pages.covers(size) { Ok(layout) } else { Err(damaged("it lacks a page")) }
+    }
+
+    fn with_header(file: File, header: Header, origin: u64) -> io::Result<Self> {
         // The kernel's readahead knows nothing of the plan. Prefetch takes its place.
         let _ = fadvise(&file, 0, None, Advice::Random);
-        let header = read_header(&file)?;
-        let (extents, checksums) = header.decode_index(&read_range(&file, header.index())?)?;
-        let pages = PageMap::new(extents, header.index().end.next_multiple_of(PAGE));
-        Ok(Self { cache: PageCache::of(&file), file, header, pages, checksums })
+        let index = read_range(&file, origin + header.index().start..origin + header.index().end)?;
+        let (extents, checksums) = header.decode_index(&index)?;
+        let pages =
+            PageMap::new(extents, data_start(origin, header.extents.into(), header.pages.into()));
+        Ok(Self { cache: PageCache::of(&file), file, header, pages, is_whole: false, checksums })
     }
 
     /// Fills `pages` from the copy at offset `copy` of the pages at offset `source`.
@@ -49,16 +73,21 @@ impl Layout {
     }
 
     /// Whether every copy equals `source`. Without one, only the checksums are tested.
-    pub fn matches(&self, source: Option<&File>) -> io::Result<bool> {
+    pub fn matches(
+        &self,
+        source: Option<Original>,
+        mut pace: impl FnMut(Work) -> io::Result<()>,
+    ) -> io::Result<bool> {
         let (mut ours, mut theirs) = (Vec::new(), Vec::new());
         for (extent, copy) in self.pages.placed() {
             for start in extent.clone().step_by(COMPARE_BYTES as usize) {
                 let length = COMPARE_BYTES.min(extent.end - start);
                 ours.resize(length as usize, 0);
                 self.read(copy + start - extent.start, start, &mut ours)?;
+                pace(Work { bytes: length, seeks: 0 })?;
                 if let Some(source) = source {
                     theirs.resize(length as usize, 0);
-                    read_pages(source, self.header.source.size, start, &mut theirs)?;
+                    source.read_pages(start, &mut theirs)?;
                     if ours != theirs {
                         return Ok(false);
                     }
@@ -79,11 +108,4 @@ pub fn read_header(file: &File) -> io::Result<Header> {
     file.read_exact_at(&mut bytes[..HEADER_BYTES.min(size as usize)], 0)?;
     let header = Header::decode(&bytes)?;
     if size == header.file_bytes() { Ok(header) } else { Err(damaged("its size is wrong")) }
-}
-
-/// Fills `pages` from a source of `size` bytes, with zeros past its end.
-pub fn read_pages(source: &File, size: u64, offset: u64, pages: &mut [u8]) -> io::Result<()> {
-    let (data, padding) = pages.split_at_mut(pages.len().min((size - offset) as usize));
-    padding.fill(0);
-    source.read_exact_at(data, offset)
 }

@@ -1,14 +1,17 @@
 //! Layout files and saved state, in a directory private to one daemon.
 //!
-//! Nothing here is the only copy of anything but what was learned, so the answer to any damage is
-//! to set the file aside and carry on. `docs/store.md` gives the formats.
+//! Nothing in it is the only copy of anything but what was learned, so the answer to any damage is
+//! to set the file aside and carry on. `docs/store.md` gives the formats. [`in_place`] is the
+//! exception: it keeps a layout in the source, instead of the file.
 
 mod arrange;
 mod build;
 mod catalog;
 mod disk;
 mod header;
+pub mod in_place;
 mod layout;
+mod original;
 mod pages;
 mod state;
 #[cfg(test)]
@@ -21,9 +24,10 @@ pub use catalog::{Store, Summary};
 pub use disk::OpenError;
 pub use header::Header;
 pub use layout::Layout;
+pub use original::Original;
 pub use pages::{PageMap, Segment};
 pub use state::decode_state;
-pub use verify::{Finding, Verdict, verify};
+pub use verify::{Finding, Verdict, verify, verify_in_place};
 
 /// The store's name inside the source, unless it is put elsewhere.
 pub const DEFAULT_NAME: &str = ".colfs";

@@ -4,6 +4,9 @@ use std::ops::Range;
 
 use crate::device::PAGE;
 
+/// About what passes under a head in the time of a seek.
+const SHORT_GAP: u64 = 1 << 20;
+
 /// A range of the source whose pages all have the same copies.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Segment {
@@ -107,6 +110,24 @@ impl PageMap {
             }
         }
         runs
+    }
+
+    /// Ascending runs of the layout that hold `pages` of the source, with short gaps read through.
+    pub fn gather(&self, pages: Range<u64>) -> Vec<Range<u64>> {
+        let first = |run: Segment| Some(*run.copies.first()?..run.copies[0] + run.size());
+        let mut runs: Vec<_> = self.runs(pages).into_iter().filter_map(first).collect();
+        runs.sort_by_key(|run| run.start);
+        runs.dedup_by(|next, kept| {
+            let is_near = next.start <= kept.end + SHORT_GAP;
+            kept.end = if is_near { kept.end.max(next.end) } else { kept.end };
+            is_near
+        });
+        runs
+    }
+
+    /// Whether it has every page of a source of this size.
+    pub fn covers(&self, size: u64) -> bool {
+        self.segments.iter().map(Segment::size).sum::<u64>() == size.next_multiple_of(PAGE)
     }
 
     pub fn heap_bytes(&self) -> usize {

@@ -8,7 +8,8 @@ use serde::{Deserialize, Serialize};
 
 use super::catalog::id_of;
 use super::disk::SET_ASIDE;
-use super::{Layout, Store, state};
+use super::in_place::{self, Marker};
+use super::{Layout, Original, Store, state};
 use crate::device;
 use crate::source::{FileId, Found, Source, Stamp};
 
@@ -30,6 +31,8 @@ pub struct Finding {
     pub source: Option<String>,
     pub verdict: Verdict,
     pub reason: Option<String>,
+    /// It is a file of the source that was reordered in place, and `file` is its path.
+    pub in_place: bool,
 }
 
 /// One finding for each layout, and for each state file that is not sound. `progress` is told how
@@ -66,9 +69,27 @@ pub fn verify(
             Ok(None) | Err(_) => continue,
         };
         let source = found.map(|found| found.path.to_string_lossy().into_owned());
-        findings.push(Finding { file: name.clone(), source, verdict, reason });
+        findings.push(Finding { file: name.clone(), source, verdict, reason, in_place: false });
     }
     Ok(findings)
+}
+
+/// One finding for each file that was reordered in place.
+pub fn verify_in_place(source: &Source, mut progress: impl FnMut(usize, usize)) -> Vec<Finding> {
+    let files: Vec<_> = source.walk(|_| true).filter(|f| Marker::is_possible(&f.stamp)).collect();
+    let check = |(done, listed): (usize, &Found)| {
+        progress(done, files.len());
+        let (file, found) = source.open_file(&listed.path).ok()?;
+        let marker = Marker::of(&file, &found.stamp).ok()??;
+        device::evict(&file);
+        let layout = marker.open(&file).and_then(|layout| in_place::check(&file).map(|_| layout));
+        let reason = layout.and_then(|layout| layout.matches(None, |_| Ok(()))).err();
+        let path = found.path.to_string_lossy().into_owned();
+        let verdict = if reason.is_some() { Verdict::Damaged } else { Verdict::Ok };
+        let reason = reason.map(|error| error.to_string());
+        Some(Finding { file: path, source: None, verdict, reason, in_place: true })
+    };
+    files.iter().enumerate().filter_map(check).collect()
 }
 
 fn check_layout(
@@ -81,13 +102,15 @@ fn check_layout(
     // It is the device's copy that is in question.
     device::evict(&layout.file);
     device::fetch(&layout.file, &layout.pages.data());
-    layout.matches(None)?;
+    layout.matches(None, |_| Ok(()))?;
 
     let Some((file, _)) = found.and_then(|found| source.open_file(&found.path).ok()) else {
         return Ok(Verdict::Stale);
     };
     let is_current = || Stamp::of(&file).is_ok_and(|stamp| stamp == layout.header.source);
-    match is_current().then(|| layout.matches(Some(&file))) {
+    match is_current().then(|| {
+        layout.matches(Some(Original::Plain(&file, layout.header.source.size)), |_| Ok(()))
+    }) {
         Some(Ok(true)) => Ok(Verdict::Ok),
         Some(Ok(false)) if is_current() => Err(super::damaged("it differs from its source")),
         Some(Err(error)) if is_current() => Err(error),

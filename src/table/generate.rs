@@ -1,7 +1,7 @@
 //! Writes Parquet files whose column chunks have about the sizes in a schema.
 
 use std::fs::{self, File};
-use std::io::{self, BufWriter, Read, Write};
+use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -16,6 +16,7 @@ use rand::rngs::Xoshiro256PlusPlus;
 use rand::{Rng, SeedableRng};
 use twox_hash::XxHash3_64;
 
+use crate::format::sidecar_of;
 use crate::workload::rainbow::Column;
 
 const ROWS: usize = 2048;
@@ -104,13 +105,7 @@ fn values(bytes: f64, seed: u64) -> Vec<ByteArray> {
 pub fn write_checksums(path: &Path) -> io::Result<()> {
     let name = path.file_name().unwrap_or_default().display();
     let sidecar = File::create_new(path.with_file_name(format!(".{name}.crc")))?;
-    let (mut data, mut sums) = (io::BufReader::new(File::open(path)?), b"crc\0".to_vec());
-    sums.extend(CHECKSUM_BLOCK.to_be_bytes());
-    let mut block = Vec::new();
-    while data.by_ref().take(CHECKSUM_BLOCK.into()).read_to_end(&mut block)? > 0 {
-        sums.extend(crc32fast::hash(&block).to_be_bytes());
-        block.clear();
-    }
+    let sums = sidecar_of(io::BufReader::new(File::open(path)?), CHECKSUM_BLOCK)?;
     (&sidecar).write_all(&sums).and_then(|()| sidecar.sync_all())
 }
 

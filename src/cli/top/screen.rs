@@ -1,11 +1,13 @@
 //! `top` on a terminal.
 
+use std::fs::File;
+use std::io::{BufReader, Read};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use ratatui::crossterm::event::{self, Event, KeyCode, KeyModifiers};
 use ratatui::layout::Constraint::{Fill, Length, Max};
 use ratatui::layout::{Layout, Rect};
 use ratatui::style::Stylize;
@@ -18,18 +20,24 @@ use super::{Rates, per_second, percent};
 use crate::cli::output::{bar, bytes};
 use crate::daemon::{DeviceStatus, Overview, Status, printable};
 
-/// The longest that a signal goes unnoticed.
+/// The longest that a key, a signal or a new size goes unnoticed.
 const POLL: Duration = Duration::from_millis(100);
+const CONTROL_C: u8 = 3;
 
 pub fn watch(interval: Duration, fetch: impl Fn() -> Result<Overview>) -> Result<()> {
     let first = fetch()?;
-    let stop = Arc::default();
+    let stop = Arc::<AtomicBool>::default();
     for signal in [SIGINT, SIGTERM, SIGHUP] {
         signal_hook::flag::register(signal, Arc::clone(&stop))?;
     }
+    // Not crossterm's reader, which spins for ever once the terminal is gone.
+    let (keys, quit) = (BufReader::new(File::open("/dev/tty")?), Arc::clone(&stop));
+    thread::spawn(move || {
+        keys.bytes().find(|key| matches!(key, Ok(b'q' | CONTROL_C) | Err(_)));
+        quit.store(true, Relaxed);
+    });
     let result = refresh(&mut ratatui::try_init()?, first, interval, &stop, fetch);
-    ratatui::restore();
-    result
+    result.and(ratatui::try_restore().map_err(Into::into))
 }
 
 fn refresh(
@@ -42,13 +50,7 @@ fn refresh(
     let (mut now, mut fetched) = (fetch()?, Instant::now());
     while !stop.load(Relaxed) {
         terminal.draw(|frame| draw(frame, &before.status, &now))?;
-        if event::poll(POLL.min(interval))?
-            && let Event::Key(key) = event::read()?
-            && (matches!(key.code, KeyCode::Char('q') | KeyCode::Esc)
-                || (key.code, key.modifiers) == (KeyCode::Char('c'), KeyModifiers::CONTROL))
-        {
-            break;
-        }
+        thread::sleep(POLL.min(interval));
         if fetched.elapsed() >= interval {
             (before, now, fetched) = (now, fetch()?, Instant::now());
         }

@@ -118,6 +118,8 @@ impl<'a> Optimizer<'a> {
         }
         // What is still to do decides each table's standing.
         if !jobs.is_empty() {
+            // A swap in place makes a file another.
+            let survey = if self.daemon.settings.in_place { &self.survey(&[]) } else { survey };
             tables
                 .iter()
                 .for_each(|table| drop(self.jobs(table, survey, share, devices, Mode::Background)));
@@ -145,21 +147,28 @@ impl<'a> Optimizer<'a> {
             .course(table)
             .outlook
             .map_or(plan.share, |o| o.bytes as f64 / bytes.max(1.0));
-        let economy = self.economy(table, &files, devices, share.min(plan.share));
+        let moves = plan.in_place && self.daemon.ledger.course(table).not_in_place.is_none();
+        let economy =
+            self.economy(table, &files, devices, if moves { 1.0 } else { share.min(plan.share) });
 
         let (mut jobs, mut standing) = (Vec::new(), Standing::Optimized);
         for &file in &files {
             let layout =
                 self.server.store.header(file.id).filter(|h| h.source.resembles(&file.stamp));
-            let before_ms =
-                if layout.is_some() { plan.previous_ms } else { plan.predicted.source_ms };
+            let marker = survey.replaced.get(&file.id);
+            if marker.is_some() && !self.daemon.settings.in_place {
+                continue;
+            }
+            let has_layout = layout.is_some() || marker.is_some();
+            let before_ms = if has_layout { plan.previous_ms } else { plan.predicted.source_ms };
             let payback = economy.payback(file, before_ms - plan.predicted.layout_ms);
-            let is_new = layout.is_none() && SystemTime::from(file.stamp.ctime) > plan.made;
+            let is_new = !has_layout && SystemTime::from(file.stamp.ctime) > plan.made;
             let wanted = mode != Mode::Background || plan.requested || is_new || payback >= 1.0;
             // A file with two names may be in two tables, and stays with the first.
             let is_foreign =
                 |table_of: u64| table_of != table_id(table) && survey.linked.contains(&file.id);
-            let outdated = layout.is_none_or(|h| h.plan != plan.id && !is_foreign(h.table));
+            let outdated = layout.is_none_or(|h| h.plan != plan.id && !is_foreign(h.table))
+                && marker.is_none_or(|marker| marker.plan != plan.id);
             let build = (wanted && outdated) || self.daemon.settings.rebuild_forever;
             let recheck = !build && layout.is_some_and(|header| header.source != file.stamp);
 
@@ -177,6 +186,9 @@ impl<'a> Optimizer<'a> {
         }
         let mut course = self.daemon.ledger.course(table);
         course.files = Some(files.len());
+        let markers = files.iter().filter_map(|file| survey.replaced.get(&file.id));
+        course.replaced =
+            markers.fold((0, 0), |(n, bytes), marker| (n + 1, bytes + marker.extra_bytes()));
         course.standing = if jobs.is_empty() { standing } else { Standing::Building };
         jobs
     }
@@ -210,21 +222,22 @@ impl<'a> Optimizer<'a> {
         };
 
         let (source, store) = (&self.server.source, &self.server.store);
-        let budget = (share * file.stamp.size as f64) as u64;
+        let budget = (share * member.original().size() as f64) as u64;
         let result = match job.recheck {
             true => store.recheck(source, (&member.file, file), self.pacer(devices, mode)),
             false => self
                 .build(job, &member, budget, devices, mode)
                 .inspect(|()| outcome.files_built += 1),
         };
-
-        source.note_left_alone(&file.path, result.as_ref().err().map(BuildError::to_string));
+        if let Err(error) = &result {
+            source.note_left_alone(&file.path, Some(error.to_string()));
+        }
         let retry = match result {
             Ok(()) => {
                 self.memory.setbacks.remove(&file.id);
                 return;
             }
-            Err(BuildError::TooSmall) => None,
+            Err(BuildError::TooSmall | BuildError::Unsafe(_)) => None,
             Err(BuildError::Busy | BuildError::Changed) => {
                 Some(self.daemon.settings.settle.max(Duration::from_secs(1)))
             }
@@ -247,33 +260,65 @@ impl<'a> Optimizer<'a> {
         devices: &Devices,
         mode: Mode,
     ) -> Result<(), BuildError> {
-        let (Job { table, plan, .. }, Member { file, found, map, binding }) = (job, member);
-        let metadata = metadata_to_copy(map, table.learned().tail_probe);
-        let extents = arrange(&plan.blueprint, map, |id| binding.index(id), metadata, budget);
-        let recipe =
-            Recipe { extents, span: plan.blueprint.span, table: table_id(table), plan: plan.id };
-        self.server.store.build(
-            &self.server.source,
-            (file, found),
-            recipe,
-            self.pacer(devices, mode),
-        )?;
+        let (Job { table, plan, .. }, found) = (job, &member.found);
+        let replaced = self
+            .daemon
+            .settings
+            .in_place
+            .then(|| self.replace(plan, member, budget, devices, mode));
+        let (bytes, note) = match replaced {
+            Some(Ok(None)) => return Ok(()),
+            Some(Ok(Some(bytes))) => (bytes, None),
+            Some(Err(why @ (BuildError::Unsafe(_) | BuildError::TooSmall)))
+                if member.embedded.is_none() =>
+            {
+                let note = format!("not reordered in place, because {why}");
+                let stored = self.store(plan, member, budget, devices, mode);
+                let too_small = |error| match error {
+                    BuildError::TooSmall => {
+                        BuildError::Unsafe(format!("{note}; too small for a layout in the store"))
+                    }
+                    error => error,
+                };
+                (stored.map_err(too_small)?, Some(note))
+            }
+            Some(Err(error)) => return Err(error),
+            None if member.embedded.is_some() => return Ok(()),
+            None => (self.store(plan, member, budget, devices, mode)?, None),
+        };
         info!(path = ?found.path, "swapped in a layout");
+        self.server.source.note_left_alone(&found.path, note);
+        let path = found.path.to_string_lossy().into();
         self.daemon.journal.add(Swap {
             time: access::now(),
             table: table.name().into(),
-            path: found.path.to_string_lossy().into(),
-            bytes: self.server.store.header(found.id).map_or(0, |header| header.file_bytes()),
+            path,
+            bytes,
         });
-
-        let unmeasured = {
-            let mut course = self.daemon.ledger.course(table);
-            course.builds += 1;
-            course.measured.is_none()
-        };
-        if unmeasured {
-            self.judge(plan, member, devices, mode);
-        }
+        self.daemon.ledger.course(table).builds += 1;
         Ok(())
+    }
+
+    /// Builds a layout in the store, and returns its size.
+    fn store(
+        &self,
+        plan: &Plan,
+        member: &Member,
+        budget: u64,
+        devices: &Devices,
+        mode: Mode,
+    ) -> Result<u64, BuildError> {
+        let (Member { file, found, map, binding, .. }, store) = (member, &self.server.store);
+        let metadata = metadata_to_copy(map, binding.table().learned().tail_probe);
+        let extents = arrange(&plan.blueprint, map, |id| binding.index(id), metadata, budget);
+        let (span, table) = (plan.blueprint.span, table_id(binding.table()));
+        let recipe = Recipe { extents, span, table, plan: plan.id };
+        store.build(&self.server.source, (file, found), recipe, self.pacer(devices, mode))?;
+
+        let Some(layout) = store.layout(found.id) else { return Ok(0) };
+        if !self.judge(plan, member, &layout, devices, mode) {
+            store.retire(found.id);
+        }
+        Ok(layout.header.file_bytes())
     }
 }

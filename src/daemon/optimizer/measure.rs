@@ -30,17 +30,30 @@ const MAX_BYTES: u64 = 32 << 20;
 const WORSE: f64 = 1.05;
 
 impl Optimizer<'_> {
-    pub(super) fn judge(&self, plan: &Plan, member: &Member, devices: &Devices, mode: Mode) {
+    /// Measures a plan that has not been measured, and returns whether it stands.
+    pub(super) fn judge(
+        &self,
+        plan: &Plan,
+        member: &Member,
+        layout: &Layout,
+        devices: &Devices,
+        mode: Mode,
+    ) -> bool {
         let table = member.binding.table();
-        let Some(layout) = self.server.store.layout(member.found.id) else { return };
+        if self.daemon.ledger.course(table).measured.is_some() {
+            return true;
+        }
         let is_worse = |costs: &Costs| costs.layout_ms > WORSE * costs.source_ms && !plan.forced;
-        let measure = || self.measure(member, &layout, devices, mode);
+        let measure = || self.measure(member, layout, devices, mode);
         // Other programs share the device, so a bad result has to repeat.
         let measured = match measure()
             .and_then(|first| if is_worse(&first) { measure() } else { Ok(first) })
         {
             Ok(measured) if measured.source_ms > 0.0 => measured,
-            other => return debug!(table = ?table.name(), ?other, "cannot measure"),
+            other => {
+                debug!(table = ?table.name(), ?other, "cannot measure");
+                return true;
+            }
         };
         info!(table = ?table.name(), predicted = plan.predicted.gain(), measured = measured.gain(), "gain");
 
@@ -52,12 +65,12 @@ impl Optimizer<'_> {
             (course.rejected, course.plan) = (Some(Arc::new(rejected)), course.previous.take());
             match course.plan {
                 Some(_) => course.measured = None,
-                None => course.standing = Standing::Rejected,
+                None => (course.standing, course.to_restore) = (Standing::Rejected, plan.in_place),
             }
-            self.server.store.retire(member.found.id);
         }
         drop(course);
         self.daemon.ledger.save(self.server, table);
+        !is_worse(&measured)
     }
 
     fn measure(
@@ -130,8 +143,13 @@ fn sweeps(
     let forecasts: Vec<_> =
         columns.iter().filter_map(|&id| binding.index(id)).map(Forecast::certain).collect();
     let span = layout.header.span.min(MAX_ROW_GROUPS);
-    let sweeper =
-        Sweeper { map, layout: Some((&layout.pages, span)), devices, holds: &|_, _| false };
+    let sweeper = Sweeper {
+        map,
+        layout: Some((&layout.pages, span)),
+        has_source: !layout.is_whole,
+        devices,
+        holds: &|_, _| false,
+    };
 
     let (mut plain, mut planned) = (Sweep::default(), Sweep::default());
     for row_group in 0..span.min(map.row_groups()) {

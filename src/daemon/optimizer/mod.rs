@@ -5,6 +5,7 @@
 //! it, so files may come, go and change behind the mount at any time.
 
 mod builds;
+mod in_place;
 mod measure;
 mod orders;
 mod pace;
@@ -147,11 +148,20 @@ impl Optimizer<'_> {
         Ok(outcome)
     }
 
-    fn drop_layouts(&self, name: &str) -> Result<Outcome> {
+    fn drop_layouts(&mut self, name: &str) -> Result<Outcome> {
         let table = self.server.workload.tables().into_iter().find(|table| table.name() == name);
         let table =
             table.ok_or_else(|| anyhow!("no table {name} is known; `colfs status` lists them"))?;
         self.abandon(&table, Standing::Dropped);
+        if self.daemon.settings.in_place && !self.daemon.settings.observe {
+            let devices =
+                self.server.devices().unwrap_or_else(|| Devices::same(SeekModel::hdd()).into());
+            let survey = self.survey(&[]);
+            let outcome = self.restore_abandoned(&survey, &devices, Mode::Requested);
+            ensure!(outcome.failures.is_empty(), "cannot restore {}", outcome.failures.join("; "));
+        }
+        let left = self.daemon.ledger.course(&table).replaced.0;
+        ensure!(left == 0, "{left} files stay reordered in place; unmount and run `colfs restore`");
         Ok(Outcome::default())
     }
 
@@ -203,6 +213,9 @@ impl Optimizer<'_> {
         self.tidy(&survey, &devices);
         if self.daemon.settings.observe || self.daemon.orders.is_paused() {
             return Outcome::default();
+        }
+        if self.daemon.settings.in_place {
+            self.restore_abandoned(&survey, &devices, mode);
         }
         self.build_all(&survey, &devices, mode, progress)
     }

@@ -47,6 +47,7 @@ impl Optimizer<'_> {
     pub(super) fn abandon(&self, table: &Table, standing: Standing) {
         let mut course = self.daemon.ledger.course(table);
         (course.plan, course.previous, course.standing) = (None, None, standing);
+        course.to_restore = self.daemon.settings.in_place;
         drop(course);
         self.daemon.ledger.save(self.server, table);
         let (store, id) = (&self.server.store, crate::daemon::ledger::table_id(table));
@@ -71,6 +72,7 @@ impl Optimizer<'_> {
         let review = Review { table, survey, share, devices, mode, shape, patterns };
 
         let plan = self.daemon.ledger.plan(table);
+        let plan = plan.filter(|plan| plan.in_place == self.daemon.settings.in_place);
         let current = plan.as_ref().map(|plan| (&**plan, review.costs(&plan.blueprint)));
         let steady =
             current.is_some_and(|(plan, costs)| costs.gain() * DRIFT > plan.predicted.gain());
@@ -96,7 +98,12 @@ impl Optimizer<'_> {
         // A plan for a larger budget has had pieces cut from it, and is not what it was priced as.
         let current = current.filter(|(plan, _)| plan.share <= review.share * SAME_BUDGET);
         let previous_ms = current.map_or(costs.source_ms, |(_, costs)| costs.layout_ms);
-        let economy = self.economy(table, &files, review.devices, share);
+        let economy = self.economy(
+            table,
+            &files,
+            review.devices,
+            if review.shape.in_place { 1.0 } else { share },
+        );
         let repays = files.iter().any(|f| economy.payback(f, previous_ms - costs.layout_ms) >= 1.0);
         let refusal = self.objection(review, &costs, previous_ms, repays);
 
@@ -114,9 +121,10 @@ impl Optimizer<'_> {
                     made: SystemTime::now(),
                     requested: mode != Mode::Background,
                     forced: mode == Mode::Forced,
+                    in_place: self.daemon.settings.in_place,
                 }));
                 (course.outlook, course.measured, course.rejected) = (outlook, None, None);
-                course.standing = Standing::Building;
+                (course.standing, course.to_restore) = (Standing::Building, false);
                 drop(course);
                 self.daemon.ledger.save(self.server, table);
             }
@@ -204,6 +212,14 @@ impl Optimizer<'_> {
                 columns[place].1 += chunk.size() as f64 / row_groups;
             }
         }
+        let is_asked = self.daemon.settings.in_place;
+        let objection = is_asked.then(|| self.objection_to_replacing(&sample)).flatten();
+        let in_place = is_asked && objection.is_none();
+        self.daemon.ledger.course(table).not_in_place = objection;
+        // A replacement has a checksum for every page of the file.
+        let index_bytes =
+            if in_place { sample.iter().map(|m| m.original().size() / 1000).sum() } else { 0 };
+
         let learned = table.learned();
         let tails =
             sample.iter().flat_map(|member| metadata_to_copy(&member.map, learned.tail_probe));
@@ -211,7 +227,8 @@ impl Optimizer<'_> {
         let files = sample.len() as f64;
         (!sample.is_empty()).then(|| Shape {
             columns,
-            tail_bytes: tail_bytes / files,
+            tail_bytes: (tail_bytes + index_bytes as f64) / files,
+            in_place,
             row_groups: (row_groups / files).round() as u32,
             continuation: learned.continuation(),
         })

@@ -9,7 +9,9 @@ use super::Optimizer;
 use crate::daemon::Budget;
 use crate::daemon::ledger::table_id;
 use crate::format::{ColumnMap, Unmapped};
-use crate::source::{FileId, Found, Stamp, read_range};
+use crate::source::{FileId, Found, Stamp};
+use crate::store::in_place::Marker;
+use crate::store::{Layout, Original};
 use crate::workload::{Binding, Table, is_hidden, table_dir};
 
 /// A total budget is not handed out in full, or each new file would put every layout over its share.
@@ -23,6 +25,8 @@ pub struct Survey {
     bytes: HashMap<String, f64>,
     /// Files that are there under several names.
     pub linked: HashSet<FileId>,
+    /// Files that have been reordered in place.
+    pub replaced: HashMap<FileId, Marker>,
     /// [`crate::source::Source::listing_errors`] beforehand.
     pub errors: u64,
 }
@@ -42,6 +46,8 @@ impl Survey {
 pub struct Memory {
     /// The table of each version of a file that has been mapped, if it has one.
     tables: HashMap<FileId, (Stamp, Option<u64>)>,
+    /// For each version of a file that might have one.
+    pub markers: HashMap<FileId, (Stamp, Option<Marker>)>,
     /// Files with a layout that have moved out of their table's directories.
     pub strays: Vec<PathBuf>,
     /// Files that could not be built for a plan, and when to try again, if ever.
@@ -54,13 +60,28 @@ pub struct Member {
     pub found: Found,
     pub map: Arc<ColumnMap>,
     pub binding: Arc<Binding>,
+    /// The layout inside it, if it has been reordered in place.
+    pub embedded: Option<Arc<Layout>>,
+}
+
+impl Member {
+    pub fn original(&self) -> Original<'_> {
+        Original::of(&self.file, self.found.stamp.size, self.embedded.as_deref())
+    }
 }
 
 impl Optimizer<'_> {
     /// Lists the tables that are `due` a review or have a plan.
     pub(super) fn survey(&mut self, due: &[Arc<Table>]) -> Survey {
         let errors = self.server.source.listing_errors();
-        let tables = [&self.planned(), due].concat();
+        let mut tables = [&self.planned(), due].concat();
+        tables.extend(
+            self.server
+                .workload
+                .tables()
+                .into_iter()
+                .filter(|t| self.daemon.ledger.course(t).to_restore),
+        );
         let mut files = HashMap::<String, Vec<Found>>::new();
         for (dir, found) in self.list(tables.iter().map(|table| table.dir().into()).collect()) {
             files.entry(dir).or_default().push(found);
@@ -83,7 +104,8 @@ impl Optimizer<'_> {
         }
         let size = |files: &[Found]| files.iter().map(|found| found.stamp.size as f64).sum();
         let bytes = files.iter().map(|(dir, files)| (dir.clone(), size(files))).collect();
-        Survey { files, bytes, linked, errors }
+        let replaced = self.markers(files.values().flatten());
+        Survey { files, bytes, linked, replaced, errors }
     }
 
     pub(super) fn planned(&self) -> Vec<Arc<Table>> {
@@ -165,13 +187,20 @@ impl Optimizer<'_> {
         let refused =
             |error: &std::io::Error| source.note_left_alone(&listed.path, Some(error.to_string()));
         let (file, found) = opened.inspect_err(refused).ok()?;
-        let map = match source.map(&found, |bytes| read_range(&file, bytes)) {
+        let marker = Marker::of(&file, &found.stamp).inspect_err(refused).ok()?;
+        let embedded =
+            marker.map(|m| self.server.store.embedded(&file, (found.id, found.stamp), &m));
+        let embedded = embedded.transpose().inspect_err(refused).ok()?;
+        let original = Original::of(&file, found.stamp.size, embedded.as_deref());
+        let shown =
+            Found { stamp: Stamp { size: original.size(), ..found.stamp }, ..found.clone() };
+        let map = match source.map(&shown, |bytes| original.read(bytes)) {
             Err(Unmapped::Unreadable(_)) => return None,
             map => map.ok(),
         };
         let bound = map.and_then(|map| Some((self.server.bind(&found.path, &map)?, map)));
         let table = bound.as_ref().map(|(binding, _)| table_id(binding.table()));
         self.memory.tables.insert(found.id, (found.stamp, table));
-        bound.map(|(binding, map)| Member { file, found, map, binding })
+        bound.map(|(binding, map)| Member { file, found, map, binding, embedded })
     }
 }

@@ -18,6 +18,7 @@ use super::Filesystem;
 use super::attributes::Changes;
 use super::creator::{Caller, Creator};
 use super::files::Write;
+use super::swaps::Steady;
 use crate::serve;
 
 const MAX_REQUEST_BYTES: u32 = 1 << 20;
@@ -45,6 +46,10 @@ pub struct Modes {
 impl Adapter {
     pub fn new(fs: Arc<Filesystem>, modes: Modes) -> Self {
         Self { fs, modes, buffers: Mutex::default() }
+    }
+
+    fn for_change(&self, id: INodeNo, writes: bool) -> io::Result<Steady<'_>> {
+        if writes { self.fs.restored(id.0, fs::Access::WRITE_OK) } else { Ok(self.fs.steady()) }
     }
 
     fn open_flags(&self) -> FopenFlags {
@@ -83,7 +88,7 @@ impl fuser::Filesystem for Adapter {
     }
 
     fn lookup(&self, _: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
-        reply::entry(reply, self.fs.lookup((parent.0, name)));
+        reply::entry(reply, self.fs.steady().lookup((parent.0, name)));
     }
 
     fn forget(&self, _: &Request, id: INodeNo, lookups: u64) {
@@ -91,7 +96,7 @@ impl fuser::Filesystem for Adapter {
     }
 
     fn getattr(&self, _: &Request, id: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {
-        reply::attr(reply, id, self.fs.stat(id.0));
+        reply::attr(reply, id, self.fs.steady().stat(id.0));
     }
 
     fn setattr(
@@ -119,15 +124,19 @@ impl fuser::Filesystem for Adapter {
         });
         let changes =
             Changes { mode, uid, gid, size, times, handle: handle.map(|handle| handle.0) };
-        reply::attr(reply, id, self.fs.set_attributes(id.0, changes));
+        let fs = self.for_change(id, size.is_some() && handle.is_none());
+        reply::attr(reply, id, fs.and_then(|fs| fs.set_attributes(id.0, changes)));
     }
 
     fn access(&self, _: &Request, id: INodeNo, mask: AccessFlags, reply: ReplyEmpty) {
-        reply::empty(reply, self.fs.access(id.0, fs::Access::from_bits_retain(mask.bits() as _)));
+        reply::empty(
+            reply,
+            self.fs.steady().access(id.0, fs::Access::from_bits_retain(mask.bits() as _)),
+        );
     }
 
     fn readlink(&self, _: &Request, id: INodeNo, reply: ReplyData) {
-        match self.fs.readlink(id.0) {
+        match self.fs.steady().readlink(id.0) {
             Ok(target) => reply.data(target.as_bytes()),
             Err(error) => reply.error(errno(error)),
         }
@@ -144,7 +153,10 @@ impl fuser::Filesystem for Adapter {
         owner: Owner,
         reply: ReplyEntry,
     ) {
-        reply::entry(reply, self.fs.mknod((parent.0, name), mode, device, creator(owner, umask)));
+        reply::entry(
+            reply,
+            self.fs.steady().mknod((parent.0, name), mode, device, creator(owner, umask)),
+        );
     }
 
     fn mkdir(
@@ -157,15 +169,15 @@ impl fuser::Filesystem for Adapter {
         owner: Owner,
         reply: ReplyEntry,
     ) {
-        reply::entry(reply, self.fs.mkdir((parent.0, name), mode, creator(owner, umask)));
+        reply::entry(reply, self.fs.steady().mkdir((parent.0, name), mode, creator(owner, umask)));
     }
 
     fn unlink(&self, _: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
-        reply::empty(reply, self.fs.remove((parent.0, name), AtFlags::empty()));
+        reply::empty(reply, self.fs.steady().remove((parent.0, name), AtFlags::empty()));
     }
 
     fn rmdir(&self, _: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
-        reply::empty(reply, self.fs.remove((parent.0, name), AtFlags::REMOVEDIR));
+        reply::empty(reply, self.fs.settled().remove((parent.0, name), AtFlags::REMOVEDIR));
     }
 
     fn symlink(
@@ -177,7 +189,7 @@ impl fuser::Filesystem for Adapter {
         owner: Owner,
         reply: ReplyEntry,
     ) {
-        reply::entry(reply, self.fs.symlink((parent.0, name), target, creator(owner, 0)));
+        reply::entry(reply, self.fs.steady().symlink((parent.0, name), target, creator(owner, 0)));
     }
 
     fn rename(
@@ -192,15 +204,20 @@ impl fuser::Filesystem for Adapter {
         reply: ReplyEmpty,
     ) {
         let flags = fs::RenameFlags::from_bits_retain(flags.bits());
-        reply::empty(reply, self.fs.rename((parent.0, name), (new_parent.0, new_name), flags));
+        reply::empty(
+            reply,
+            self.fs.steady().rename((parent.0, name), (new_parent.0, new_name), flags),
+        );
     }
 
     fn link(&self, _: &Request, id: INodeNo, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
-        reply::entry(reply, self.fs.link(id.0, (parent.0, name)));
+        let fs = self.fs.restored(id.0, fs::Access::EXISTS);
+        reply::entry(reply, fs.and_then(|fs| fs.link(id.0, (parent.0, name))));
     }
 
     fn open(&self, _: &Request, id: INodeNo, flags: OpenFlags, _: bool, reply: ReplyOpen) {
-        match self.fs.open(id.0, oflags(flags.0)) {
+        let fs = self.for_change(id, flags.0 & libc::O_ACCMODE != libc::O_RDONLY);
+        match fs.and_then(|fs| fs.open(id.0, oflags(flags.0))) {
             Ok(handle) => reply.opened(FileHandle(handle), self.open_flags()),
             Err(error) => reply.error(errno(error)),
         }
@@ -218,7 +235,8 @@ impl fuser::Filesystem for Adapter {
         owner: Owner,
         reply: ReplyCreate,
     ) {
-        match self.fs.create((parent.0, name), mode, oflags(flags), creator(owner, umask)) {
+        match self.fs.steady().create((parent.0, name), mode, oflags(flags), creator(owner, umask))
+        {
             Ok((entry, handle)) => {
                 let attributes = reply::attributes(entry.id, &entry.stat);
                 reply.created(
@@ -334,7 +352,7 @@ impl fuser::Filesystem for Adapter {
     }
 
     fn opendir(&self, _: &Request, id: INodeNo, _: OpenFlags, reply: ReplyOpen) {
-        match self.fs.open_dir(id.0) {
+        match self.fs.steady().open_dir(id.0) {
             Ok(handle) => reply.opened(FileHandle(handle), FopenFlags::empty()),
             Err(error) => reply.error(errno(error)),
         }
@@ -350,7 +368,7 @@ impl fuser::Filesystem for Adapter {
     ) {
         let add =
             |id, next, kind, name: &OsStr| reply.add(INodeNo(id), next, reply::kind(kind), name);
-        match self.fs.list((id.0, handle.0), offset, add) {
+        match self.fs.steady().list((id.0, handle.0), offset, add) {
             Ok(()) => reply.ok(),
             Err(error) => reply.error(errno(error)),
         }
@@ -373,7 +391,7 @@ impl fuser::Filesystem for Adapter {
     }
 
     fn statfs(&self, _: &Request, id: INodeNo, reply: ReplyStatfs) {
-        match self.fs.statfs(id.0) {
+        match self.fs.steady().statfs(id.0) {
             Ok(s) => {
                 let (block, name, fragment) =
                     (s.f_bsize as u32, s.f_namemax as u32, s.f_frsize as u32);
@@ -396,18 +414,18 @@ impl fuser::Filesystem for Adapter {
         reply: ReplyEmpty,
     ) {
         let flags = fs::XattrFlags::from_bits_retain(flags as u32);
-        reply::empty(reply, self.fs.set_xattr(id.0, name, value, flags, caller(request)));
+        reply::empty(reply, self.fs.steady().set_xattr(id.0, name, value, flags, caller(request)));
     }
 
     fn getxattr(&self, _: &Request, id: INodeNo, name: &OsStr, room: u32, reply: ReplyXattr) {
-        reply::xattr(reply, room, self.fs.xattr(id.0, name));
+        reply::xattr(reply, room, self.fs.steady().xattr(id.0, name));
     }
 
     fn listxattr(&self, request: &Request, id: INodeNo, room: u32, reply: ReplyXattr) {
-        reply::xattr(reply, room, self.fs.xattr_names(id.0, caller(request)));
+        reply::xattr(reply, room, self.fs.steady().xattr_names(id.0, caller(request)));
     }
 
     fn removexattr(&self, _: &Request, id: INodeNo, name: &OsStr, reply: ReplyEmpty) {
-        reply::empty(reply, self.fs.remove_xattr(id.0, name));
+        reply::empty(reply, self.fs.steady().remove_xattr(id.0, name));
     }
 }

@@ -78,8 +78,8 @@ impl Reader {
     }
 
     fn end_visits(&self, server: &Server, state: &mut State) {
-        if let (Some(1..), Role::Data, Ok(stamp)) =
-            (state.streamed, self.role, Stamp::of(&self.file))
+        if let (Some(1..), Role::Data) = (state.streamed, self.role)
+            && let Ok((stamp, _)) = self.version(server)
             && let Some(Ok(map)) = server.source.known_map(self.id, stamp)
         {
             self.adopt(server, state, stamp, Some(map));
@@ -152,7 +152,7 @@ impl Reader {
 
     /// Maps the file however long that takes, and learns from the reads that came meanwhile.
     pub(in crate::serve) fn map_late(&self, server: &Server) {
-        let Ok(stamp) = Stamp::of(&self.file) else { return };
+        let Ok((stamp, None)) = self.version(server) else { return };
         let read = |bytes| server.traffic.reading(|| read_range(&self.file, bytes));
         let map = server.source.map(&self.found(stamp), read).ok();
         let mut state = self.state.lock();

@@ -50,7 +50,8 @@ impl Reader {
     ) -> Sweep {
         let layout = copies.layout.map(|layout| (&layout.pages, layout.header.span));
         let holds = |side, range: &Range<u64>| copies.holds(side, range);
-        let sweeper = Sweeper { map, layout, devices, holds: &holds };
+        let sweeper =
+            Sweeper { map, layout, has_source: copies.whole().is_none(), devices, holds: &holds };
         let footers = map.groups().iter().map(|group| &group.footer);
         match aim {
             Aim::Tail => {

@@ -9,7 +9,7 @@ use std::fs::File;
 use std::io;
 use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Instant;
@@ -25,10 +25,14 @@ use super::{Server, Side, Sweep};
 use crate::device::{PAGE, PageCache, bytes_requested, whole_pages};
 use crate::format::ColumnMap;
 use crate::source::{FileId, Stamp};
+use crate::store::Layout;
+use crate::store::in_place::{Marker, is_sidecar};
 use crate::workload::{Binding, Process, table_dir};
 
 /// How much of a checksum sidecar is fetched at once.
 const SIDECAR_WINDOW: u64 = 4 << 20;
+/// How far a pass through a replacement is fetched ahead.
+const PASS_WINDOW: u64 = 16 << 20;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Request {
@@ -60,6 +64,8 @@ pub struct Reader {
     path: PathBuf,
     role: Role,
     cache: PageCache,
+    /// What the file was last found to be.
+    marked: Mutex<Option<(Stamp, Option<Marker>)>>,
     /// Where the last read ended.
     position: AtomicU64,
     state: Mutex<State>,
@@ -69,13 +75,17 @@ impl Reader {
     /// `path` is the one that it was opened by, or `None` to learn nothing from this handle.
     pub fn new(server: &Server, file: File, id: FileId, path: Option<PathBuf>) -> Arc<Self> {
         let path = path.unwrap_or_default();
-        let role = match path.file_name().map(|name| name.as_encoded_bytes()) {
-            Some([b'.', .., b'.', b'c', b'r', b'c']) => Role::Sidecar,
+        let role = match path.file_name() {
+            Some(name) if is_sidecar(name) => Role::Sidecar,
             _ if table_dir(&path).is_some() && server.source.filter.admits(&path) => Role::Data,
             _ => Role::Other,
         };
         let (position, state) = (AtomicU64::new(u64::MAX), Mutex::new(State::new()));
-        Arc::new(Self { cache: PageCache::of(&file), file, id, path, role, position, state })
+        let (cache, marked) = (PageCache::of(&file), Mutex::new(None));
+        let reader = Arc::new(Self { cache, file, id, path, role, marked, position, state });
+        // Asking takes the right to read the file, which may be lost while it is open.
+        let _ = Stamp::of(&reader.file).and_then(|stamp| reader.marker(&stamp));
+        reader
     }
 
     pub fn file(&self) -> &File {
@@ -86,6 +96,37 @@ impl Reader {
         self.id
     }
 
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// Its marker, if this version of the file is a replacement.
+    pub fn marker(&self, stamp: &Stamp) -> io::Result<Option<Marker>> {
+        if !Marker::is_possible(stamp) {
+            return Ok(None);
+        }
+        let mut marked = self.marked.lock();
+        let marker = match *marked {
+            Some((known, marker)) if known == *stamp => marker,
+            known => match (Marker::of(&self.file, stamp), known) {
+                (Err(error), known) if error.kind() == io::ErrorKind::PermissionDenied => known
+                    .filter(|(known, _)| known.size == stamp.size)
+                    .and_then(|(_, marker)| marker),
+                (marker, _) => marker?,
+            },
+        };
+        *marked = Some((*stamp, marker));
+        Ok(marker)
+    }
+
+    /// The version of the file as the mount shows it, and its layout if it is a replacement.
+    fn version(&self, server: &Server) -> io::Result<(Stamp, Option<Arc<Layout>>)> {
+        let stamp = Stamp::of(&self.file)?;
+        let Some(marker) = self.marker(&stamp)? else { return Ok((stamp, None)) };
+        let layout = server.store.embedded(&self.file, (self.id, stamp), &marker)?;
+        Ok((Stamp { size: layout.header.source.size, ..stamp }, Some(layout)))
+    }
+
     /// Reads into `buffer`, and returns the bytes.
     pub fn read<'a>(
         self: &Arc<Self>,
@@ -94,7 +135,7 @@ impl Reader {
         buffer: &'a mut Vec<u8>,
     ) -> io::Result<&'a [u8]> {
         let (requested, started) = (bytes_requested(), Instant::now());
-        let stamp = Stamp::of(&self.file)?;
+        let (stamp, embedded) = self.version(server).inspect_err(|error| self.complain(error))?;
         let bytes =
             request.offset..stamp.size.min(request.offset.saturating_add(request.length.into()));
         if bytes.is_empty() {
@@ -107,14 +148,14 @@ impl Reader {
             size: stamp.size,
             source: &self.file,
             source_cache: self.cache,
-            layout: None,
+            layout: embedded.as_deref(),
         };
         let mut view = None;
         let attempt = AssertUnwindSafe(|| {
             if self.role != Role::Data || self.streams(&bytes) {
                 return self.read_source(&plain, &bytes, buffer);
             }
-            let layout = server.store.serving(self.id, &stamp);
+            let layout = embedded.clone().or_else(|| server.store.serving(self.id, &stamp));
             let copies = Copies { layout: layout.as_deref(), ..plain };
             view = self.observe(&copies, stamp, &bytes, request.process);
             match &view {
@@ -130,7 +171,8 @@ impl Reader {
         let found = catch_unwind(attempt).unwrap_or_else(|_| {
             error!(path = ?self.path, "a read panicked; the source serves it");
             plain.read(&[], &bytes, buffer)
-        })?;
+        });
+        let found = found.inspect_err(|error| self.complain(error))?;
 
         self.position.store(bytes.end, Relaxed);
         let account = view.as_ref().map_or(plain.account, |view| &view.account);
@@ -147,6 +189,10 @@ impl Reader {
             );
         }
         Ok(&buffer[found])
+    }
+
+    fn complain(&self, error: &io::Error) {
+        error!(path = ?self.path, %error, "a read failed");
     }
 
     fn read_table(
@@ -174,6 +220,9 @@ impl Reader {
         if plain.holds(Side::Source, bytes) {
             return plain.read(&[], bytes, buffer);
         }
+        if let Some(layout) = plain.whole() {
+            return self.read_unplanned(plain, layout, bytes, buffer);
+        }
         plain.server.traffic.reading(|| {
             if self.role == Role::Sidecar {
                 // Read as asked, it would add a seek for each chunk of its file.
@@ -195,6 +244,26 @@ impl Reader {
             let found = plain.read(&[], bytes, buffer);
             plain.account.seeks.fetch_add((jumps && bytes_requested() > requested).into(), Relaxed);
             found
+        })
+    }
+
+    /// The kernel's readahead cannot follow a pass through a replacement, so this stands in for it.
+    fn read_unplanned(
+        &self,
+        copies: &Copies,
+        layout: &Layout,
+        bytes: &Range<u64>,
+        buffer: &mut Vec<u8>,
+    ) -> io::Result<Range<usize>> {
+        if let Some(parts) = copies.cached(bytes) {
+            return copies.read(&parts, bytes, buffer);
+        }
+        copies.server.traffic.reading(|| {
+            let ahead = if self.position.load(Relaxed) == bytes.start { PASS_WINDOW } else { 0 };
+            let pages = whole_pages(&(bytes.start..copies.size.min(bytes.end + ahead)));
+            let sweep = Sweep { layout: layout.pages.gather(pages), source: Vec::new() };
+            copies.fetch(&sweep);
+            copies.read(&copies.after(&sweep, bytes), bytes, buffer)
         })
     }
 

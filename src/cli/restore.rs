@@ -1,0 +1,71 @@
+use std::fs::File;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, anyhow, bail, ensure};
+use rustix::fs::CWD;
+
+use super::output::{Output, progress_bar};
+use crate::daemon::control::Progress;
+use crate::daemon::{cause, mounts};
+use crate::source::Source;
+use crate::store::in_place::Swapper;
+use crate::store::{self, OpenError, Store};
+
+/// Bring back the exact originals of files that --in-place reordered
+///
+/// It needs nothing but the files, and works on copies of them too. Unmount first.
+#[derive(clap::Args)]
+pub struct Args {
+    /// A directory, or one file
+    src: PathBuf,
+    /// The store that the mount was given, to make sure that it has ended [default: SRC/.colfs]
+    #[arg(long, value_name = "DIR")]
+    store: Option<PathBuf>,
+    #[command(flatten)]
+    output: Output,
+}
+
+impl Args {
+    pub fn run(self) -> Result<()> {
+        let shown = self.src.display();
+        let unopened = |error| anyhow!("cannot open SRC {shown}: {}; check the path", cause(error));
+        let path = self.src.canonicalize().map_err(unopened)?;
+        ensure!(
+            !mounts::covers(&path)?,
+            "{shown} is under a colfs mount; run `colfs umount` first"
+        );
+        let (dir, only) = match path.parent().zip(path.file_name()) {
+            Some((dir, name)) if !path.is_dir() => (dir, Some(Path::new(name))),
+            _ => (&*path, None),
+        };
+        let source = Source::open(dir).map_err(unopened)?;
+        let store = self.store.clone().unwrap_or_else(|| dir.join(store::DEFAULT_NAME));
+        // Holding it keeps a mount from starting meanwhile.
+        let store = match store.exists().then(|| Store::open(CWD, &store)) {
+            Some(Err(OpenError::Locked)) => bail!("{shown} is mounted; run `colfs umount` first"),
+            store => store.and_then(Result::ok),
+        };
+        store.iter().try_for_each(|store| source.hide(store.dir()))?;
+
+        let mut bar = progress_bar();
+        let swapper =
+            Swapper { source: &source, store: store.as_ref(), follow: &|_: &File, _: &File| () };
+        let restored = swapper.restore_all(only, move |done, total| {
+            bar(Progress { task: "restoring".into(), done, total });
+        });
+        self.output.print(&restored, |restored| {
+            let kept = source
+                .left_alone()
+                .into_iter()
+                .map(|(path, why)| format!("{}: {why}", path.display()));
+            let summary = format!("{} files restored", restored.files_restored);
+            restored.failures.iter().cloned().chain(kept).chain([summary]).collect()
+        })?;
+        match &restored.failures[..] {
+            [] => Ok(()),
+            all @ [first, ..] => {
+                bail!("{} files are left as they were, the first being {first}", all.len())
+            }
+        }
+    }
+}

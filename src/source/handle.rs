@@ -1,0 +1,38 @@
+//! The kernel's file handles, which unlike inode numbers are not given to a later file.
+
+use std::ffi::CStr;
+use std::os::fd::{AsFd, AsRawFd};
+
+use twox_hash::XxHash3_64;
+
+const MAX_HANDLE_BYTES: usize = 128;
+
+#[repr(C)]
+struct FileHandle {
+    length: u32,
+    kind: i32,
+    bytes: [u8; MAX_HANDLE_BYTES],
+}
+
+/// That of the entry `name` of `dir`, or with an empty name, of `dir` itself. Not every filesystem
+/// has handles.
+pub fn handle_hash(dir: impl AsFd, name: &CStr) -> Option<u64> {
+    let mut handle =
+        FileHandle { length: MAX_HANDLE_BYTES as u32, kind: 0, bytes: [0; MAX_HANDLE_BYTES] };
+    let mut mount: libc::c_int = 0;
+    // SAFETY: `FileHandle` is a `struct file_handle` with room for the length that it states, and
+    // every pointer outlives the call.
+    let status = unsafe {
+        let (dir, flags) = (dir.as_fd().as_raw_fd(), libc::AT_EMPTY_PATH);
+        libc::syscall(
+            libc::SYS_name_to_handle_at,
+            dir,
+            name.as_ptr(),
+            &raw mut handle,
+            &raw mut mount,
+            flags,
+        )
+    };
+    let bytes = (status == 0).then(|| &handle.bytes[..handle.length as usize])?;
+    Some(XxHash3_64::oneshot_with_seed(mount as u64, bytes))
+}

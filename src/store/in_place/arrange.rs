@@ -1,0 +1,114 @@
+//! Lays out a whole file: the planned pieces, and then everything else in its old order.
+
+use std::ops::Range;
+
+use super::format::PROLOGUE_BYTES;
+use crate::device::{PAGE, whole_pages};
+use crate::format::{ColumnMap, Relocation};
+use crate::plan::Blueprint;
+use crate::store::header::data_start;
+use crate::store::{BuildError, PageMap, arrange, joined, metadata_to_copy};
+use crate::workload::ColumnId;
+
+/// The first column is kept near its old places as well. It is not copied to the planned one too
+/// if that would take more than this share of the budget.
+const LEADER_SHARE: u64 = 8;
+
+pub struct Arrangement {
+    pub pages: PageMap,
+    pub trailer: Vec<u8>,
+}
+
+impl Arrangement {
+    pub fn size(&self) -> u64 {
+        self.pages.data().end + self.trailer.len() as u64
+    }
+}
+
+pub struct Arranger<'a> {
+    pub map: &'a ColumnMap,
+    pub relocation: &'a Relocation,
+    /// Finds a column of the table in this file.
+    pub index: &'a dyn Fn(ColumnId) -> Option<u32>,
+    pub tail_probe: u64,
+    /// The most that the file may grow.
+    pub budget: u64,
+}
+
+impl Arranger<'_> {
+    /// With as many of the worthiest pieces as the budget allows.
+    pub fn fit(&self, blueprint: &Blueprint) -> Result<Arrangement, BuildError> {
+        let mut ranked: Vec<usize> = (0..blueprint.pieces.len()).collect();
+        ranked.sort_by(|&a, &b| blueprint.pieces[b].worth.total_cmp(&blueprint.pieces[a].worth));
+        let with = |count: usize| {
+            let mut kept = ranked[..count].to_vec();
+            kept.sort_unstable();
+            let pieces = kept.iter().map(|&piece| blueprint.pieces[piece].clone()).collect();
+            self.lay(&Blueprint { span: blueprint.span, pieces })
+        };
+        with(ranked.len()).or_else(|_| {
+            let counts: Vec<usize> = (1..ranked.len()).collect();
+            with(counts.partition_point(|&count| with(count).is_ok()))
+        })
+    }
+
+    fn lay(&self, blueprint: &Blueprint) -> Result<Arrangement, BuildError> {
+        let extents = self.complete(self.planned(blueprint));
+        let count = extents.iter().map(|extent| (extent.end - extent.start) / PAGE).sum();
+        let start = data_start(PROLOGUE_BYTES, extents.len() as u64, count);
+        let pages = PageMap::new(extents, start);
+
+        // Of several copies, the footer gets the last that is no later than the block was before.
+        let place = |block: &Range<u64>| {
+            let (copies, inside) = (copies(&pages, block), block.start % PAGE);
+            let early = copies.iter().filter(|&&copy| copy - start <= block.start).max();
+            early.or(copies.iter().min()).expect("every block was laid") + inside
+        };
+        let places: Vec<u64> = self.relocation.blocks().iter().map(place).collect();
+        let trailer = self.relocation.trailer(&places, pages.data().end, PAGE)?;
+        let arrangement = Arrangement { pages, trailer };
+        let fits = arrangement.size() <= self.map.footer().end.saturating_add(self.budget);
+        if fits { Ok(arrangement) } else { Err(BuildError::TooSmall) }
+    }
+
+    fn planned(&self, blueprint: &Blueprint) -> Vec<Range<u64>> {
+        let leaders = self.map.chunks().iter().filter(|chunk| chunk.column == 0);
+        let is_large = leaders.map(|chunk| chunk.size()).sum::<u64>() > self.budget / LEADER_SHARE;
+        let index = |id| (self.index)(id).filter(|&column| column > 0 || !is_large);
+        arrange(blueprint, self.map, index, metadata_to_copy(self.map, self.tail_probe), u64::MAX)
+    }
+
+    /// Adds the blocks that `planned` lacks, and each row group's first wherever that comes
+    /// closest to its old offset without passing it.
+    fn complete(&self, planned: Vec<Range<u64>>) -> Vec<Range<u64>> {
+        let held = PageMap::new(planned.clone(), 0);
+        let (mut leaders, mut rest) = (Vec::new(), Vec::new());
+        for (block, leads) in self.relocation.blocks().iter().zip(self.relocation.leaders()) {
+            if leads {
+                leaders.push(whole_pages(block));
+            } else if copies(&held, block).is_empty() {
+                rest.push(whole_pages(block));
+            }
+        }
+        let (mut leaders, mut extents, mut at) = (leaders.into_iter().peekable(), Vec::new(), 0);
+        for extent in planned.into_iter().chain(joined(rest)) {
+            let size = extent.end - extent.start;
+            // The tail stays first.
+            while let Some(leader) = leaders.next_if(|leader| at > 0 && at + size > leader.start) {
+                at += leader.end - leader.start;
+                extents.push(leader);
+            }
+            at += size;
+            extents.push(extent);
+        }
+        joined(extents.into_iter().chain(leaders))
+    }
+}
+
+/// Where the first page of `block` is, in each copy that has all of it in one piece.
+fn copies(pages: &PageMap, block: &Range<u64>) -> Vec<u64> {
+    match <[_; 1]>::try_from(pages.runs(whole_pages(block))) {
+        Ok([run]) => run.copies,
+        Err(_) => Vec::new(),
+    }
+}

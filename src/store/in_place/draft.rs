@@ -1,0 +1,135 @@
+//! A file that is being written to take another's place. It has no name until then.
+
+use std::ffi::{OsStr, OsString};
+use std::fs::File;
+use std::io;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{FileExt, MetadataExt, fchown};
+
+use rustix::buffer::spare_capacity;
+use rustix::fs::{self, AtFlags, CWD, FallocateFlags, Mode, OFlags, XattrFlags};
+use rustix::io::Errno;
+
+use super::format::{Marker, XATTR};
+use super::names::DRAFT;
+use super::site::Site;
+use super::step;
+use crate::device::{path_of, reopen};
+use crate::store::BuildError;
+
+const ACL: &str = "system.posix_acl_access";
+/// The kernel's limit on a value, and on a list of names.
+const MAX_XATTR_BYTES: usize = 64 << 10;
+
+pub struct Draft<'a> {
+    site: &'a Site<'a>,
+    pub file: File,
+    /// Only where the filesystem has no nameless files.
+    name: Option<OsString>,
+}
+
+impl<'a> Draft<'a> {
+    /// An empty file with the owner of `old`, and room for `size` bytes.
+    pub fn new(site: &'a Site, old: &File, size: u64) -> Result<Self, BuildError> {
+        let create = |name: &OsStr, flags| {
+            fs::openat(
+                &site.dir,
+                name,
+                flags | OFlags::RDWR | OFlags::CLOEXEC,
+                Mode::RUSR | Mode::WUSR,
+            )
+        };
+        step()?;
+        let (fd, name) = match create(".".as_ref(), OFlags::TMPFILE) {
+            Err(Errno::NOTSUP) => {
+                let name = site.beside(DRAFT);
+                (create(&name, OFlags::CREATE | OFlags::EXCL), Some(name))
+            }
+            fd => (fd, None),
+        };
+        let fd = fd.map_err(|errno| refused(errno.into(), "its directory is not writable"))?;
+        let draft = Self { site, file: fd.into(), name };
+
+        let old = old.metadata()?;
+        fchown(&draft.file, Some(old.uid()), Some(old.gid()))
+            .map_err(|error| refused(error, "its owner cannot be kept; run this as root"))?;
+        step()?;
+        match fs::fallocate(&draft.file, FallocateFlags::empty(), 0, size) {
+            Ok(()) | Err(Errno::NOTSUP | Errno::INVAL) => Ok(draft),
+            Err(errno) => Err(io::Error::from(errno).into()),
+        }
+    }
+
+    pub fn write(&self, bytes: &[u8], offset: u64) -> io::Result<()> {
+        step()?;
+        self.file.write_all_at(bytes, offset)
+    }
+
+    /// With no marker, only finds out whether one can be set.
+    pub fn mark(&self, marker: Option<Marker>) -> Result<(), BuildError> {
+        let value = marker.map(|marker| marker.encode()).unwrap_or_default();
+        step()?;
+        fs::fsetxattr(&self.file, XATTR, &value, XattrFlags::empty())
+            .map_err(|errno| refused(errno.into(), "its filesystem takes no extended attributes"))
+    }
+
+    /// Takes on the other attributes of `old`, and syncs. It can no longer be written.
+    pub fn finish(&mut self, old: &File) -> Result<(), BuildError> {
+        // This comes first, since the mode may forbid it.
+        let readable = reopen(&self.file, OFlags::RDONLY | OFlags::NOATIME)?;
+        step()?;
+        self.copy_xattrs(old).map_err(|error| refused(error, "its attributes cannot be kept"))?;
+        let old = old.metadata()?;
+        self.file.set_permissions(old.permissions())?;
+        if self.file.metadata()?.mode() != old.mode() {
+            return Err(BuildError::Unsafe("its mode cannot be kept".into()));
+        }
+        let times = std::fs::FileTimes::new().set_accessed(old.accessed()?);
+        self.file.set_times(times.set_modified(old.modified()?))?;
+        step()?;
+        self.file.sync_all()?;
+        self.file = readable;
+        Ok(())
+    }
+
+    fn copy_xattrs(&self, old: &File) -> io::Result<()> {
+        let mut names = Vec::with_capacity(MAX_XATTR_BYTES);
+        match fs::flistxattr(old, spare_capacity(&mut names)) {
+            Err(Errno::NOTSUP) => return Ok(()),
+            listed => listed?,
+        };
+        // It may have inherited one from its directory.
+        let _ = fs::fremovexattr(&self.file, ACL);
+        let names = names.split(|&byte| byte == 0).map(OsStr::from_bytes);
+        let mut names: Vec<_> = names.filter(|&name| !name.is_empty() && name != XATTR).collect();
+        // An ACL sets the mode, which may forbid the rest.
+        names.sort_by_key(|&name| name == ACL);
+        for name in names {
+            let mut value = Vec::with_capacity(MAX_XATTR_BYTES);
+            fs::fgetxattr(old, name, spare_capacity(&mut value))?;
+            fs::fsetxattr(&self.file, name, &value, XattrFlags::empty())?;
+        }
+        Ok(())
+    }
+
+    pub fn link(&self, name: &OsStr) -> io::Result<()> {
+        step()?;
+        Ok(fs::linkat(CWD, path_of(&self.file), &self.site.dir, name, AtFlags::SYMLINK_FOLLOW)?)
+    }
+}
+
+impl Drop for Draft<'_> {
+    fn drop(&mut self) {
+        let _ = self.name.take().map(|name| self.site.remove(&name));
+    }
+}
+
+/// An error that would repeat makes a file unsafe to replace.
+pub fn refused(error: io::Error, reason: &str) -> BuildError {
+    match error.raw_os_error() {
+        Some(libc::EPERM | libc::EACCES | libc::EROFS | libc::ENOTSUP | libc::EINVAL) => {
+            BuildError::Unsafe(reason.into())
+        }
+        _ => error.into(),
+    }
+}

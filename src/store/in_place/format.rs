@@ -1,0 +1,161 @@
+//! How a replacement is known: by its first bytes, and by an attribute that saves `stat` a seek.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::AsFd;
+
+use bytes::{Buf, BufMut};
+use rustix::fs::{OFlags, getxattr};
+use rustix::io::Errno;
+use twox_hash::XxHash3_64;
+
+use crate::device::{PAGE, path_of, reopen};
+use crate::source::{Stamp, Time, read_range};
+use crate::store::header::HEADER_BYTES;
+use crate::store::{Header, Layout, damaged};
+
+pub const XATTR: &str = "user.colfs";
+/// No Parquet page starts with the second part.
+const MAGIC: &[u8; 12] = b"PAR1COLFSREP";
+const VERSION: u32 = 1;
+pub const PROLOGUE_BYTES: u64 = 40;
+const MARKER_BYTES: usize = 44;
+
+/// What comes before a replacement's layout.
+#[derive(Clone, Copy, Debug)]
+pub struct Prologue {
+    pub size: u64,
+    /// Of everything after the layout's pages.
+    pub trailer_checksum: u32,
+    /// The block size and the checksum of the original's sidecar, or zeros if it had none.
+    pub sidecar: (u32, u32),
+}
+
+impl Prologue {
+    pub fn encode(&self) -> Vec<u8> {
+        let mut bytes = MAGIC.to_vec();
+        bytes.put_u32_le(VERSION);
+        bytes.put_u64_le(self.size);
+        for number in [self.trailer_checksum, self.sidecar.0, self.sidecar.1] {
+            bytes.put_u32_le(number);
+        }
+        bytes.put_u32_le(crc32fast::hash(&bytes));
+        bytes
+    }
+
+    /// `None` if the file does not start as a replacement does.
+    pub fn read(file: &File) -> io::Result<Option<Self>> {
+        match read_range(file, 0..PROLOGUE_BYTES) {
+            Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => Ok(None),
+            bytes => decode_prologue(&bytes?),
+        }
+    }
+}
+
+pub fn decode_prologue(bytes: &[u8]) -> io::Result<Option<Prologue>> {
+    let Some(mut rest) = bytes.get(..PROLOGUE_BYTES as usize).and_then(|b| b.strip_prefix(MAGIC))
+    else {
+        return Ok(None);
+    };
+    if rest.get_u32_le() != VERSION {
+        return Err(damaged("its format version is unknown"));
+    }
+    let size = rest.get_u64_le();
+    let [trailer_checksum, block, sidecar, checksum] = [(); 4].map(|()| rest.get_u32_le());
+    match checksum == crc32fast::hash(&bytes[..PROLOGUE_BYTES as usize - 4]) {
+        true => Ok(Some(Prologue { size, trailer_checksum, sidecar: (block, sidecar) })),
+        false => Err(damaged("its first bytes fail their checksum")),
+    }
+}
+
+/// The value of [`XATTR`]. A copy without it is an ordinary Parquet file to the mount.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Marker {
+    pub original_size: u64,
+    pub plan: u64,
+    /// The replacement's own. The attribute outlasts a rewrite behind the mount, and these do not.
+    size: u64,
+    mtime: Time,
+    /// A hash of its prologue and header.
+    seal: u64,
+}
+
+impl Marker {
+    pub(super) fn new(file: &File, header: &Header) -> io::Result<Self> {
+        let (Stamp { size: original_size, mtime, .. }, plan) = (header.source, header.plan);
+        Ok(Self { original_size, plan, size: file.metadata()?.len(), mtime, seal: seal(file)? })
+    }
+
+    /// A replacement is whole pages long, which spares nearly every other file a system call.
+    pub fn is_possible(stamp: &Stamp) -> bool {
+        stamp.size > 0 && stamp.size.is_multiple_of(PAGE)
+    }
+
+    /// That of the regular file behind `fd`, which may be an `O_PATH` descriptor.
+    pub fn of(fd: impl AsFd, stamp: &Stamp) -> io::Result<Option<Self>> {
+        let mut bytes = [0; MARKER_BYTES];
+        match Self::is_possible(stamp).then(|| getxattr(path_of(&fd), XATTR, &mut bytes)) {
+            Some(Ok(MARKER_BYTES)) => {}
+            None | Some(Ok(_) | Err(Errno::NODATA | Errno::NOTSUP | Errno::RANGE)) => {
+                return Ok(None);
+            }
+            Some(Err(errno)) => return Err(errno.into()),
+        }
+        let mut rest = &bytes[..];
+        let [original_size, plan, size, seal_then] = [(); 4].map(|()| rest.get_u64_le());
+        let mtime = Time { seconds: rest.get_i64_le(), nanos: rest.get_u32_le() };
+        let holds = size == stamp.size
+            && (mtime == stamp.mtime || seal(&reopen(&fd, OFlags::RDONLY)?)? == seal_then);
+        Ok(holds.then_some(Self { original_size, plan, size, mtime, seal: seal_then }))
+    }
+
+    pub(super) fn encode(&self) -> Vec<u8> {
+        let mut bytes = Vec::new();
+        for number in [self.original_size, self.plan, self.size, self.seal] {
+            bytes.put_u64_le(number);
+        }
+        bytes.put_i64_le(self.mtime.seconds);
+        bytes.put_u32_le(self.mtime.nanos);
+        bytes
+    }
+
+    pub fn extra_bytes(&self) -> u64 {
+        self.size.saturating_sub(self.original_size)
+    }
+
+    /// The layout of the file that this is on.
+    pub(in crate::store) fn open(&self, file: &File) -> io::Result<Layout> {
+        match seal(file)? == self.seal {
+            true => open_layout(file),
+            false => Err(damaged("its first bytes have changed")),
+        }
+    }
+}
+
+fn seal(file: &File) -> io::Result<u64> {
+    Ok(XxHash3_64::oneshot(&read_range(file, 0..PROLOGUE_BYTES + HEADER_BYTES as u64)?))
+}
+
+pub fn open_layout(file: &File) -> io::Result<Layout> {
+    Layout::open_whole(file.try_clone()?, PROLOGUE_BYTES)
+}
+
+/// The layout of a file that starts as a replacement does, if its length and its footer are still
+/// as they were written. Otherwise it may hold rows that its original lacks.
+pub fn check(file: &File) -> io::Result<Option<(Prologue, Layout)>> {
+    let Some(prologue) = Prologue::read(file)? else { return Ok(None) };
+    let changed = || damaged("it was changed or damaged after it was reordered");
+    if prologue.size != file.metadata()?.len() {
+        return Err(changed());
+    }
+    let layout = open_layout(file)?;
+    let mut checksum = crc32fast::Hasher::new();
+    for start in (layout.pages.data().end..prologue.size).step_by(1 << 20) {
+        checksum.update(&read_range(file, start..prologue.size.min(start + (1 << 20)))?);
+    }
+    if checksum.finalize() == prologue.trailer_checksum {
+        Ok(Some((prologue, layout)))
+    } else {
+        Err(changed())
+    }
+}

@@ -1,0 +1,45 @@
+//! The names that colfs uses beside a file that it replaces.
+//!
+//! Hadoop's checksums do not fit a replacement, and Spark fails on a pair that does not match. So
+//! the sidecar is stashed under another name, which the mount shows as the old one.
+
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::OsStrExt;
+
+pub(super) const SIDECAR: &str = ".crc";
+pub(super) const STASH: &str = ".crc.colfs";
+/// The other file, during a swap.
+pub(super) const SWAP: &str = ".colfs-swap";
+/// A file being written, where the filesystem has no nameless ones.
+pub(super) const DRAFT: &str = ".colfs-part";
+pub(super) const RESERVED: [&str; 3] = [STASH, SWAP, DRAFT];
+
+/// `.NAME` and then `suffix`.
+pub(super) fn beside(name: &OsStr, suffix: &str) -> OsString {
+    [".".as_ref(), name, suffix.as_ref()].into_iter().collect()
+}
+
+/// The inverse of [`beside`].
+pub(super) fn owner<'a>(name: &'a OsStr, suffix: &str) -> Option<&'a OsStr> {
+    let owner = name.as_bytes().strip_prefix(b".")?.strip_suffix(suffix.as_bytes())?;
+    (!owner.is_empty()).then(|| OsStr::from_bytes(owner))
+}
+
+pub fn is_sidecar(name: &OsStr) -> bool {
+    owner(name, SIDECAR).is_some()
+}
+
+/// Where a sidecar of this name is while it is stashed.
+pub fn stash_of(name: &OsStr) -> Option<OsString> {
+    Some(beside(owner(name, SIDECAR)?, STASH))
+}
+
+/// The inverse of [`stash_of`].
+pub fn shown_name(name: &OsStr) -> Option<OsString> {
+    Some(beside(owner(name, STASH)?, SIDECAR))
+}
+
+/// Whether the mount keeps a name to itself.
+pub fn is_reserved(name: &OsStr) -> bool {
+    RESERVED.iter().any(|suffix| owner(name, suffix).is_some())
+}

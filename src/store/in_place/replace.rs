@@ -1,0 +1,146 @@
+//! Writes a file's replacement, proves it, and swaps it in.
+
+use std::fs::File;
+use std::io::{self, Read};
+
+use super::arrange::{Arrangement, Arranger};
+use super::draft::Draft;
+use super::format::{Marker, Prologue, check};
+use super::names::{SIDECAR, STASH};
+use super::site::Site;
+use super::swap::Way;
+use super::{Swapper, examine, step};
+use crate::device::{self, PAGE};
+use crate::format::{ColumnMap, map_columns};
+use crate::plan::Blueprint;
+use crate::source::{Found, read_range};
+use crate::store::build::{copy_pages, quiesce, unchanged, write_back};
+use crate::store::disk::has_room_for;
+use crate::store::header::encode_index;
+use crate::store::{BuildError, Header, Layout, Original, Work, damaged};
+use crate::workload::ColumnId;
+
+/// The second copy lasts only until the swap, so it may use all but this much, or a hundredth.
+const RESERVE: (u64, u64) = (256 << 20, 100);
+const MAX_SIDECAR_BYTES: u64 = 256 << 20;
+
+/// What to make of a file.
+pub struct Order<'a> {
+    pub original: Original<'a>,
+    pub map: &'a ColumnMap,
+    pub blueprint: &'a Blueprint,
+    /// Finds a column of the table in this file.
+    pub index: &'a dyn Fn(ColumnId) -> Option<u32>,
+    pub tail_probe: u64,
+    /// The most that the file may grow.
+    pub budget: u64,
+    pub table: u64,
+    pub plan: u64,
+}
+
+impl Swapper<'_> {
+    /// Replaces a settled file, and returns the extra bytes that it takes. `approve` sees the
+    /// finished layout, and if it objects, nothing is swapped.
+    pub fn replace(
+        &self,
+        (file, found): (&File, &Found),
+        order: &Order,
+        mut pace: impl FnMut(Work) -> io::Result<()>,
+        approve: impl FnOnce(&Layout) -> bool,
+    ) -> Result<Option<u64>, BuildError> {
+        let Order { original, map, index, tail_probe, budget, .. } = *order;
+        let relocation = &examine(self.source, (file, found), original, map)?;
+        let arrangement =
+            Arranger { map, relocation, index, tail_probe, budget }.fit(order.blueprint)?;
+        let site = Site::new(self.source, &found.path)?;
+        if !has_room_for(&site.dir, arrangement.size(), RESERVE)? {
+            return Err(io::Error::from_raw_os_error(libc::ENOSPC).into());
+        }
+        quiesce(self.source, file, found)?;
+
+        let mut draft = Draft::new(&site, file, arrangement.size())?;
+        draft.mark(None)?;
+        let written = write(&draft, &site, found, order, &arrangement, &mut pace);
+        // A source that changed may fail any step, and that is the better explanation.
+        unchanged(self.source, file, found)?;
+        draft.mark(Some(Marker::new(&draft.file, &written?)?))?;
+        draft.finish(file)?;
+        let layout = prove(&draft.file, order, pace);
+        unchanged(self.source, file, found)?;
+        if !approve(&layout?) {
+            return Ok(None);
+        }
+        device::evict(&draft.file);
+        self.swap(&site, (file, found), &draft, Way::Replace)?;
+        Ok(Some(arrangement.size() - original.size()))
+    }
+}
+
+fn write(
+    draft: &Draft,
+    site: &Site,
+    found: &Found,
+    order: &Order,
+    arrangement: &Arrangement,
+    mut pace: impl FnMut(Work) -> io::Result<()>,
+) -> io::Result<Header> {
+    let Arrangement { pages, trailer } = arrangement;
+    let checksums =
+        copy_pages(order.original, pages, |bytes, at| draft.write(bytes, at), &mut pace)?;
+    let index = encode_index(pages.extents(), &checksums);
+    let header = Header {
+        source: crate::source::Stamp { size: order.original.size(), ..found.stamp },
+        table: order.table,
+        plan: order.plan,
+        span: order.blueprint.span,
+        extents: pages.extents().len() as u32,
+        pages: checksums.len() as u32,
+        index_checksum: crc32fast::hash(&index),
+    };
+    let prologue = Prologue {
+        size: arrangement.size(),
+        trailer_checksum: crc32fast::hash(trailer),
+        sidecar: describe_sidecar(site)?,
+    };
+    draft.write(&[prologue.encode(), header.encode(), index].concat(), 0)?;
+    draft.write(trailer, pages.data().end)?;
+    write_back(&draft.file, arrangement.size(), |work| step().and_then(|()| pace(work)))?;
+    Ok(header)
+}
+
+/// Enough to make the sidecar again, should the replacement be copied without its stash.
+fn describe_sidecar(site: &Site) -> io::Result<(u32, u32)> {
+    let mut bytes = Vec::new();
+    if let Some(file) = site.open(&site.beside(SIDECAR))?.or(site.open(&site.beside(STASH))?) {
+        file.take(MAX_SIDECAR_BYTES).read_to_end(&mut bytes)?;
+    }
+    let block = bytes.strip_prefix(b"crc\0").and_then(<[u8]>::first_chunk);
+    Ok(block.map_or((0, 0), |&block| (u32::from_be_bytes(block), crc32fast::hash(&bytes))))
+}
+
+/// Reads the new file back from the device. Its layout must give every byte of the original, and
+/// its footer must lead to each chunk's own bytes.
+fn prove(
+    file: &File,
+    order: &Order,
+    pace: impl FnMut(Work) -> io::Result<()>,
+) -> io::Result<Layout> {
+    device::evict(file);
+    let (prologue, layout) = check(file)?.ok_or_else(|| damaged("it was not written"))?;
+    if !layout.matches(Some(order.original), pace)? {
+        return Err(damaged("the reordered file differs from its original"));
+    }
+    let new =
+        map_columns(prologue.size, |bytes| read_range(file, bytes)).map_err(io::Error::other)?;
+    let is_in_place = |old: &crate::format::Chunk| {
+        let runs = layout.pages.runs(device::whole_pages(&old.bytes));
+        new.chunks_of(old.row_group, old.column).any(|chunk| {
+            let copy = chunk.bytes.start.wrapping_sub(old.bytes.start % PAGE);
+            chunk.size() == old.size() && matches!(&runs[..], [run] if run.copies.contains(&copy))
+        })
+    };
+    match new.columns() == order.map.columns() && order.map.chunks().iter().all(is_in_place) {
+        true => Ok(layout),
+        false => Err(damaged("the reordered file's footer is wrong")),
+    }
+}

@@ -1,0 +1,124 @@
+//! Turns a replacement back into its original, from nothing but its own bytes.
+
+use std::collections::BTreeSet;
+use std::fs::File;
+use std::io::{self, Read};
+use std::path::{Path, PathBuf};
+
+use serde::Serialize;
+
+use super::Swapper;
+use super::draft::Draft;
+use super::format::{Prologue, check};
+use super::names::{RESERVED, SIDECAR, STASH, owner};
+use super::site::Site;
+use super::swap::{Way, clear_up};
+use crate::device;
+use crate::format::sidecar_of;
+use crate::source::{Found, Source};
+use crate::store::build::{STEP_BYTES, quiesce, unchanged};
+use crate::store::{BuildError, Original, Work, damaged};
+
+/// What `colfs restore` did.
+#[derive(Debug, Default, Serialize)]
+pub struct Restored {
+    pub files_restored: usize,
+    /// Each with its path.
+    pub failures: Vec<String>,
+}
+
+impl Swapper<'_> {
+    /// Returns whether the file was a replacement.
+    pub fn restore(
+        &self,
+        (file, found): (&File, &Found),
+        mut pace: impl FnMut(Work) -> io::Result<()>,
+    ) -> Result<bool, BuildError> {
+        let Some((prologue, layout)) = check(file)? else { return Ok(false) };
+        let (original, site) = (Original::Held(&layout), Site::new(self.source, &found.path)?);
+        quiesce(self.source, file, found)?;
+
+        let mut draft = Draft::new(&site, file, original.size())?;
+        for start in (0..original.size()).step_by(STEP_BYTES as usize) {
+            let bytes = start..original.size().min(start + STEP_BYTES);
+            original.fetch(&device::whole_pages(&bytes));
+            draft.write(&original.read(bytes.clone())?, start)?;
+            pace(Work { bytes: 2 * (bytes.end - start), seeks: 2 })?;
+        }
+        draft.finish(file)?;
+        device::evict(&draft.file);
+        device::fetch(&draft.file, &(0..original.size()));
+        if !layout.matches(Some(Original::Plain(&draft.file, original.size())), pace)? {
+            return Err(damaged("the restored file reads back wrong").into());
+        }
+        unchanged(self.source, file, found)?;
+        remake_sidecar(&site, &prologue, &draft.file, file)?;
+        self.swap(&site, (file, found), &draft, Way::Restore)?;
+        Ok(true)
+    }
+
+    /// Restores every replacement in the source, or `only` the one at that path, and clears up
+    /// after interrupted swaps. `progress` is told how many files are done, of how many.
+    pub fn restore_all(
+        &self,
+        only: Option<&Path>,
+        mut progress: impl FnMut(usize, usize),
+    ) -> Restored {
+        let paths = paths_in(self.source, only);
+        let mut restored = Restored::default();
+        for (done, path) in paths.iter().enumerate() {
+            progress(done, paths.len());
+            let restore = || {
+                clear_up(self.source, path)?;
+                match self.source.open_file(path) {
+                    Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(false),
+                    opened => opened
+                        .map_err(Into::into)
+                        .and_then(|(file, found)| self.restore((&file, &found), |_| Ok(()))),
+                }
+            };
+            match restore() {
+                Ok(was_replaced) => restored.files_restored += usize::from(was_replaced),
+                Err(error) => restored.failures.push(format!("{}: {error}", path.display())),
+            }
+        }
+        let unlisted = self.source.unlisted().into_iter();
+        restored
+            .failures
+            .extend(unlisted.map(|dir| format!("{}: cannot be listed", dir.display())));
+        restored
+    }
+}
+
+/// Every file, and every name that has something of colfs's beside it.
+fn paths_in(source: &Source, only: Option<&Path>) -> BTreeSet<PathBuf> {
+    let owners = source.walk(|_| true).map(|Found { path, .. }| {
+        let name = path.file_name().unwrap_or_default();
+        let owner = RESERVED.iter().find_map(|suffix| owner(name, suffix));
+        owner.map_or_else(|| path.clone(), |owner| path.with_file_name(owner))
+    });
+    only.map_or_else(|| owners.collect(), |only| [only.into()].into())
+}
+
+/// Makes the stash again for a replacement that was copied without it.
+fn remake_sidecar(
+    site: &Site,
+    prologue: &Prologue,
+    original: &File,
+    like: &File,
+) -> Result<(), BuildError> {
+    let ((block, checksum), stash) = (prologue.sidecar, site.beside(STASH));
+    if block < 8 || site.has(&stash) || site.has(&site.beside(SIDECAR)) {
+        return Ok(());
+    }
+    let bytes = sidecar_of(io::BufReader::new(original).by_ref(), block)?;
+    // One that did not match its file is not worth having.
+    if crc32fast::hash(&bytes) == checksum
+        && let Ok(mut draft) = Draft::new(site, like, bytes.len() as u64)
+    {
+        draft.write(&bytes, 0)?;
+        draft.finish(like)?;
+        draft.link(&stash)?;
+    }
+    Ok(())
+}

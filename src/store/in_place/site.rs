@@ -1,0 +1,141 @@
+//! A file's name in its directory, and the names beside it.
+
+use std::ffi::{OsStr, OsString};
+use std::fs::File;
+use std::io;
+use std::path::{Path, PathBuf};
+
+use rustix::fs::{self, AtFlags, FileType, OFlags, RenameFlags};
+use rustix::io::Errno;
+use tracing::warn;
+
+use super::format::{Prologue, check};
+use super::names::{DRAFT, SIDECAR, STASH, SWAP, beside};
+use super::step;
+use crate::device::reopen;
+use crate::source::{Lease, Source, open_entry};
+use crate::store::Original;
+
+const COMPARE_BYTES: u64 = 4 << 20;
+
+pub struct Site<'a> {
+    source: &'a Source,
+    pub path: PathBuf,
+    pub dir: File,
+    pub name: OsString,
+}
+
+impl<'a> Site<'a> {
+    pub fn new(source: &'a Source, path: &Path) -> io::Result<Self> {
+        let (dir, name) = path.parent().zip(path.file_name()).ok_or(io::ErrorKind::InvalidInput)?;
+        let dir = reopen(source.resolve(dir)?, OFlags::RDONLY | OFlags::DIRECTORY)?;
+        Ok(Self { source, path: path.into(), dir, name: name.into() })
+    }
+
+    pub fn beside(&self, suffix: &str) -> OsString {
+        beside(&self.name, suffix)
+    }
+
+    /// The regular file of this name, if there is one.
+    pub fn open(&self, name: &OsStr) -> io::Result<Option<File>> {
+        let entry = match open_entry(&self.dir, name) {
+            Err(Errno::NOENT | Errno::NAMETOOLONG) => return Ok(None),
+            entry => entry?,
+        };
+        let is_file = FileType::from_raw_mode(fs::fstat(&entry)?.st_mode).is_file();
+        is_file.then(|| reopen(&entry, OFlags::RDONLY | OFlags::NONBLOCK)).transpose()
+    }
+
+    pub fn has(&self, name: &OsStr) -> bool {
+        fs::statat(&self.dir, name, AtFlags::SYMLINK_NOFOLLOW).is_ok()
+    }
+
+    /// Whether `name` leads to `file`.
+    pub fn is(&self, name: &OsStr, file: &File) -> bool {
+        let (named, open) =
+            (fs::statat(&self.dir, name, AtFlags::SYMLINK_NOFOLLOW), fs::fstat(file));
+        named.is_ok_and(|a| open.is_ok_and(|b| (a.st_dev, a.st_ino) == (b.st_dev, b.st_ino)))
+    }
+
+    pub fn rename(&self, from: &OsStr, to: &OsStr, flags: RenameFlags) -> io::Result<()> {
+        step()?;
+        Ok(fs::renameat_with(&self.dir, from, &self.dir, to, flags)?)
+    }
+
+    pub fn remove(&self, name: &OsStr) -> io::Result<()> {
+        step()?;
+        Ok(fs::unlinkat(&self.dir, name, AtFlags::empty())?)
+    }
+
+    pub fn sync(&self) -> io::Result<()> {
+        step()?;
+        self.dir.sync_all()
+    }
+
+    /// Durably takes the sidecar, if there is one, out of the sight of readers beneath the mount.
+    pub fn stash_sidecar(&self) -> io::Result<()> {
+        let steady = self.source.steady.write();
+        if !self.has(&self.beside(SIDECAR)) {
+            return Ok(());
+        }
+        self.rename(&self.beside(SIDECAR), &self.beside(STASH), RenameFlags::empty())?;
+        drop(steady);
+        self.sync()
+    }
+
+    /// Deals with whatever a swap left beside the file, at whichever step it ended.
+    pub fn clear_up(&self) -> io::Result<()> {
+        if self.has(&self.beside(DRAFT)) {
+            self.remove(&self.beside(DRAFT))?;
+        }
+        self.clear_swap()?;
+        if !self.has(&self.beside(STASH)) {
+            return Ok(());
+        }
+        // Otherwise a power cut could bring the sidecar back beside the replacement.
+        self.sync()?;
+        let _steady = self.source.steady.write();
+        match self.open(&self.name)? {
+            Some(file) if Prologue::read(&file)?.is_some() => Ok(()),
+            _ if self.has(&self.beside(SIDECAR)) => self.remove(&self.beside(STASH)),
+            _ => self.rename(&self.beside(STASH), &self.beside(SIDECAR), RenameFlags::empty()),
+        }
+    }
+
+    /// Deletes the other file of a swap if it is a mere copy, and otherwise gives it to the user.
+    pub fn clear_swap(&self) -> io::Result<()> {
+        let swap = self.beside(SWAP);
+        if !self.has(&swap) {
+            return Ok(());
+        }
+        if let Some((other, file)) = self.open(&swap)?.zip(self.open(&self.name)?) {
+            let lease = Lease::take(&other);
+            let is_copy = !matches!(lease, Ok(None)) && are_equal(&other, &file).unwrap_or(false);
+            if is_copy && !lease.is_ok_and(|lease| lease.is_some_and(|lease| lease.is_broken())) {
+                self.sync()?;
+                return self.remove(&swap);
+            }
+        }
+        let kept = self.beside(&format!(".kept-{:04x}", rand::random::<u16>()));
+        self.rename(&swap, &kept, RenameFlags::NOREPLACE)?;
+        warn!(path = ?self.path, ?kept, "it changed during a swap; its other version is beside it");
+        let reason = "it was displaced by a swap as it changed; keep this or the file beside it";
+        self.source.note_left_alone(&self.path.with_file_name(kept), Some(reason.into()));
+        Ok(())
+    }
+}
+
+/// Whether two files have the same original bytes.
+fn are_equal(a: &File, b: &File) -> io::Result<bool> {
+    let (layouts, sizes) = ([check(a)?, check(b)?], [a.metadata()?.len(), b.metadata()?.len()]);
+    let [a, b] = [(a, 0), (b, 1)].map(|(file, which)| {
+        Original::of(file, sizes[which], layouts[which].as_ref().map(|(_, layout)| layout))
+    });
+    for start in (0..a.size()).step_by(COMPARE_BYTES as usize) {
+        let bytes = start..a.size().min(start + COMPARE_BYTES);
+        if a.size() != b.size() || a.read(bytes.clone())? != b.read(bytes)? {
+            return Ok(false);
+        }
+    }
+    Ok(a.size() == b.size())
+}

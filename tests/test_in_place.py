@@ -1,0 +1,392 @@
+"""Reordering in place: what the mount shows, what is beneath it, and undoing it."""
+
+import csv
+import mmap
+import os
+import random
+import shutil
+import subprocess
+import time
+
+import duckdb
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+import engines
+import tables
+from harness import (
+    COLFS,
+    ROOT,
+    as_root,
+    colfs,
+    outside_data,
+    refusal,
+    repeating,
+    report,
+    swapping,
+    wait_until,
+)
+from tables import names
+
+CRC = ".a.parquet.crc"
+
+
+def is_replaced(path):
+    with open(path, "rb") as file:
+        return file.read(12) == b"PAR1COLFSREP"
+
+
+def everything(directory):
+    return {p.name: p.read_bytes() for p in directory.iterdir()}
+
+
+def identity(path):
+    s = os.stat(path)
+    xattrs = {name: os.getxattr(path, name) for name in os.listxattr(path)}
+    return s.st_ino, s.st_size, s.st_mtime_ns, s.st_mode, s.st_uid, s.st_gid, s.st_nlink, xattrs
+
+
+@pytest.fixture
+def before(wide):
+    """The table's files, `wide` and its sidecar, by name."""
+    tables.write_crc(wide)
+    return everything(wide.parent)
+
+
+@pytest.fixture
+def reordered(mount, before, wide, hot):
+    mounted = mount("--in-place", "--settle=1h")
+    assert mounted.teach("t", [(hot, 10)], "--force")["files_in_place"] == 1
+    assert is_replaced(wide) and not wide.with_name(CRC).exists()
+    mounted.evict()
+    return mounted
+
+
+def test_the_mount_shows_the_original_through_every_swap(mount, source, before, wide, hot):
+    os.setxattr(wide, "user.note", b"kept")
+    subprocess.run(["setfacl", "-m", "u:1234:r", wide], check=True)
+    subprocess.run(["setfacl", "-d", "-m", "u:4321:rw", wide.parent], check=True)
+    if os.geteuid() == 0:
+        os.chown(wide, 1234, 4321)
+    mounted, beneath = mount("--in-place"), identity(wide)
+    path, crc = mounted / "t/a.parquet", mounted / "t" / CRC
+    seen = identity(path), identity(crc)
+    with open(path, "rb", buffering=0) as held:
+        mapped = mmap.mmap(held.fileno(), 0, prot=mmap.PROT_READ)
+
+        def check():
+            assert (identity(path), identity(crc)) == seen and identity(held.fileno()) == seen[0]
+            assert tables.scramble(path) == path.read_bytes() == mapped[:] == before["a.parquet"]
+            assert os.pread(held.fileno(), 10**6, 123) == before["a.parquet"][123 : 123 + 10**6]
+            assert crc.read_bytes() == before[CRC]
+
+        sizes = []
+        with repeating(check):
+            for _ in range(4):
+                mounted.teach("t", [(hot, 1)], "--force")
+                sizes.append(wide.stat().st_size)
+                mounted.evict()
+        check()
+        assert os.lseek(held.fileno(), 5, os.SEEK_HOLE) == len(before["a.parquet"])
+        mapped.close()
+    assert all(beneath[1] < size <= 1.05 * beneath[1] for size in sizes)
+    assert mounted.status()["store_bytes"] == sizes[-1] - beneath[1] and not mounted.layouts()
+    *attributes, xattrs = identity(wide)
+    assert (
+        attributes[2:] == list(beneath[2:-1]) and xattrs.pop("user.colfs") and xattrs == beneath[-1]
+    )
+    with pytest.raises(PermissionError):
+        os.setxattr(path, "user.colfs", b"")
+
+    mounted.unmount()
+    shutil.rmtree(mounted.store)
+    assert report("verify", source)["ok"] == 1
+    plain = mount()
+    assert plain.optimize("--force")["files_in_place"] == 1 and wide.stat().st_size == sizes[-1]
+    assert everything(plain / "t") == before
+
+
+@pytest.mark.parametrize("name", ["spark", "duckdb", "pyarrow", "polars", "datafusion"])
+def test_readers_get_right_answers_while_files_are_replaced(name, mount, before, wide, hot, engine):
+    expected = engines.digest(engine(name)([str(wide)], hot))
+    mounted = mount("--in-place")
+
+    def check():
+        assert engines.digest(engine(name)([str(mounted / "t/a.parquet")], hot)) == expected
+
+    check()
+    with swapping(mounted):
+        wait_until(lambda: mounted.table()["builds"] >= 4, meanwhile=check)
+    assert is_replaced(wide)
+
+
+def test_readers_beneath_the_mount_get_the_right_rows(mount, source, spark):
+    import datafusion
+    import polars
+
+    # Spark writes page indexes and sidecars. Every column moves, which strains its splits the most.
+    noise = [f"xxhash64(id, {seed}) as c{seed:03}" for seed in range(30)]
+    frame = spark.range(40_000, numPartitions=1).selectExpr("id", "string(id * 7) as key", *noise)
+    options = {"parquet.block.size": 1 << 20, "parquet.page.row.count.limit": 500}
+    options["parquet.bloom.filter.enabled#key"] = "true"
+    options["parquet.bloom.filter.expected.ndv#key"] = "5000"
+    frame.write.options(**options).parquet(str(source / "t"))
+    [file] = source.glob("t/*.parquet")
+    before, rows, metadata = everything(file.parent), pq.read_table(file), pq.read_metadata(file)
+    assert metadata.num_row_groups > 5
+    mounted = mount("--in-place", "--budget=50%")
+    patterns = [(names(*range(start, 30, 3)) + ["key", "id"], 5) for start in range(3)]
+    assert mounted.teach("t", patterns, "--force")["files_in_place"] == 1
+    mounted.unmount()
+
+    def described(metadata):
+        groups = [metadata.row_group(index) for index in range(metadata.num_row_groups)]
+        chunks = [group.column(index) for group in groups for index in range(group.num_columns)]
+        return [(c.statistics, c.has_column_index, c.has_offset_index) for c in chunks]
+
+    assert pq.read_table(file) == rows and described(pq.read_metadata(file)) == described(metadata)
+    probe = f"select bloom_filter_excludes from parquet_bloom_probe('{file}', 'key', '21')"
+    assert duckdb.sql(probe).fetchall()[:3] == [(False,), (True,), (True,)]
+
+    context = datafusion.SessionContext()
+    context.register_parquet("t", str(file))
+    filters = {"true": range(40_000), "id between 9990 and 10600": range(9990, 10_601)}
+    for where, ids in (filters | {"key = '210000'": [30_000], "key = '3'": []}).items():
+        expected = [(i, rows["c017"][i].as_py()) for i in ids]
+        sql = f"select id, c017 from t where {where}"
+        answers = [
+            duckdb.sql(sql.replace(" t ", f" '{file}' ")).fetchall(),
+            polars.SQLContext(t=polars.scan_parquet(file)).execute(sql).collect().rows(),
+            [tuple(row.values()) for row in context.sql(sql).to_pylist()],
+        ]
+        for split in ["128m", "1m"]:
+            spark.conf.set("spark.sql.files.maxPartitionBytes", split)
+            found = spark.read.parquet(str(file.parent)).where(where).select("id", "c017")
+            answers.append(map(tuple, found.collect()))
+        spark.conf.unset("spark.sql.files.maxPartitionBytes")
+        assert all(sorted(answer) == expected for answer in answers), where
+    assert pq.read_table(file, filters=[("key", "=", "210000")]) == rows[30_000:30_001]
+
+    assert report("restore", source)["files_restored"] == 1
+    assert everything(file.parent) == before
+
+
+def rows_of(path):
+    """As text, so that NaN equals itself. None if pyarrow cannot read it."""
+    try:
+        table = pq.read_table(path)
+        return table.num_rows, [column.to_string(window=10**4) for column in table.columns]
+    except (pa.ArrowException, OSError):
+        return None
+
+
+def test_every_corpus_file_is_the_same_through_the_mount_beneath_it_and_restored(mount, source):
+    corpus = outside_data("corpus")
+    paths = [corpus / row["path"] for row in csv.DictReader(open(corpus / "manifest.csv"))]
+    files = [source / f"{index}/file" for index in range(len(paths))]
+    for path, file in zip(paths, files, strict=True):
+        file.parent.mkdir()
+        shutil.copyfile(path, file)
+    mounted = mount("--in-place", "--budget=100000000%")
+    for table in mounted.optimize("--force")["tables"]:
+        tables.scramble(mounted / table["table"] / "file")
+    status = mounted.optimize("--force")
+    mounted.evict()
+    explained = {file["path"] for file in status["left_alone"]}
+    for index, (path, file) in enumerate(zip(paths, files, strict=True)):
+        assert tables.scramble(mounted / f"{index}/file") == path.read_bytes()
+        assert is_replaced(file) != (f"{index}/file" in explained), path
+        # The files named so hold gigabytes in a few compressed bytes.
+        if is_replaced(file) and "large_string" not in path.name:
+            assert rows_of(path) in (None, rows_of(file)), path
+    mounted.unmount()
+    assert report("restore", source)["files_restored"] == status["files_in_place"] > 100
+    assert [file.read_bytes() for file in files] == [path.read_bytes() for path in paths]
+
+
+def test_restore_needs_only_a_plain_copy(mount, reordered, before, source, wide, tmp_path):
+    assert "colfs umount" in refusal("restore", source)
+    assert "colfs umount" in refusal("restore", reordered / "t")
+    (tmp_path / "copy").mkdir()
+    subprocess.run(["cp", wide, tmp_path / "copy"], check=True)
+    shutil.copyfile(wide, source / "t/b.parquet")
+    assert (reordered / "t/b.parquet").read_bytes() == wide.read_bytes(), "a copy is just a file"
+    assert "a copy of a reordered file" in str(reordered.optimize("--force")["left_alone"])
+    assert report("restore", tmp_path / "copy/a.parquet") == {"files_restored": 1, "failures": []}
+    assert everything(tmp_path / "copy") == before
+
+
+def test_files_of_each_format_version_open_and_restore(mount, source):
+    """The archive holds a replacement, its attribute, and the original to compare."""
+    subprocess.run(["tar", "--xattrs", "-xf", ROOT / "tests/stores/in-place-v1.tar.gz"], cwd=source)
+    mounted = mount()
+    assert is_replaced(source / "t/a.parquet")
+    assert (mounted / "t/a.parquet").read_bytes() == (source / "original").read_bytes()
+    mounted.unmount()
+    colfs("restore", source)
+    assert (source / "t/a.parquet").read_bytes() == (source / "original").read_bytes()
+
+
+@pytest.mark.parametrize("change", ["patch", "truncate", "map", "link"])
+def test_a_change_through_the_mount_restores_first(change, reordered, before, wide):
+    path, expected = reordered / "t/a.parquet", bytearray(before["a.parquet"])
+    number = path.stat().st_ino
+    with open(path, "rb", buffering=0) as held:
+        if change == "truncate":
+            os.truncate(path, 5000)
+            del expected[5000:]
+        elif change == "link":
+            os.link(path, reordered / "other")
+        else:
+            with open(path, "r+b") as file, mmap.mmap(file.fileno(), 0) as mapped:
+                mapped.seek(9000), file.seek(9000)
+                (mapped if change == "map" else file).write(b"new")
+            expected[9000:9003] = b"new"
+        assert held.read() == expected and path.stat().st_ino == number
+    assert everything(wide.parent) == before | {"a.parquet": expected}
+
+
+def test_a_rename_touch_or_delete_treats_the_pair_as_it_was(reordered, before, source):
+    (reordered / "u").mkdir()
+    for name in before:
+        (reordered / "t" / name).rename(reordered / "u" / name.replace("a.", "b."))
+    (reordered / "u/b.parquet").chmod(0o400)
+    os.utime(reordered / "u/b.parquet", (5, 5))
+    assert everything(reordered / "u") == {n.replace("a.", "b."): b for n, b in before.items()}
+    assert is_replaced(source / "u/b.parquet") and not (source / "u/.b.parquet.crc").exists()
+
+    (reordered / "new").write_text("another")
+    (reordered / "new").rename(reordered / "u/.b.parquet.crc")
+    assert (reordered / "u/.b.parquet.crc").read_text() == "another"
+    for name in ["u", "t"]:
+        shutil.rmtree(reordered / name)
+    assert os.listdir(source) == [".colfs"]
+
+
+def test_a_rewrite_beneath_the_mount_makes_it_an_ordinary_file(reordered, wide):
+    for size in [wide.stat().st_size, 4096, 77]:
+        wide.write_bytes(data := random.randbytes(size))
+        assert (reordered / "t/a.parquet").read_bytes() == data
+
+
+def test_damage_is_an_error_and_never_wrong_bytes(reordered, source, wide):
+    stat = wide.stat()
+    with open(wide, "r+b") as file:
+        os.pwrite(file.fileno(), b"rot", stat.st_size // 2)
+    os.utime(wide, ns=(stat.st_atime_ns, stat.st_mtime_ns))
+    with pytest.raises(OSError, match="Input/output"):
+        (reordered / "t/a.parquet").read_bytes()
+    assert "from a backup" in refusal("verify", source)
+
+
+def test_reordering_again_does_not_grow_a_file(reordered, wide):
+    first = wide.stat()
+    for _ in range(3):
+        assert reordered.optimize("--force")["files_built"] == 1
+        assert wide.stat().st_size == first.st_size and wide.stat().st_ctime_ns > first.st_ctime_ns
+
+
+def test_dropping_a_layout_restores_the_file(reordered, before, wide):
+    colfs("drop", reordered.path, "t")
+    assert everything(wide.parent) == before and reordered.status()["files_optimized"] == 0
+
+
+def test_unsafe_files_get_a_layout_in_the_store_and_a_reason(mount, source, hot):
+    reasons = {"orc": "ORC", "linked": "hard links", "delta": "Delta", "hudi": "Hudi"}
+    reasons["iceberg/data"] = "Iceberg"
+    for name in reasons:
+        (tables.write_orc if name == "orc" else tables.write)(source / name / "f", row_groups=1)
+    os.link(source / "linked/f", source / "linked/.f")
+    for marker in ["delta/_delta_log", "hudi/.hoodie", "iceberg/metadata/v1.metadata.json"]:
+        (source / marker).mkdir(parents=True)
+    mounted = mount("--in-place")
+    status = mounted.optimize("--force")
+    assert (status["files_in_place"], len(mounted.layouts())) == (0, 5)
+    said = {file["path"]: file["reason"] for file in status["left_alone"]}
+    for table in status["tables"]:
+        reason = reasons[table["table"]]
+        assert reason in table["not_in_place"] and reason in said[f"{table['table']}/f"]
+    mounted.unmount()
+    inside = mount("--in-place", source=source / "iceberg/data")
+    assert "Iceberg" in inside.optimize("--force")["tables"][0]["not_in_place"]
+
+
+@as_root
+def test_a_filesystem_without_leases_or_attributes_keeps_its_files(mount, source, wide, tmp_path):
+    subprocess.run(["mount", "-t", "ramfs", "none", source], check=True)
+    try:
+        tables.write(wide)
+        mounted = mount("--in-place", "--store", tmp_path / "store")
+        status = mounted.optimize("--force")
+        mounted.unmount()
+        assert (status["files_in_place"], status["files_optimized"]) == (0, 1)
+    finally:
+        subprocess.run(["umount", "-l", source], check=True)
+
+
+def test_writers_that_race_with_swaps_lose_nothing(mount, wide, hot):
+    mounted = mount("--in-place")
+    path, expected = mounted / "t/a.parquet", bytearray(wide.read_bytes())
+    offset, _ = tables.chunks(wide)[0][hot[0]]
+    chance, numbers = random.Random(1), {path.stat().st_ino}
+
+    def write():
+        at, data = offset + chance.randrange(100, 30_000), chance.randbytes(8)
+        with open(path, "r+b") as file:
+            if chance.random() < 0.5:
+                os.pwrite(file.fileno(), data, at)
+            else:
+                with mmap.mmap(file.fileno(), 0) as mapped:
+                    mapped[at : at + 8] = data
+        expected[at : at + 8] = data
+        assert path.read_bytes() == expected
+        # The inode that a swap frees is the next to be handed out.
+        fresh = mounted / f"_{len(numbers)}"
+        fresh.write_bytes(data)
+        assert fresh.read_bytes() == data and fresh.stat().st_ino not in numbers
+        numbers.add(fresh.stat().st_ino)
+        time.sleep(chance.expovariate(4))
+
+    mounted.teach("t", [(hot, 1)], "--force")
+    with swapping(mounted):
+        wait_until(lambda: mounted.table()["builds"] > 15, seconds=180, meanwhile=write)
+    mounted.unmount()
+    colfs("restore", mounted.source)
+    assert wide.read_bytes() == expected
+
+
+def test_a_file_mapped_for_writing_beneath_the_mount_is_not_replaced(mount, wide, hot):
+    mounted = mount("--in-place")
+    with open(wide, "r+b") as file:
+        mapped = mmap.mmap(file.fileno(), 0)
+    with mapped:
+        assert mounted.teach("t", [(hot, 1)], "--force")["files_optimized"] == 0
+        mapped[100:103] = b"new"
+    assert wide.read_bytes()[100:103] == b"new"
+
+
+@pytest.mark.parametrize("kills", [12, pytest.param(150, marks=pytest.mark.full)])
+def test_kills_during_replace_and_restore_leave_whole_files(
+    kills, mount, source, before, wide, hot
+):
+    chance, rows = random.Random(kills), pq.read_table(wide, columns=hot)
+    for _ in range(kills):
+        mounted = mount("--in-place", "--settle=1h")
+        assert everything(mounted / "t") == before
+        assert len(os.listdir(wide.parent)) == 2, "the mount cleared up"
+        mounted.teach("t", [(hot, 1)], "--force")
+        if chance.random() < 0.5:
+            with subprocess.Popen([COLFS, "optimize", mounted.path, "--force", "--json"]):
+                time.sleep(chance.uniform(0, 0.25))
+                mounted.kill()
+        else:
+            mounted.unmount()
+            with subprocess.Popen([COLFS, "restore", source]) as restoring:
+                time.sleep(chance.uniform(0, 0.12))
+                restoring.kill()
+        mounted.close()
+        assert pq.read_table(wide, columns=hot) == rows
+        assert not (is_replaced(wide) and wide.with_name(CRC).exists())
+    colfs("restore", source)
+    assert everything(wide.parent) == before
