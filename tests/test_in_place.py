@@ -206,8 +206,8 @@ def test_every_corpus_file_is_the_same_through_the_mount_beneath_it_and_restored
 
 
 def test_restore_needs_only_a_plain_copy(mount, reordered, before, source, wide, tmp_path):
-    assert "colfs umount" in refusal("restore", source)
-    assert "colfs umount" in refusal("restore", reordered / "t")
+    for path in [source, wide, tmp_path, reordered / "t"]:
+        assert "colfs umount" in refusal("restore", path)
     (tmp_path / "copy").mkdir()
     subprocess.run(["cp", wide, tmp_path / "copy"], check=True)
     shutil.copyfile(wide, source / "t/b.parquet")
@@ -259,6 +259,11 @@ def test_a_rename_touch_or_delete_treats_the_pair_as_it_was(reordered, before, s
     (reordered / "new").write_text("another")
     (reordered / "new").rename(reordered / "u/.b.parquet.crc")
     assert (reordered / "u/.b.parquet.crc").read_text() == "another"
+    assert not (source / "u/.b.parquet.crc").exists()
+    (reordered / "u/.b.parquet.crc").unlink()
+    (reordered / "u/b.parquet").chmod(0o600)
+    (reordered / "u/b.parquet").write_text("new")
+    assert os.listdir(source / "u") == ["b.parquet"], "a deleted sidecar stays deleted"
     for name in ["u", "t"]:
         shutil.rmtree(reordered / name)
     assert os.listdir(source) == [".colfs"]
@@ -287,6 +292,14 @@ def test_reordering_again_does_not_grow_a_file(reordered, wide):
         assert wide.stat().st_size == first.st_size and wide.stat().st_ctime_ns > first.st_ctime_ns
 
 
+def test_no_swap_happens_in_the_middle_of_a_listing(mount, wide):
+    mounted = mount("--in-place")
+    with os.scandir(mounted / "t") as entries:
+        next(entries)
+        assert "being listed" in mounted.optimize("--force")["left_alone"][0]["reason"]
+    assert mounted.optimize("--force")["files_in_place"] == 1
+
+
 def test_dropping_a_layout_restores_the_file(reordered, before, wide):
     colfs("drop", reordered.path, "t")
     assert everything(wide.parent) == before and reordered.status()["files_optimized"] == 0
@@ -294,15 +307,16 @@ def test_dropping_a_layout_restores_the_file(reordered, before, wide):
 
 def test_unsafe_files_get_a_layout_in_the_store_and_a_reason(mount, source, hot):
     reasons = {"orc": "ORC", "linked": "hard links", "delta": "Delta", "hudi": "Hudi"}
-    reasons["iceberg/data"] = "Iceberg"
+    reasons |= {"iceberg/data": "Iceberg", "dask": "_metadata", "sink": "streaming"}
     for name in reasons:
         (tables.write_orc if name == "orc" else tables.write)(source / name / "f", row_groups=1)
     os.link(source / "linked/f", source / "linked/.f")
-    for marker in ["delta/_delta_log", "hudi/.hoodie", "iceberg/metadata/v1.metadata.json"]:
+    markers = ["delta/_delta_log", "hudi/.hoodie", "iceberg/metadata/v1.metadata.json"]
+    for marker in [*markers, "dask/_metadata", "sink/_spark_metadata"]:
         (source / marker).mkdir(parents=True)
     mounted = mount("--in-place")
     status = mounted.optimize("--force")
-    assert (status["files_in_place"], len(mounted.layouts())) == (0, 5)
+    assert (status["files_in_place"], len(mounted.layouts())) == (0, 7)
     said = {file["path"]: file["reason"] for file in status["left_alone"]}
     for table in status["tables"]:
         reason = reasons[table["table"]]
@@ -350,7 +364,7 @@ def test_writers_that_race_with_swaps_lose_nothing(mount, wide, hot):
 
     mounted.teach("t", [(hot, 1)], "--force")
     with swapping(mounted):
-        wait_until(lambda: mounted.table()["builds"] > 15, seconds=180, meanwhile=write)
+        wait_until(lambda: mounted.table()["builds"] > 8, seconds=180, meanwhile=write)
     mounted.unmount()
     colfs("restore", mounted.source)
     assert wide.read_bytes() == expected
@@ -375,15 +389,17 @@ def test_kills_during_replace_and_restore_leave_whole_files(
         mounted = mount("--in-place", "--settle=1h")
         assert everything(mounted / "t") == before
         assert len(os.listdir(wide.parent)) == 2, "the mount cleared up"
+        started = time.monotonic()
         mounted.teach("t", [(hot, 1)], "--force")
+        took = time.monotonic() - started
         if chance.random() < 0.5:
             with subprocess.Popen([COLFS, "optimize", mounted.path, "--force", "--json"]):
-                time.sleep(chance.uniform(0, 0.25))
+                time.sleep(chance.uniform(0.3, 1) * took)
                 mounted.kill()
         else:
             mounted.unmount()
             with subprocess.Popen([COLFS, "restore", source]) as restoring:
-                time.sleep(chance.uniform(0, 0.12))
+                time.sleep(chance.uniform(0, 0.7) * took)
                 restoring.kill()
         mounted.close()
         assert pq.read_table(wide, columns=hot) == rows

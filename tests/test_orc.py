@@ -1,5 +1,6 @@
 """ORC files, with real readers and writers."""
 
+import json
 import os
 
 import pyarrow as pa
@@ -65,23 +66,24 @@ def test_nested_types_and_filters_under_every_codec(codec, mount, spark):
     assert mounted.counter("bytes_from_layouts") > 0
 
 
-def test_a_first_read_does_not_wait_for_every_stripes_footer(disk, mount):
+def test_a_first_read_does_not_wait_for_every_stripes_footer(disk, mount, tmp_path):
     stripes, source = 200, disk.path / "src"
     with disk.fast():
         file = tables.write_orc(source / "t/a.orc", columns=40, row_groups=stripes, rows=1000)
     assert pyarrow.orc.ORCFile(file).nstripes == stripes
     expected = pyarrow.orc.ORCFile(file).read_stripe(7, names(3, 30))
-    mounted = mount("--observe", source=source)
+    mounted = mount("--observe", "--access-log", tmp_path / "reads", source=source)
     mounted.evict()
 
     before = disk.counters()["reads"]
     with pa.OSFile(str(mounted / "t/a.orc")) as handle:
         os.pread(handle.fileno(), 16384, handle.size() - 16384)
-        waited_for = disk.counters()["reads"] - before
         assert pyarrow.orc.ORCFile(handle).read_stripe(7, names(3, 30)) == expected
-    assert waited_for < stripes / 2
     assert mounted.patterns() == {frozenset(names(3, 30)): 1}, "its reads still count"
     assert disk.counters()["reads"] - before >= stripes
+    mounted.unmount()
+    first = json.loads((tmp_path / "reads").read_text().splitlines()[0])
+    assert first["device_bytes"] < stripes * 4096 / 4
 
 
 def test_a_layout_holds_every_footer(mount, source, engine, hot):

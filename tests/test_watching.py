@@ -135,6 +135,7 @@ def test_metrics_pass_promtool_and_are_all_documented(watched):
 
 def test_the_server_is_off_by_default_read_only_and_for_this_machine(watched, mount, tmp_path):
     assert get(f"{watched.url}/metrics", data=b"x")[0] == 405
+    assert get(watched.url, method="HEAD", headers={"Content-Length": str(10**14)}) == (200, "")
     assert get(f"{watched.url}/../status")[0] == 404
     assert get(watched.url, headers={"Host": "elsewhere.invalid"})[0] == 403
     other = mount("--store", tmp_path / "store", at=tmp_path / "other")

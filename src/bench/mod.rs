@@ -6,15 +6,20 @@
 mod child;
 mod demo;
 mod disk;
+mod files;
 mod meter;
 mod plot;
+mod queries;
 mod reader;
 mod report;
 mod run;
+mod variant;
 
+pub use child::carry_on;
 pub use demo::demo;
 pub use disk::serve_disk;
 pub use plot::plot;
 pub use reader::Engine;
 pub use report::{Report, Row};
-pub use run::{Benchmark, Data, Variant, run};
+pub use run::{Benchmark, Data, run};
+pub use variant::Variant;

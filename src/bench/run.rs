@@ -4,27 +4,23 @@ use std::collections::{HashMap, HashSet};
 use std::fs::{self, File};
 use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
-use std::str::FromStr;
 use std::time::Duration;
-use std::{fmt, io};
 
-use anyhow::{Context, Result, anyhow, ensure};
-use rand::SeedableRng;
-use rand::rngs::Xoshiro256PlusPlus;
-use rand::seq::SliceRandom;
+use anyhow::{Result, anyhow, ensure};
 
 use super::child::{Guarded, Mount, carry_on};
+use super::files::{copy_state, copy_table, table_files};
 use super::meter::{self, Meter};
+use super::queries::Queries;
 use super::reader::{Batch, Engine, Reader};
 use super::report::{Report, Row, gain};
+use super::variant::{IN_PLACE, RAW, REBUILDING, REWRITE, Variant};
 use crate::daemon::control::{Progress, Request};
-use crate::daemon::{Budget, Status, cause};
+use crate::daemon::{Status, cause};
 use crate::device::{self, SeekModel, Traffic};
-use crate::format::{ColumnMap, map_columns};
-use crate::source::{Source, read_range};
+use crate::format::ColumnMap;
 use crate::table::{Generated, write_checksums, write_table};
 use crate::workload::rainbow::{Column, Query};
-use crate::workload::table_dir;
 
 pub struct Benchmark {
     /// Scratch files go in a directory of their own under this one.
@@ -52,59 +48,6 @@ pub enum Data {
     Generate(Generated),
     /// A directory of Parquet or ORC files, which is only read.
     Existing(PathBuf),
-}
-
-/// One way to serve the table.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Variant {
-    name: String,
-    /// The flags of its mount, or none if it is not mounted.
-    flags: Option<Vec<String>>,
-}
-
-const RAW: &str = "raw";
-const REWRITE: &str = "rewrite";
-const IN_PLACE: &str = "in-place";
-const REBUILDING: &str = "rebuilding";
-
-impl FromStr for Variant {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        let (name, budget) =
-            text.split_once('@').map_or((text, None), |(name, budget)| (name, Some(budget)));
-        let flags: &[&str] = match name {
-            RAW | REWRITE if budget.is_none() => {
-                return Ok(Self { name: text.into(), flags: None });
-            }
-            "prefetch" if budget.is_none() => &["--budget=0"],
-            "order" => &["--max-span=1", "--no-duplicates"],
-            "span" => &["--no-duplicates"],
-            "schema" => &["--algorithm=schema"],
-            "frequency" => &["--algorithm=frequency"],
-            IN_PLACE => &["--in-place"],
-            "colfs" | REBUILDING => &[],
-            _ => {
-                return Err(
-                    "use prefetch, rewrite, or one of order, span, schema, frequency, colfs, in-place \
-                            and rebuilding with an optional budget, as in colfs@5%"
-                        .into(),
-                );
-            }
-        };
-        let budget =
-            budget.map(Budget::from_str).transpose()?.map(|budget| format!("--budget={budget}"));
-        Ok(Self {
-            name: text.into(),
-            flags: Some(flags.iter().map(|&f| f.into()).chain(budget).collect()),
-        })
-    }
-}
-
-impl fmt::Display for Variant {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        self.name.fmt(f)
-    }
 }
 
 pub fn run(benchmark: &Benchmark, progress: &mut dyn FnMut(Progress)) -> Result<Report> {
@@ -147,43 +90,6 @@ struct Bench<'a> {
     meter: Meter,
     reader: Reader,
     progress: &'a mut dyn FnMut(Progress),
-}
-
-/// The queries, as column names.
-struct Queries {
-    training: Vec<Vec<String>>,
-    measured: Vec<Vec<String>>,
-}
-
-impl Queries {
-    fn split(benchmark: &Benchmark) -> Result<Self> {
-        let repeated = benchmark
-            .workload
-            .iter()
-            .flat_map(|q| std::iter::repeat_n(q, q.weight.clamp(1.0, 1e3) as usize));
-        let mut queries: Vec<&Query> = repeated.collect();
-        queries.shuffle(&mut Xoshiro256PlusPlus::seed_from_u64(benchmark.seed));
-        ensure!(
-            queries.len() > benchmark.queries,
-            "the workload has too few queries; lower --queries"
-        );
-        let (held_back, rest) = queries.split_at(benchmark.queries);
-        let names = |query: &Query| {
-            query.columns.iter().map(|&c| benchmark.schema[c as usize].name.clone()).collect()
-        };
-        let measured = match &benchmark.measured {
-            Some(measured) => measured.iter().map(names).collect(),
-            None => held_back.iter().copied().map(names).collect(),
-        };
-        Ok(Self {
-            training: rest.iter().copied().take(benchmark.train).map(names).collect(),
-            measured,
-        })
-    }
-
-    fn is_unseen(&self, query: &Vec<String>) -> bool {
-        !self.training.contains(query)
-    }
 }
 
 impl Bench<'_> {
@@ -410,44 +316,6 @@ impl Bench<'_> {
         meter::evict_files(&[&self.table, &self.dir])?;
         Ok("file data dropped")
     }
-}
-
-/// The files under `dir` that have a column map, by their paths from it.
-fn table_files(dir: &Path) -> Result<Vec<(PathBuf, ColumnMap)>> {
-    let source = Source::open(dir).with_context(|| format!("cannot open {}", dir.display()))?;
-    let mapped = source.walk(|_| true).filter(|found| table_dir(&found.path).is_some()).filter_map(
-        |found| {
-            let (file, _) = source.open_file(&found.path).ok()?;
-            Some((
-                found.path,
-                map_columns(found.stamp.size, |bytes| read_range(&file, bytes)).ok()?,
-            ))
-        },
-    );
-    let files: Vec<_> = mapped.collect();
-    ensure!(!files.is_empty(), "{} holds no Parquet or ORC files; check the path", dir.display());
-    Ok(files)
-}
-
-fn copy_table(from: &Path, to: &Path) -> io::Result<()> {
-    for found in Source::open(from)?.walk(|_| true) {
-        fs::create_dir_all(to.join(&found.path).with_file_name(""))?;
-        fs::copy(from.join(&found.path), to.join(&found.path))?;
-    }
-    Ok(())
-}
-
-/// Copies all of a store but its layouts.
-fn copy_state(from: &Path, to: &Path) -> io::Result<()> {
-    fs::create_dir_all(to)?;
-    fs::set_permissions(to, fs::metadata(from)?.permissions())?;
-    for entry in fs::read_dir(from)? {
-        let entry = entry?;
-        if entry.path().extension().is_some_and(|extension| extension != "layout") {
-            fs::copy(entry.path(), to.join(entry.file_name()))?;
-        }
-    }
-    Ok(())
 }
 
 fn limit(files: &[(PathBuf, ColumnMap)], queries: &[Vec<String>], model: &SeekModel) -> f64 {

@@ -1,5 +1,6 @@
 //! The command line. One file for each command: parse, call, print.
 
+mod advise;
 mod bench;
 mod demo;
 mod disk;
@@ -15,6 +16,7 @@ mod plan;
 mod probe;
 mod report;
 mod restore;
+mod rewrite;
 mod status;
 mod steer;
 mod top;
@@ -58,6 +60,9 @@ enum Command {
     Export(export::Args),
     Probe(probe::Args),
     Plan(plan::Args),
+    Advise(advise::Args),
+    Compact(rewrite::Compact),
+    Rewrite(rewrite::Rewrite),
     Gen(generate::Args),
     Demo(demo::Args),
     Bench(bench::Args),
@@ -85,6 +90,9 @@ impl Command {
             Self::Export(args) => args.run(),
             Self::Probe(args) => args.run(),
             Self::Plan(args) => args.run(),
+            Self::Advise(args) => args.run(),
+            Self::Compact(args) => args.run(),
+            Self::Rewrite(args) => args.run(),
             Self::Gen(args) => args.run(),
             Self::Demo(args) => args.run(),
             Self::Bench(args) => args.run(),

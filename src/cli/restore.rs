@@ -1,12 +1,13 @@
 use std::fs::File;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, anyhow, bail, ensure};
+use anyhow::{Result, anyhow, bail};
 use rustix::fs::CWD;
 
 use super::output::{Output, progress_bar};
+use crate::daemon::cause;
 use crate::daemon::control::Progress;
-use crate::daemon::{cause, mounts};
+use crate::daemon::mounts::{self, Mounted};
 use crate::source::Source;
 use crate::store::in_place::Swapper;
 use crate::store::{self, OpenError, Store};
@@ -30,10 +31,14 @@ impl Args {
         let shown = self.src.display();
         let unopened = |error| anyhow!("cannot open SRC {shown}: {}; check the path", cause(error));
         let path = self.src.canonicalize().map_err(unopened)?;
-        ensure!(
-            !mounts::covers(&path)?,
-            "{shown} is under a colfs mount; run `colfs umount` first"
-        );
+        // A dead mount elsewhere hides nothing, and does nothing.
+        let is_in_the_way = |mount: &Mounted| !mount.is_dead() || mount.path.starts_with(&path);
+        if let Some(mount) = mounts::overlapping(&path)?.filter(is_in_the_way) {
+            bail!(
+                "files of {shown} are mounted at {}; run `colfs umount` first",
+                mount.path.display()
+            );
+        }
         let (dir, only) = match path.parent().zip(path.file_name()) {
             Some((dir, name)) if !path.is_dir() => (dir, Some(Path::new(name))),
             _ => (&*path, None),

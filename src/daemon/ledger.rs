@@ -138,12 +138,13 @@ impl Ledger {
         learned.cache.rebase(server.workload.now());
         let visits = learned.cache.visits();
         let key = format!("{PREFIX}{:016x}", table_id(table));
-        let result = if learned.cache.patterns().is_empty() && course.plan.is_none() {
-            server.store.forget(&key)
-        } else {
-            let (name, dir) = (table.name().into(), table.dir().into());
-            server.store.save(&key, &Saved { name, dir, learned, course })
-        };
+        let result =
+            if learned.cache.patterns().is_empty() && course.plan.is_none() && !course.to_restore {
+                server.store.forget(&key)
+            } else {
+                let (name, dir) = (table.name().into(), table.dir().into());
+                server.store.save(&key, &Saved { name, dir, learned, course })
+            };
         match result {
             Ok(()) => self.course(table).saved_visits = visits,
             Err(error) => warn!(table = ?table.name(), %error, "cannot save what was learned"),

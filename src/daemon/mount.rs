@@ -112,7 +112,6 @@ pub fn run(mut settings: Settings, ready: impl FnOnce()) -> Result<()> {
     if optimizer.join().is_err() {
         error!("the optimizer had panicked");
     }
-    daemon.server.mapper.wait();
     daemon.fs.finish_visits();
     daemon.server.access_log.iter().for_each(AccessLog::flush);
     daemon.ledger.save_all(&daemon.server);

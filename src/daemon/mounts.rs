@@ -13,6 +13,7 @@ use rustix::mount::UnmountFlags;
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Mounted {
     pub path: PathBuf,
+    pub source: PathBuf,
     /// As `major:minor`. It is the same in every namespace, and names the control socket.
     pub device: String,
 }
@@ -22,9 +23,14 @@ pub fn find(path: &Path) -> io::Result<Option<Mounted>> {
     find_canonical(&locate(path)?)
 }
 
-/// Whether a canonical `path` is at or under a colfs mount.
-pub fn covers(path: &Path) -> io::Result<bool> {
-    path.ancestors().try_fold(false, |found, dir| Ok(found || find_canonical(dir)?.is_some()))
+/// A colfs mount whose source or mountpoint is at, above or below a canonical `path`.
+pub fn overlapping(path: &Path) -> io::Result<Option<Mounted>> {
+    let overlaps = |other: &Path| other.starts_with(path) || path.starts_with(other);
+    let table = fs::read("/proc/self/mountinfo")?;
+    let mut mounts = table.split(|&byte| byte == b'\n').filter_map(parse);
+    let found =
+        mounts.find(|(m, is_colfs)| *is_colfs && (overlaps(&m.path) || overlaps(&m.source)));
+    Ok(found.map(|(mount, _)| mount))
 }
 
 /// Like [`find`], but with no call on the path, which a mount that does not yet serve would hang.
@@ -72,8 +78,9 @@ fn parse(line: &[u8]) -> Option<(Mounted, bool)> {
     let mut fields = line.split(|&byte| byte == b' ');
     let device = String::from_utf8_lossy(fields.nth(2)?).into_owned();
     let path = unescape(fields.nth(1)?);
-    let kind = fields.skip_while(|&field| field != b"-").nth(1)?;
-    Some((Mounted { path, device }, kind == b"fuse.colfs"))
+    let mut rest = fields.skip_while(|&field| field != b"-");
+    let (kind, source) = (rest.nth(1)?, unescape(rest.next()?));
+    Some((Mounted { path, source, device }, kind == b"fuse.colfs"))
 }
 
 /// The kernel writes spaces, backslashes and the like as three octal digits.
@@ -95,7 +102,8 @@ mod tests {
     fn reads_a_line_of_the_mount_table() {
         let line =
             br"36 25 0:41 / /mnt/a\040b\134 rw,nosuid shared:1 - fuse.colfs /data rw,user_id=0";
-        let mount = Mounted { path: r"/mnt/a b\".into(), device: "0:41".into() };
+        let mount =
+            Mounted { path: r"/mnt/a b\".into(), source: "/data".into(), device: "0:41".into() };
         assert_eq!(parse(line), Some((mount, true)));
         assert!(!parse(b"1 0 8:1 / / rw - ext4 fuse.colfs rw").unwrap().1);
     }

@@ -81,7 +81,7 @@ impl Daemon {
             course.plan.as_ref().map(|plan| &plan.blueprint).or(course.draft.as_deref());
         let Trace { sizes, visits } = match (&shape, blueprint, self.server.devices()) {
             (Some(shape), Some(blueprint), Some(devices)) => {
-                blueprint.trace(shape, &devices, &patterns)
+                blueprint.trace(shape, &devices.for_layouts(shape.in_place), &patterns)
             }
             _ => Trace::default(),
         };

@@ -1,5 +1,6 @@
 //! The cost of reading: a charge per request, a seek by distance, and transfer.
 
+use std::borrow::Cow;
 use std::path::Path;
 use std::{fs, io};
 
@@ -46,6 +47,11 @@ impl Devices {
     /// A store on the same device as its source.
     pub fn same(model: SeekModel) -> Self {
         Self { source: model.clone(), store: model }
+    }
+
+    /// Those that apply to layouts `in_place` or in the store.
+    pub fn for_layouts(&self, in_place: bool) -> Cow<'_, Self> {
+        if in_place { Cow::Owned(Self::same(self.source.clone())) } else { Cow::Borrowed(self) }
     }
 }
 

@@ -12,10 +12,12 @@ use rustix::io::{Errno, ReadWriteFlags, pwritev2};
 use super::creator::Creator;
 use super::names::{At, Entry};
 use super::nodes::Held;
+use super::swaps::stash_if_paired;
 use super::{Filesystem, HandleId, NodeId};
 use crate::device::reopen;
 use crate::serve::{Reader, Request};
-use crate::source::{Stamp, Writer};
+use crate::source::{Claim, Stamp};
+use crate::store::in_place::is_sidecar;
 
 /// The flags of an open that are passed on. Appending is decided for each write, since the kernel
 /// may write mapped pages through any handle.
@@ -26,7 +28,7 @@ pub struct OpenFile {
     _node: Held,
     /// It changes when the file is swapped in place.
     reader: RwLock<Arc<Reader>>,
-    writer: Option<Writer>,
+    writer: Option<Claim>,
 }
 
 impl OpenFile {
@@ -71,6 +73,9 @@ impl Filesystem {
             Err(Errno::EXIST) if !flags.contains(OFlags::EXCL) => Err(Errno::STALE),
             opened => opened,
         })?;
+        if is_sidecar(at.1) {
+            stash_if_paired(&dir, at.1);
+        }
         let entry = self.enter(at, reopen(&file, OFlags::PATH)?.into())?;
         let handle = self.add_file(entry.id, entry.fd.clone(), file.into(), flags)?;
         Ok((entry, handle))

@@ -26,6 +26,7 @@ pub use adapter::{Adapter, Modes};
 use self::files::OpenFile;
 use self::nodes::{Held, Nodes};
 use crate::serve::Server;
+use crate::source::Claim;
 
 type NodeId = u64;
 type HandleId = u64;
@@ -33,7 +34,8 @@ type HandleId = u64;
 /// A directory that is open for listing.
 struct OpenDir {
     _node: Held,
-    listing: Mutex<File>,
+    /// With a claim while it is being read.
+    listing: Mutex<(File, Option<Claim>)>,
 }
 
 pub struct Filesystem {

@@ -13,7 +13,7 @@ use rustix::io::Errno;
 
 use super::creator::Creator;
 use super::nodes::Held;
-use super::swaps::{on_disk, shown};
+use super::swaps::{on_disk, shown, stash_if_paired};
 use super::{Filesystem, HandleId, NodeId, OpenDir};
 use crate::device::{path_of, reopen};
 use crate::source::open_entry;
@@ -121,6 +121,7 @@ impl Filesystem {
         fs::renameat_with(&from_dir, &*from_name, &to_dir, &*to_name, flags)?;
         remove_twin(&from_dir, &from_name);
         remove_twin(&to_dir, &to_name);
+        stash_if_paired(&to_dir, to.1);
         self.nodes.moved(moving.id, from, to);
         match displaced.filter(|displaced| displaced.id != moving.id) {
             Some(other) if flags.contains(RenameFlags::EXCHANGE) => {
@@ -156,7 +157,7 @@ impl Filesystem {
 
     pub(super) fn open_dir(&self, id: NodeId) -> io::Result<HandleId> {
         let node = self.nodes.fd(id)?;
-        let listing = reopen(&node, OFlags::RDONLY | OFlags::DIRECTORY)?.into();
+        let listing = (reopen(&node, OFlags::RDONLY | OFlags::DIRECTORY)?, None).into();
         let handle = self.new_handle();
         self.dirs.insert(handle, Arc::new(OpenDir { _node: node, listing }));
         Ok(handle)
@@ -175,10 +176,15 @@ impl Filesystem {
         mut add: impl FnMut(NodeId, u64, FileType, &OsStr) -> bool,
     ) -> io::Result<()> {
         let dir = self.dir(handle)?;
-        let mut listing = dir.listing.lock();
+        let (listing, under_way) = &mut *dir.listing.lock();
+        let source = &self.server.source;
+        if under_way.is_none() {
+            *under_way = Some(source.add_listing(source.id(&fs::fstat(&*listing)?)));
+        }
         listing.seek(SeekFrom::Start(offset))?;
         let mut buffer = [MaybeUninit::uninit(); 8192];
         let mut entries = RawDir::new(&*listing, &mut buffer);
+        let mut is_over = true;
         while let Some(entry) = entries.next() {
             let entry = entry?;
             let (name, mut kind) = (entry.file_name(), entry.file_type());
@@ -200,14 +206,17 @@ impl Filesystem {
                 _ => self.nodes.number_at(&*listing, name).unwrap_or(entry.ino()),
             };
             if add(number, entry.next_entry_cookie(), kind, shown.as_deref().unwrap_or(real)) {
-                break;
+                return Ok(());
             }
+            is_over = false;
         }
+        // Only an empty reply tells the reader that there is no more.
+        under_way.take_if(|_| is_over);
         Ok(())
     }
 
     pub(super) fn sync_dir(&self, handle: HandleId) -> io::Result<()> {
-        self.dir(handle)?.listing.lock().sync_all()
+        self.dir(handle)?.listing.lock().0.sync_all()
     }
 
     pub(super) fn release_dir(&self, handle: HandleId) {

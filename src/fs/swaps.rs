@@ -18,9 +18,9 @@ use tracing::{error, info};
 use super::{Filesystem, NodeId};
 use crate::device::{path_of, reopen};
 use crate::serve::Reader;
-use crate::source::Stamp;
+use crate::source::{Stamp, open_entry};
 use crate::store::BuildError;
-use crate::store::in_place::{Marker, Swapper, stash_of};
+use crate::store::in_place::{Marker, Swapper, pair_of, stash_of};
 
 /// The filesystem, while no swap can happen.
 pub struct Steady<'a> {
@@ -45,19 +45,28 @@ pub fn on_disk<'a>(dir: impl AsFd, name: &'a OsStr) -> Cow<'a, OsStr> {
 /// The attributes of the file behind `fd`, with the size of its original.
 pub fn shown(fd: impl AsFd) -> io::Result<Stat> {
     let mut stat = fs::fstat(&fd)?;
-    if let Some(marker) = marker(&fd, &stat)? {
-        stat.st_size = marker.original_size as _;
+    match marker(&fd, &stat) {
+        // Its owner must still be able to find it, to make it readable again.
+        Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {}
+        marker => stat.st_size = marker?.map_or(stat.st_size, |marker| marker.original_size as _),
     }
     Ok(stat)
 }
 
 fn marker(fd: impl AsFd, stat: &Stat) -> io::Result<Option<Marker>> {
-    if !FileType::from_raw_mode(stat.st_mode).is_file() {
-        return Ok(None);
-    }
-    match Marker::of(fd, &Stamp::from(stat)) {
-        Err(error) if error.kind() == io::ErrorKind::PermissionDenied => Ok(None),
-        marker => marker,
+    let is_file = FileType::from_raw_mode(stat.st_mode).is_file();
+    if is_file { Marker::of(fd, &Stamp::from(stat)) } else { Ok(None) }
+}
+
+/// Stashes the sidecar if `name`, which is new, has made a pair of one and a replacement.
+pub fn stash_if_paired(dir: impl AsFd, name: &OsStr) {
+    let (file, sidecar) = pair_of(name);
+    let is_replaced = || {
+        let fd = open_entry(&dir, file).ok()?;
+        marker(&fd, &fs::fstat(&fd).ok()?).ok()?
+    };
+    if let Some(stash) = stash_of(&sidecar).filter(|_| is_replaced().is_some()) {
+        let _ = fs::renameat(&dir, &sidecar, &dir, stash);
     }
 }
 
@@ -75,7 +84,7 @@ impl Filesystem {
     /// Like [`Self::steady`], once the node is no replacement. Only an original can be written to
     /// or given a second name, and `access` is the right that this takes.
     pub(super) fn restored(&self, id: NodeId, access: fs::Access) -> io::Result<Steady<'_>> {
-        for _ in 0..3 {
+        for _ in 0..10 {
             let steady = self.steady();
             let fd = self.nodes.fd(id)?;
             if marker(&fd, &fs::fstat(&fd)?)?.is_none() {

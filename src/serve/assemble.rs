@@ -117,7 +117,7 @@ impl Copies<'_> {
             self.layout.iter().flat_map(|l| sweep.layout.iter().map(|r| (&l.file, r.clone())));
         let mut runs: Vec<Run> = copied.collect();
         let devices = server.devices();
-        if let Some(drive) = &server.store_drive {
+        if let Some(drive) = server.store_drive.as_ref().filter(|_| self.whole().is_none()) {
             drive.sweep(std::mem::take(&mut runs), devices.as_ref().map(|devices| &devices.store));
         }
         runs.extend(sweep.source.iter().map(|run| (self.source, run.clone())));

@@ -3,10 +3,12 @@
 //! Everything goes through one descriptor that was opened before mounting. The mount may cover the
 //! directory itself, and then any path to it would lead back into the mount.
 
+mod claims;
 mod filter;
 mod handle;
 mod lease;
 mod stamp;
+mod table_format;
 mod walk;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -17,17 +19,19 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::{Component, Path, PathBuf};
 use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
 
-use dashmap::DashMap;
-use parking_lot::{Mutex, RwLock};
+use parking_lot::{Mutex, RwLock, RwLockWriteGuard};
 use rustix::fs::{FileType, Mode, OFlags, Stat, fstat, openat};
 
+pub use claims::Claim;
 pub use filter::Filter;
 pub use handle::handle_hash;
 pub use lease::Lease;
 pub use stamp::{FileId, Stamp, Time};
 pub use walk::Found;
 
+use self::claims::Claims;
 use crate::cache::{BoundedCache, bounded};
 use crate::device::reopen;
 use crate::format::{self, ColumnMap, Outline, Unmapped};
@@ -36,6 +40,7 @@ use crate::format::{self, ColumnMap, Outline, Unmapped};
 const CACHED_MAP_BYTES: usize = 96 << 20;
 /// The most files whose reason for being left alone is remembered.
 const MAX_LEFT_ALONE: usize = 1000;
+const LISTING_PATIENCE: Duration = Duration::from_millis(500);
 
 type Mapped = Result<Arc<ColumnMap>, Unmapped>;
 
@@ -53,7 +58,9 @@ pub struct Source {
     listing_errors: AtomicU64,
     unlisted: Mutex<BTreeSet<PathBuf>>,
     /// Handles open for writing through the mount.
-    writers: Arc<DashMap<FileId, usize>>,
+    writers: Claims,
+    /// Directories that are being read through the mount.
+    listings: Claims,
 }
 
 impl Source {
@@ -73,7 +80,8 @@ impl Source {
             }),
             listing_errors: AtomicU64::new(0),
             left_alone: Mutex::default(),
-            writers: Arc::default(),
+            writers: Claims::default(),
+            listings: Claims::default(),
         })
     }
 
@@ -185,9 +193,23 @@ impl Source {
     }
 
     /// Counts a writer of the file until the guard is dropped.
-    pub fn add_writer(&self, id: FileId) -> Writer {
-        *self.writers.entry(id).or_default() += 1;
-        Writer { id, writers: self.writers.clone() }
+    pub fn add_writer(&self, id: FileId) -> Claim {
+        self.writers.add(id)
+    }
+
+    pub fn add_listing(&self, dir: FileId) -> Claim {
+        self.listings.add(dir)
+    }
+
+    /// Holds [`Self::steady`] for renaming in `dir`. An entry that moves during a listing may be
+    /// missed or seen twice, so this waits a while for those to end, and says whether they did.
+    pub fn hold(&self, dir: &File) -> io::Result<(RwLockWriteGuard<'_, ()>, bool)> {
+        let (id, started) = (self.id(&fstat(dir)?), Instant::now());
+        let mut steady = self.steady.write();
+        while self.listings.has(id) && started.elapsed() < LISTING_PATIENCE {
+            RwLockWriteGuard::unlocked(&mut steady, || std::thread::sleep(LISTING_PATIENCE / 100));
+        }
+        Ok((steady, !self.listings.has(id)))
     }
 
     /// Whether anyone is known to have the file open for writing, or mapped writable.
@@ -195,7 +217,7 @@ impl Source {
     /// A store to a dirty mapped page moves no timestamp, so stamps alone cannot tell. A read
     /// lease can, where this process may take one.
     pub fn has_writers(&self, id: FileId, file: &File) -> bool {
-        matches!(Lease::take(file), Ok(None)) || self.writers.contains_key(&id)
+        matches!(Lease::take(file), Ok(None)) || self.writers.has(id)
     }
 }
 
@@ -209,18 +231,4 @@ pub fn read_range(file: &File, bytes: Range<u64>) -> io::Result<Vec<u8>> {
     let mut buffer = vec![0; (bytes.end - bytes.start) as usize];
     std::os::unix::fs::FileExt::read_exact_at(file, &mut buffer, bytes.start)?;
     Ok(buffer)
-}
-
-pub struct Writer {
-    id: FileId,
-    writers: Arc<DashMap<FileId, usize>>,
-}
-
-impl Drop for Writer {
-    fn drop(&mut self) {
-        self.writers.remove_if_mut(&self.id, |_, count| {
-            *count -= 1;
-            *count == 0
-        });
-    }
 }

@@ -38,6 +38,8 @@ pub struct Work {
 pub enum BuildError {
     #[error("it is open for writing")]
     Busy,
+    #[error("its directory was being listed")]
+    Listed,
     #[error("it changed while it was copied")]
     Changed,
     #[error("it is too small for its share of the budget to hold anything")]

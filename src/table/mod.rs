@@ -1,9 +1,23 @@
 //! Offline work on tables, which unlike a mount does write Parquet.
 
+mod advise;
+mod compact;
 mod generate;
+mod listing;
+mod order;
+mod partition;
+mod rewrite;
+mod rows;
 mod sql;
+mod staging;
 mod synthetic;
 
+pub use advise::{Advice, advise};
+pub use compact::compact;
 pub use generate::{Generated, write_checksums, write_table};
+pub use listing::{DataFile, Listing};
+pub use order::{NestedOrder, Order};
+pub use rewrite::{Layout, Outcome, Progress, Settings, Totals, rewrite};
+pub use rows::Codec;
 pub use sql::{Dialect, load_statements};
 pub use synthetic::{Synthetic, patterns, queries, schema};

@@ -138,6 +138,10 @@ impl<'a> Optimizer<'a> {
     ) -> Vec<Job<'j>> {
         let Some(plan) = self.daemon.ledger.plan(table) else { return Vec::new() };
         self.note_share(table, &plan, share);
+        // A plan for the store is neither made nor measured for this, and is soon replaced.
+        if self.daemon.settings.in_place && !plan.in_place {
+            return Vec::new();
+        }
         let files: Vec<&Found> =
             survey.files_near(table).iter().filter(|f| self.may_belong(f, table)).collect();
         let bytes: f64 = files.iter().map(|file| file.stamp.size as f64).sum();
@@ -238,7 +242,7 @@ impl<'a> Optimizer<'a> {
                 return;
             }
             Err(BuildError::TooSmall | BuildError::Unsafe(_)) => None,
-            Err(BuildError::Busy | BuildError::Changed) => {
+            Err(BuildError::Busy | BuildError::Listed | BuildError::Changed) => {
                 Some(self.daemon.settings.settle.max(Duration::from_secs(1)))
             }
             Err(_) if self.daemon.orders.is_halted() => return,

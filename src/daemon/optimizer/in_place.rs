@@ -1,6 +1,7 @@
 //! What the optimizer does differently under `--in-place`.
 
 use std::collections::HashMap;
+use std::time::{Duration, Instant};
 
 use tracing::{info, warn};
 
@@ -11,6 +12,8 @@ use crate::device::Devices;
 use crate::source::{FileId, Found};
 use crate::store::BuildError;
 use crate::store::in_place::{Marker, Order, examine};
+
+const RETRY: Duration = Duration::from_secs(600);
 
 impl Optimizer<'_> {
     /// The markers of those among `files` that have been replaced.
@@ -53,6 +56,7 @@ impl Optimizer<'_> {
         mode: Mode,
     ) -> Result<Option<u64>, BuildError> {
         let Member { file, found, map, binding, embedded } = member;
+        let devices = &*devices.for_layouts(true);
         let tail_probe = binding.table().learned().tail_probe;
         let order = Order {
             original: member.original(),
@@ -81,30 +85,43 @@ impl Optimizer<'_> {
     ) -> Outcome {
         let mut outcome = Outcome::default();
         for table in self.server.workload.tables() {
-            if !self.daemon.ledger.course(&table).to_restore {
+            let is_due = mode != Mode::Background || Instant::now() >= self.next_restore;
+            if !is_due || !self.daemon.ledger.course(&table).to_restore {
                 continue;
             }
-            for listed in
-                survey.files_near(&table).iter().filter(|f| survey.replaced.contains_key(&f.id))
-            {
-                let Some(Member { file, found, .. }) = self.member(listed, &table) else {
-                    continue;
-                };
-                let pace = self.pacer(devices, mode);
-                match self.daemon.fs.swapper(|swapper| swapper.restore((&file, &found), pace)) {
-                    Ok(_) => info!(path = ?found.path, "restored"),
-                    Err(_) if self.daemon.orders.is_halted() => return outcome,
-                    Err(error) => {
-                        warn!(path = ?found.path, %error, "cannot restore; it stays reordered");
-                        outcome.failures.push(format!("{}: {error}", found.path.display()));
+            let mut left = (0, 0);
+            for listed in survey.files_near(&table) {
+                let Some(marker) = survey.replaced.get(&listed.id) else { continue };
+                // One that cannot be opened may be this table's.
+                let is_ours =
+                    self.member(listed, &table).is_some() || self.may_belong(listed, &table);
+                match is_ours.then(|| self.restore(listed, devices, mode)) {
+                    None | Some(Ok(())) => {}
+                    Some(Err(_)) if self.daemon.orders.is_halted() => return outcome,
+                    Some(Err(error)) => {
+                        warn!(path = ?listed.path, %error, "cannot restore; it stays reordered");
+                        outcome.failures.push(format!("{}: {error}", listed.path.display()));
+                        left = (left.0 + 1, left.1 + marker.extra_bytes());
                     }
                 }
             }
             let mut course = self.daemon.ledger.course(&table);
-            (course.to_restore, course.replaced) = (false, (0, 0));
+            (course.to_restore, course.replaced) = (left.0 > 0, left);
             drop(course);
             self.daemon.ledger.save(self.server, &table);
         }
+        if !outcome.failures.is_empty() {
+            self.next_restore = Instant::now() + RETRY;
+        }
         outcome
+    }
+
+    fn restore(&self, listed: &Found, devices: &Devices, mode: Mode) -> Result<(), BuildError> {
+        let (file, found) = self.server.source.open_file(&listed.path)?;
+        self.daemon
+            .fs
+            .swapper(|swapper| swapper.restore((&file, &found), self.pacer(devices, mode)))?;
+        info!(path = ?found.path, "restored");
+        Ok(())
     }
 }

@@ -39,6 +39,7 @@ const TICK: Duration = Duration::from_millis(500);
 const SURVEY_INTERVAL: (Duration, Duration) = (Duration::from_secs(1), Duration::from_secs(30));
 const SURVEY_SHARE: f64 = 0.02;
 const PROBE_RETRY: Duration = Duration::from_secs(600);
+const PAUSED: &str = "the mount is paused; run `colfs resume`";
 const PAUSE_AFTER_PANIC: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -58,6 +59,7 @@ struct Optimizer<'a> {
     schedules: HashMap<String, Schedule>,
     next_survey: Instant,
     next_probe: Instant,
+    next_restore: Instant,
 }
 
 pub fn run(daemon: &Daemon) {
@@ -73,6 +75,7 @@ pub fn run(daemon: &Daemon) {
         schedules,
         next_survey: Instant::now(),
         next_probe: Instant::now(),
+        next_restore: Instant::now(),
     };
     optimizer.guarded(Optimizer::calibrate);
 
@@ -138,7 +141,6 @@ impl Optimizer<'_> {
         patterns: &[NamedPattern],
         progress: &mut dyn FnMut(Progress),
     ) -> Result<Outcome> {
-        const PAUSED: &str = "the mount is paused; run `colfs resume`";
         ensure!(!self.daemon.orders.is_paused(), PAUSED);
         self.prepare(mode, patterns)?;
         let mut tables = self.server.workload.tables();
@@ -152,6 +154,7 @@ impl Optimizer<'_> {
         let table = self.server.workload.tables().into_iter().find(|table| table.name() == name);
         let table =
             table.ok_or_else(|| anyhow!("no table {name} is known; `colfs status` lists them"))?;
+        ensure!(!(self.daemon.settings.in_place && self.daemon.orders.is_paused()), PAUSED);
         self.abandon(&table, Standing::Dropped);
         if self.daemon.settings.in_place && !self.daemon.settings.observe {
             let devices =

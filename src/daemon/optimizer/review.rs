@@ -67,6 +67,7 @@ impl Optimizer<'_> {
             return self.postpone(table, Standing::Learning);
         };
         self.daemon.ledger.course(table).shape = Some(Arc::new(shape.clone()));
+        let devices = &*devices.for_layouts(shape.in_place);
         let triggered = table.learned().cache.has_triggered(self.server.workload.adaptation());
         let patterns = table.heats(self.server.workload.now());
         let review = Review { table, survey, share, devices, mode, shape, patterns };

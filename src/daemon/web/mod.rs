@@ -1,19 +1,23 @@
 //! The read-only HTTP server of `--metrics`: Prometheus metrics, and one page.
+//!
+//! Any local user can reach it, and it shares a process with the mount. So it reads no body, and
+//! bounds the size of a request and the time for it, which the small server crates do not.
 
 mod metrics;
 
-use std::io;
-use std::net::{IpAddr, SocketAddr, TcpListener};
+use std::io::{self, Read, Write};
+use std::net::{IpAddr, Shutdown, TcpListener, TcpStream};
 use std::sync::Arc;
 use std::thread;
-
-use tiny_http::{Header, Method, Request, Response, Server};
+use std::time::{Duration, Instant};
 
 use super::mount::Daemon;
 use super::{Overview, survives};
 
-/// So that a client which stops reading does not stop a scrape.
-const THREADS: usize = 4;
+/// Enough that a browser's idle connections do not hold up a scrape.
+const THREADS: usize = 8;
+const MAX_REQUEST_BYTES: usize = 16 << 10;
+const PATIENCE: Duration = Duration::from_secs(5);
 
 /// One HTML file that needs nothing else.
 pub fn page(overview: &Overview) -> String {
@@ -25,43 +29,67 @@ pub fn page(overview: &Overview) -> String {
 }
 
 pub(super) fn serve(listener: TcpListener, daemon: &Arc<Daemon>) -> io::Result<()> {
-    let address = listener.local_addr()?;
-    let server = Arc::new(Server::from_listener(listener, None).map_err(io::Error::other)?);
     for _ in 0..THREADS {
-        let (server, daemon) = (server.clone(), daemon.clone());
+        let (listener, daemon) = (listener.try_clone()?, daemon.clone());
         thread::Builder::new().name("web".into()).spawn(move || {
-            for request in server.incoming_requests() {
-                survives(|| answer(request, address, &daemon));
+            for stream in listener.incoming() {
+                match stream {
+                    Ok(stream) => _ = survives(|| drop(converse(stream, &daemon))),
+                    Err(_) => thread::sleep(PATIENCE),
+                }
             }
         })?;
     }
     Ok(())
 }
 
-fn answer(request: Request, address: SocketAddr, daemon: &Daemon) {
-    const TEXT: &str = "text/plain; version=0.0.4; charset=utf-8";
-    let (code, kind, body) = match request.url().split('?').next() {
-        _ if !matches!(request.method(), Method::Get | Method::Head) => {
-            (405, TEXT, "read-only\n".into())
+fn converse(mut stream: TcpStream, daemon: &Daemon) -> io::Result<()> {
+    let (mut bytes, mut length, started) = ([0; MAX_REQUEST_BYTES], 0, Instant::now());
+    stream.set_write_timeout(Some(PATIENCE))?;
+    let response = loop {
+        // A timeout of zero is an error, and so is a full buffer.
+        stream.set_read_timeout(Some(PATIENCE.saturating_sub(started.elapsed())))?;
+        match stream.read(&mut bytes[length..])? {
+            0 => return Ok(()),
+            more => length += more,
         }
-        _ if address.ip().is_loopback() && !names_this_machine(&request) => {
-            (403, TEXT, "ask for localhost or an IP address\n".into())
+        let mut headers = [httparse::EMPTY_HEADER; 100];
+        let mut request = httparse::Request::new(&mut headers);
+        if request.parse(&bytes[..length]).map_err(io::Error::other)?.is_complete() {
+            break answer(&request, stream.local_addr()?.ip(), daemon);
         }
-        Some("/metrics") => (200, TEXT, metrics::render(&daemon.status())),
-        Some("/") => (200, "text/html; charset=utf-8", page(&daemon.overview(true))),
-        _ => (404, TEXT, "there are only / and /metrics\n".into()),
     };
-    let headers =
-        [("Content-Type", kind), ("X-Content-Type-Options", "nosniff"), ("Allow", "GET, HEAD")];
-    let headers = headers.into_iter().flat_map(|(name, value)| Header::from_bytes(name, value));
-    let response = headers.fold(Response::from_data(body), Response::with_header);
-    let _ = request.respond(response.with_status_code(code));
+    stream.write_all(response.as_bytes())?;
+    stream.shutdown(Shutdown::Write)?;
+    // Closing on an unread body would reset the connection before the client has the answer.
+    stream.read(&mut bytes).map(drop)
+}
+
+fn answer(request: &httparse::Request, address: IpAddr, daemon: &Daemon) -> String {
+    const TEXT: &str = "text/plain; version=0.0.4; charset=utf-8";
+    let (status, kind, body) = match request.path.and_then(|path| path.split('?').next()) {
+        _ if !matches!(request.method, Some("GET" | "HEAD")) => {
+            ("405 Method Not Allowed", TEXT, "read-only\n".into())
+        }
+        _ if address.is_loopback() && !names_this_machine(request) => {
+            ("403 Forbidden", TEXT, "ask for localhost or an IP address\n".into())
+        }
+        Some("/metrics") => ("200 OK", TEXT, metrics::render(&daemon.status())),
+        Some("/") => ("200 OK", "text/html; charset=utf-8", page(&daemon.overview(true))),
+        _ => ("404 Not Found", TEXT, "there are only / and /metrics\n".into()),
+    };
+    format!(
+        "HTTP/1.1 {status}\r\nContent-Type: {kind}\r\nContent-Length: {}\r\nAllow: GET, HEAD\r\n\
+         X-Content-Type-Options: nosniff\r\nConnection: close\r\n\r\n{}",
+        body.len(),
+        if request.method == Some("HEAD") { "" } else { &body },
+    )
 }
 
 /// A web page elsewhere can point a name of its own at loopback, and read what a browser gets.
-fn names_this_machine(request: &Request) -> bool {
-    request.headers().iter().filter(|header| header.field.equiv("Host")).all(|header| {
-        let host = header.value.as_str();
+fn names_this_machine(request: &httparse::Request) -> bool {
+    request.headers.iter().filter(|header| header.name.eq_ignore_ascii_case("Host")).all(|header| {
+        let host = String::from_utf8_lossy(header.value);
         let name = host.strip_prefix('[').map_or(host.split(':'), |v6| v6.split(']')).next();
         name.is_some_and(|name| {
             name.eq_ignore_ascii_case("localhost") || name.parse::<IpAddr>().is_ok()

@@ -34,7 +34,8 @@ impl Reader {
         if devices.source.seeks_slowly() && aim == Aim::Columns {
             std::thread::sleep(GATHER);
         }
-        let sweep = self.plan(copies, view, (bytes, aim), &devices);
+        let sweep =
+            self.plan(copies, view, (bytes, aim), &devices.for_layouts(copies.whole().is_some()));
         trace!(path = ?self.path, ?bytes, ?sweep, "miss");
         copies.account.sweeps.fetch_add(1, Relaxed);
         copies.fetch(&sweep);

@@ -19,7 +19,7 @@ mod tests;
 use std::fs::File;
 
 pub use format::{Marker, XATTR, decode_prologue};
-pub use names::{is_reserved, is_sidecar, shown_name, stash_of};
+pub use names::{is_reserved, is_sidecar, pair_of, shown_name, stash_of};
 pub use replace::Order;
 pub use restore::Restored;
 pub use safety::examine;

@@ -29,6 +29,12 @@ pub fn is_sidecar(name: &OsStr) -> bool {
     owner(name, SIDECAR).is_some()
 }
 
+/// The names of a file and of its sidecar, given either.
+pub fn pair_of(name: &OsStr) -> (&OsStr, OsString) {
+    let file = owner(name, SIDECAR).unwrap_or(name);
+    (file, beside(file, SIDECAR))
+}
+
 /// Where a sidecar of this name is while it is stashed.
 pub fn stash_of(name: &OsStr) -> Option<OsString> {
     Some(beside(owner(name, SIDECAR)?, STASH))

@@ -31,7 +31,17 @@ impl Swapper<'_> {
     /// Returns whether the file was a replacement.
     pub fn restore(
         &self,
+        file: (&File, &Found),
+        pace: impl FnMut(Work) -> io::Result<()>,
+    ) -> Result<bool, BuildError> {
+        // Under a mount, a sidecar that is missing was deleted, and must stay so.
+        self.restore_with(file, false, pace)
+    }
+
+    fn restore_with(
+        &self,
         (file, found): (&File, &Found),
+        remakes_sidecar: bool,
         mut pace: impl FnMut(Work) -> io::Result<()>,
     ) -> Result<bool, BuildError> {
         let Some((prologue, layout)) = check(file)? else { return Ok(false) };
@@ -52,7 +62,9 @@ impl Swapper<'_> {
             return Err(damaged("the restored file reads back wrong").into());
         }
         unchanged(self.source, file, found)?;
-        remake_sidecar(&site, &prologue, &draft.file, file)?;
+        if remakes_sidecar {
+            remake_sidecar(&site, &prologue, &draft.file, file)?;
+        }
         self.swap(&site, (file, found), &draft, Way::Restore)?;
         Ok(true)
     }
@@ -72,9 +84,9 @@ impl Swapper<'_> {
                 clear_up(self.source, path)?;
                 match self.source.open_file(path) {
                     Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(false),
-                    opened => opened
-                        .map_err(Into::into)
-                        .and_then(|(file, found)| self.restore((&file, &found), |_| Ok(()))),
+                    opened => opened.map_err(Into::into).and_then(|(file, found)| {
+                        self.restore_with((&file, &found), true, |_| Ok(()))
+                    }),
                 }
             };
             match restore() {

@@ -1,12 +1,7 @@
 //! Which files are safe to replace.
 
 use std::fs::File;
-use std::io;
-use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
-use std::path::Path;
-
-use rustix::fs::{AtFlags, Dir, Mode, OFlags, fstat, openat, statat};
 
 use super::format::Prologue;
 use super::names::SWAP;
@@ -26,7 +21,11 @@ pub fn examine(
 ) -> Result<Relocation, BuildError> {
     let refuse = |reason: &str| Err(BuildError::Unsafe(reason.into()));
     let relocation = Relocation::read(map, |bytes| original.read(bytes))?;
-    if let Some(format) = table_format(source, &found.path)? {
+    let dir = found.path.parent().unwrap_or(&found.path);
+    if source.is_summarised(dir)? {
+        return refuse("its table has a _metadata file, which holds its offsets");
+    }
+    if let Some(format) = source.table_format(dir)? {
         return refuse(&format!("it is in {format} table, whose metadata holds its size"));
     }
     if file.metadata()?.nlink() > 1 {
@@ -48,34 +47,4 @@ pub fn examine(
         return refuse("it is over 16 GiB");
     }
     Ok(relocation)
-}
-
-/// Looks in every directory above the file, those above the source too.
-fn table_format(source: &Source, path: &Path) -> io::Result<Option<&'static str>> {
-    let inside = path.ancestors().skip(1).map(|dir| source.resolve(dir));
-    let above = std::iter::successors(parent(source.root()), |dir| parent(dir));
-    for dir in inside.chain(above.map(Ok)) {
-        let dir = dir?;
-        let has = |name| statat(&dir, name, AtFlags::SYMLINK_NOFOLLOW).is_ok();
-        match () {
-            () if has("_delta_log") => return Ok(Some("a Delta")),
-            () if has(".hoodie") => return Ok(Some("a Hudi")),
-            () if has_iceberg_metadata(&dir) => return Ok(Some("an Iceberg")),
-            () => {}
-        }
-    }
-    Ok(None)
-}
-
-fn parent(dir: impl AsFd) -> Option<OwnedFd> {
-    let parent = openat(&dir, "..", OFlags::PATH | OFlags::CLOEXEC, Mode::empty()).ok()?;
-    let (above, below) = (fstat(&parent).ok()?, fstat(&dir).ok()?);
-    ((above.st_dev, above.st_ino) != (below.st_dev, below.st_ino)).then_some(parent)
-}
-
-fn has_iceberg_metadata(dir: impl AsFd) -> bool {
-    let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
-    let entries = openat(dir, "metadata", flags, Mode::empty()).and_then(Dir::new);
-    let mut entries = entries.into_iter().flatten().map_while(Result::ok);
-    entries.any(|entry| entry.file_name().to_string_lossy().contains(".metadata.json"))
 }

@@ -73,9 +73,10 @@ impl<'a> Site<'a> {
     }
 
     /// Durably takes the sidecar, if there is one, out of the sight of readers beneath the mount.
+    /// While the directory is being listed it does nothing, and then neither does the swap.
     pub fn stash_sidecar(&self) -> io::Result<()> {
-        let steady = self.source.steady.write();
-        if !self.has(&self.beside(SIDECAR)) {
+        let (steady, is_quiet) = self.source.hold(&self.dir)?;
+        if !is_quiet || !self.has(&self.beside(SIDECAR)) {
             return Ok(());
         }
         self.rename(&self.beside(SIDECAR), &self.beside(STASH), RenameFlags::empty())?;
@@ -94,7 +95,7 @@ impl<'a> Site<'a> {
         }
         // Otherwise a power cut could bring the sidecar back beside the replacement.
         self.sync()?;
-        let _steady = self.source.steady.write();
+        let _steady = self.source.hold(&self.dir)?;
         match self.open(&self.name)? {
             Some(file) if Prologue::read(&file)?.is_some() => Ok(()),
             _ if self.has(&self.beside(SIDECAR)) => self.remove(&self.beside(STASH)),

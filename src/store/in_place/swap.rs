@@ -69,7 +69,10 @@ impl Swapper<'_> {
         let exchange = || site.rename(swap, name, RenameFlags::EXCHANGE);
         let discard = |file| if site.is(swap, file) { site.remove(swap) } else { Ok(()) };
 
-        let steady = self.source.steady.write();
+        let (steady, is_quiet) = self.source.hold(&site.dir)?;
+        if way == Way::Replace && !is_quiet {
+            return Err(BuildError::Listed);
+        }
         let lease = match Lease::take(old) {
             Ok(None) => return Err(BuildError::Busy),
             Err(error) if way == Way::Replace => return Err(error.into()),
@@ -114,7 +117,7 @@ impl Swapper<'_> {
             return Ok(synced.and_then(|()| discard(old))?);
         }
         // If the new file has been touched too, both are kept.
-        let _steady = self.source.steady.write();
+        let _steady = self.source.hold(&site.dir)?;
         let unwritten = Lease::take(new);
         if !matches!(unwritten, Ok(None)) && site.is(name, new) && Stamp::of(new)? == placed {
             exchange()?;

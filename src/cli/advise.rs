@@ -1,0 +1,187 @@
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use serde::Serialize;
+
+use super::output::{Output, bytes};
+use super::rewrite::at_least;
+use super::{non_negative, positive};
+use crate::daemon::control::{Client, Request};
+use crate::daemon::{Status, mounts};
+use crate::table::{self, Advice, Listing};
+use crate::workload::{NamedPattern, table_dir};
+
+pub const TARGET: &str = "502MiB";
+/// More small files than this are better merged by a cluster.
+const ONE_MACHINE_BYTES: u64 = 100 << 30;
+
+/// Rank the tables and partitions under DIR by what compacting them gains and costs
+#[derive(clap::Args)]
+pub struct Args {
+    dir: PathBuf,
+    /// The size that files should have. One under three quarters of it is small
+    #[arg(long, visible_alias = "target", default_value = TARGET, value_parser = at_least::<1024>, value_name = "SIZE")]
+    target_size: u64,
+    /// Select until this many gigabyte-hours are spent
+    #[arg(long, value_parser = non_negative, value_name = "GB_HOURS")]
+    budget: Option<f64>,
+    /// Select at most this many
+    #[arg(long, value_parser = positive, value_name = "N")]
+    limit: Option<usize>,
+    /// Take patterns from this mount of DIR [default: the one that DIR is under]
+    #[arg(long, value_name = "MNT")]
+    mount: Option<PathBuf>,
+    #[command(flatten)]
+    output: Output,
+}
+
+#[derive(Serialize)]
+struct Row {
+    #[serde(flatten)]
+    advice: Advice,
+    /// Modelled, for the reads that the mount has seen.
+    read_seconds_saved: Option<f64>,
+    /// Its format's name with an article, if that has its own means of compacting.
+    table_format: Option<&'static str>,
+    command: Option<String>,
+    sql: Option<String>,
+}
+
+/// What a mount has learned, and where DIR is in it.
+struct Learned {
+    status: Status,
+    patterns: Vec<NamedPattern>,
+    prefix: PathBuf,
+}
+
+impl Args {
+    pub fn run(self) -> Result<()> {
+        let listing = Listing::of(&self.dir)?;
+        let (budget, limit) =
+            (self.budget.unwrap_or(f64::INFINITY), self.limit.unwrap_or(usize::MAX));
+        let all = table::advise(&listing, self.target_size, budget, limit);
+        let learned = self.learned(&listing.root)?;
+        let mut files = std::collections::HashMap::<String, usize>::new();
+        for (dir, listed) in &listing.partitions {
+            *files.entry(table_dir(&dir.join("file")).unwrap_or_default()).or_default() +=
+                listed.len();
+        }
+        let row = |advice: Advice| {
+            let table_format = listing.table_format(Path::new(&advice.path));
+            let (command, sql) =
+                self.remedies(&listing.root, &advice).filter(|_| table_format.is_none()).unzip();
+            let read_seconds_saved =
+                learned.as_ref().and_then(|l| l.seconds_saved(&advice, files[&advice.table]));
+            Row { advice, read_seconds_saved, table_format, command, sql: sql.flatten() }
+        };
+        self.output.print(&all.into_iter().map(row).collect::<Vec<_>>(), |rows| describe(rows))
+    }
+
+    fn learned(&self, dir: &Path) -> Result<Option<Learned>> {
+        let above =
+            || dir.ancestors().find(|dir| mounts::find(dir).is_ok_and(|found| found.is_some()));
+        let Some(mount) = self.mount.as_deref().or_else(above) else { return Ok(None) };
+        let ask = || {
+            let status: Status = Client::call(mount, &Request::Status, |_| ())?;
+            let prefix =
+                dir.strip_prefix(mount.canonicalize()?).or(dir.strip_prefix(&status.source));
+            let prefix = prefix
+                .map_err(|_| anyhow::anyhow!("DIR is not in that mount; give another --mount"))?;
+            Ok(Learned {
+                patterns: Client::call(mount, &Request::Patterns, |_| ())?,
+                prefix: prefix.into(),
+                status,
+            })
+        };
+        // Another user's mount is no reason to give no advice.
+        if self.mount.is_some() { ask().map(Some) } else { Ok(ask().ok()) }
+    }
+
+    /// The command, and for what is one directory, the same in Spark SQL. Both write beside the table.
+    fn remedies(&self, root: &Path, advice: &Advice) -> Option<(String, Option<String>)> {
+        let [table, input] = [&advice.table, &advice.path]
+            .map(|path| root.join(path).components().collect::<PathBuf>());
+        let inside = input.strip_prefix(&table).unwrap_or(Path::new(&advice.path));
+        let out: PathBuf =
+            Path::new(&format!("{}.compacted", table.display())).iter().chain(inside).collect();
+        let (input, out) = (input.to_str()?, out.to_str()?);
+        let word = |path: &str| format!("'{}'", path.replace('\'', r"'\''"));
+        let command = format!(
+            "colfs compact {} {} --target-size {}",
+            word(input),
+            word(out),
+            self.target_size
+        );
+        let sql = format!(
+            "INSERT OVERWRITE DIRECTORY '{}' USING parquet SELECT /*+ REPARTITION({}) */ * FROM parquet.`{}`;",
+            out.replace('\\', r"\\").replace('\'', r"\'"),
+            advice.bytes.div_ceil(self.target_size).max(1),
+            input.replace('`', "``"),
+        );
+        (advice.gain > 0).then_some((command, (!advice.is_total).then_some(sql)))
+    }
+}
+
+impl Learned {
+    /// A small file costs a scan one seek for its footer, and one for each column unless reading
+    /// it whole is quicker. Each of a table's `files` is taken to have had its share of the visits.
+    fn seconds_saved(&self, advice: &Advice, files: usize) -> Option<f64> {
+        let model = &self.status.seek_model.as_ref()?.source;
+        let path: PathBuf = self.prefix.join(&advice.table).join("file").components().collect();
+        let table = table_dir(path.strip_prefix(".").unwrap_or(&path))?;
+        let whole_ms = model.transfer_ms(advice.small_bytes as f64 / advice.small_files as f64);
+        let visit_ms = |pattern: &NamedPattern| {
+            pattern.weight
+                * (model.access_ms()
+                    + whole_ms.min(pattern.columns.len() as f64 * model.access_ms()))
+        };
+        let ms = self
+            .patterns
+            .iter()
+            .filter(|pattern| pattern.table == table)
+            .map(visit_ms)
+            .reduce(|a, b| a + b)?;
+        Some(ms / 1e3 * advice.gain as f64 / files as f64)
+    }
+}
+
+fn describe(rows: &[Row]) -> Vec<String> {
+    if rows.is_empty() {
+        return vec!["There are no small files.".into()];
+    }
+    let line = |Row { advice, read_seconds_saved, table_format, .. }: &Row| {
+        let note = match table_format {
+            Some(format) => format!("in {format} table; use its own compaction"),
+            None if advice.is_total => "all its partitions".into(),
+            None if advice.selected => "selected".into(),
+            None if advice.gain == 0 => "nothing to merge".into(),
+            None if advice.penalty > 0.0 => "unpartitioned, and written in the last 7 days".into(),
+            None => "over the budget or the limit".into(),
+        };
+        let Advice { gain, cost, score, entropy, path, .. } = advice;
+        let saved = read_seconds_saved.map_or("-".into(), |seconds| format!("{seconds:.1}"));
+        format!(
+            "{gain:>7} {cost:>9.2} {score:>8.1} {entropy:>9.2e} {saved:>8} {:>11}  {path} ({note})",
+            bytes(advice.small_bytes)
+        )
+    };
+    let mut lines =
+        vec!["   gain  GB-hours    score   entropy  saved s       small  path".to_owned()];
+    lines.extend(rows.iter().map(line));
+    lines.push(String::new());
+    if rows.iter().any(|row| row.read_seconds_saved.is_some()) {
+        lines.push("The time saved is modelled, for the reads that the mount has seen.".into());
+    }
+    let mut large = std::collections::HashMap::<&str, u64>::new();
+    let units = || rows.iter().filter(|row| !row.advice.is_total);
+    units().for_each(|row| *large.entry(&row.advice.table).or_default() += row.advice.small_bytes);
+    for Row { advice, command, sql, .. } in
+        units().filter(|row| row.advice.selected || row.advice.penalty > 0.0)
+    {
+        let when = if advice.selected { "" } else { "# once its writers have finished: " };
+        lines.extend(command.iter().map(|command| format!("{when}{command}")));
+        let sql = sql.iter().filter(|_| large[&*advice.table] > ONE_MACHINE_BYTES);
+        lines.extend(sql.map(|sql| format!("# or, on a Spark cluster: {sql}")));
+    }
+    lines
+}

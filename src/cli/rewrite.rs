@@ -1,0 +1,149 @@
+//! `compact` and `rewrite`, which share most of their flags.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use bytesize::ByteSize;
+use clap::ArgGroup;
+use parking_lot::Mutex;
+
+use super::output::{Output, bytes, progress_bar};
+use super::size;
+use crate::bench::carry_on;
+use crate::daemon::control::Progress;
+use crate::table::{self, Codec, Layout, NestedOrder, Order, Outcome, Settings, Totals};
+
+/// Merge the small Parquet files of each partition of IN, into a new directory
+#[derive(clap::Args)]
+pub struct Compact {
+    /// Merge only files of like size, as a log-structured tree does
+    #[arg(long)]
+    tiered: bool,
+    #[command(flatten)]
+    common: Common,
+}
+
+/// Write the rows of the Parquet files in IN to a new directory, in another order or encoding
+#[derive(clap::Args)]
+#[command(group(ArgGroup::new("order")))]
+pub struct Rewrite {
+    /// Sort by these columns, with nulls last. Add :desc to one to reverse it
+    #[arg(long, group = "order", value_delimiter = ',', value_name = "COLUMNS")]
+    sort_by: Vec<String>,
+    /// Sort by the interleaved ranks of these columns
+    #[arg(long, group = "order", value_delimiter = ',', value_name = "COLUMNS")]
+    zorder: Vec<String>,
+    /// Split the space of these columns into tiles, and make each a row group
+    #[arg(long, group = "order", value_delimiter = ',', value_name = "COLUMNS")]
+    quadtree: Vec<String>,
+    /// Sort by which optional fields are present
+    #[arg(long, group = "order", value_enum, value_name = "ORDER")]
+    nested_order: Option<NestedOrder>,
+    /// Move these columns into key=value directories
+    #[arg(long, value_delimiter = ',', value_name = "COLUMNS")]
+    partition_by: Vec<String>,
+    #[command(flatten)]
+    common: Common,
+}
+
+#[derive(clap::Args)]
+struct Common {
+    /// A directory or one file. It is never changed
+    #[arg(value_name = "IN")]
+    input: PathBuf,
+    /// It must be new or empty, and appears whole or not at all
+    out: PathBuf,
+    /// The size of a file
+    #[arg(long, visible_alias = "target", default_value = super::advise::TARGET, value_parser = at_least::<1024>, value_name = "SIZE")]
+    target_size: u64,
+    /// The size of a row group, as stored
+    #[arg(long, default_value = "128MiB", value_parser = at_least::<1024>, value_name = "SIZE")]
+    row_group_size: u64,
+    /// The codec
+    #[arg(long, value_enum, default_value = "keep", ignore_case = true, value_name = "CODEC")]
+    compression: Codec,
+    /// The memory to use. Sorted rows beyond it are spilled beside OUT
+    #[arg(long, default_value = "1GiB", value_parser = at_least::<{ 16 << 20 }>, value_name = "SIZE")]
+    memory: u64,
+    #[command(flatten)]
+    output: Output,
+}
+
+pub fn at_least<const BYTES: u64>(text: &str) -> Result<u64, String> {
+    let given = size(text)?.as_u64();
+    if given >= BYTES { Ok(given) } else { Err(format!("give {} or more", ByteSize(BYTES))) }
+}
+
+impl Compact {
+    pub fn run(self) -> Result<()> {
+        let Common { input, out, .. } = &self.common;
+        self.common
+            .run(|settings, progress| table::compact(input, out, settings, self.tiered, progress))
+    }
+}
+
+impl Rewrite {
+    pub fn run(self) -> Result<()> {
+        let direction = |column: &String| match column.rsplit_once([':', ' ']) {
+            Some((name, way)) if way.eq_ignore_ascii_case("desc") => (name.into(), true),
+            Some((name, way)) if way.eq_ignore_ascii_case("asc") => (name.into(), false),
+            _ => (column.clone(), false),
+        };
+        let order = match (self.sort_by, self.zorder, self.quadtree) {
+            (columns, _, _) if !columns.is_empty() => {
+                Some(Order::Sort(columns.iter().map(direction).collect()))
+            }
+            (_, columns, _) if !columns.is_empty() => Some(Order::Z(columns)),
+            (_, _, columns) if !columns.is_empty() => Some(Order::Quadtree(columns)),
+            _ => self.nested_order.map(Order::Nested),
+        };
+        let (layout, Common { input, out, .. }) =
+            (Layout { partition_by: self.partition_by, order }, &self.common);
+        self.common
+            .run(|settings, progress| table::rewrite(input, out, &layout, settings, progress))
+    }
+}
+
+impl Common {
+    fn run(&self, work: impl FnOnce(&Settings, table::Progress) -> Result<Outcome>) -> Result<()> {
+        // A decoder's panic is reported as the damaged file that caused it.
+        std::panic::set_hook(Box::new(|_| ()));
+        carry_on()?;
+        let settings = Settings {
+            memory: self.memory,
+            file_bytes: self.target_size,
+            row_group_bytes: self.row_group_size.min(self.target_size),
+            codec: self.compression,
+        };
+        let bar = Mutex::new(progress_bar());
+        let progress = move |done, total| {
+            bar.lock()(Progress {
+                task: "rewriting".into(),
+                done: done as usize,
+                total: total as usize,
+            });
+            carry_on()
+        };
+        let work = std::panic::AssertUnwindSafe(move || work(&settings, &progress));
+        let outcome = std::panic::catch_unwind(work)
+            .unwrap_or_else(|_| anyhow::bail!("a file of IN is damaged"))?;
+        self.output.print(&outcome, describe)
+    }
+}
+
+fn describe(outcome: &Outcome) -> Vec<String> {
+    let line = |name: &str, Totals { files, bytes: size, rows, row_groups, runs }| {
+        format!("{name:<7}{files:>8}{:>12}{rows:>14}{row_groups:>12}{runs:>14}", bytes(size))
+    };
+    let mut lines = vec![
+        format!("{:>15}{:>12}{:>14}{:>12}{:>14}", "files", "size", "rows", "row groups", "runs"),
+        line("before", outcome.before),
+        line("after", outcome.after),
+    ];
+    lines.extend(
+        (outcome.files_linked > 0)
+            .then(|| format!("{} files are as they were", outcome.files_linked)),
+    );
+    lines.extend(outcome.notices.iter().map(|notice| format!("Notice: {notice}")));
+    lines
+}

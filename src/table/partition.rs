@@ -1,0 +1,136 @@
+//! Sends sorted rows to `key=value` directories, named as Hive names them.
+
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use arrow_array::cast::AsArray;
+use arrow_array::temporal_conversions::date32_to_datetime;
+use arrow_array::types::{Int32Type, Int64Type};
+use arrow_array::{Array, ArrayRef, RecordBatch};
+use parquet::basic::{ConvertedType as Converted, LogicalType, Type as Physical};
+use parquet::schema::types::Type;
+
+use super::rows::TableSchema;
+
+const NULL: &str = "__HIVE_DEFAULT_PARTITION__";
+
+type Show = fn(&dyn Array, usize) -> Option<String>;
+
+pub struct Partitioner {
+    root: PathBuf,
+    columns: Vec<usize>,
+    levels: Vec<(String, Show)>,
+}
+
+/// Consecutive rows of one directory and one tile, without the columns that the directory names.
+pub struct Part {
+    pub dir: PathBuf,
+    pub tile: u32,
+    pub rows: RecordBatch,
+}
+
+impl Partitioner {
+    pub fn new(schema: &TableSchema, names: &[String], root: &Path) -> Result<Self> {
+        let columns = schema.find_all(names.iter().map(String::as_str))?;
+        ensure!(
+            columns.len() < schema.fields().len(),
+            "--partition-by would leave the files no column"
+        );
+        let level = |&column: &usize| {
+            let field = &schema.fields()[column];
+            let advice = || {
+                format!(
+                    "cannot partition by {}; give text, integer, boolean or date columns",
+                    field.name()
+                )
+            };
+            Ok((escape(field.name()), show(field).with_context(advice)?))
+        };
+        let levels = columns.iter().map(level).collect::<Result<_>>()?;
+        Ok(Self { root: root.into(), columns, levels })
+    }
+
+    pub fn columns(&self) -> &[usize] {
+        &self.columns
+    }
+
+    pub fn split(
+        &self,
+        batch: &RecordBatch,
+        tiles: Option<ArrayRef>,
+        notices: &mut BTreeSet<String>,
+    ) -> Result<Vec<Part>> {
+        let cuts: Vec<_> =
+            self.columns.iter().map(|&c| batch.column(c).clone()).chain(tiles.clone()).collect();
+        let ranges = match &cuts[..] {
+            [] => std::iter::once(0..batch.num_rows()).collect(),
+            cuts => arrow_ord::partition::partition(cuts)?.ranges(),
+        };
+        let rest = batch.project(&Vec::from_iter(
+            (0..batch.num_columns()).filter(|c| !self.columns.contains(c)),
+        ))?;
+        let part = |rows: std::ops::Range<usize>| {
+            let mut dir = self.root.clone();
+            for ((name, show), array) in self.levels.iter().zip(&cuts) {
+                let value = match array.is_valid(rows.start).then(|| show(array, rows.start)) {
+                    None => NULL.into(),
+                    Some(None) => bail!("{name} has a value that cannot name a directory"),
+                    Some(Some(text)) if text.is_empty() || text == NULL => {
+                        notices
+                            .insert(format!("{text:?} in {name} became null, as it does in Hive"));
+                        NULL.into()
+                    }
+                    Some(Some(text)) => escape(&text),
+                };
+                ensure!(
+                    name.len() + value.len() < 255,
+                    "{name} has a value too long for a directory's name"
+                );
+                dir.push(format!("{name}={value}"));
+            }
+            let tile = tiles
+                .as_ref()
+                .map_or(0, |tiles| tiles.as_primitive::<Int32Type>().value(rows.start) as u32);
+            Ok(Part { dir, tile, rows: rest.slice(rows.start, rows.len()) })
+        };
+        ranges.into_iter().map(part).collect()
+    }
+}
+
+fn show(field: &Type) -> Option<Show> {
+    let info = field.get_basic_info();
+    let has_no_equivalent = info.converted_type() == Converted::NONE
+        && !matches!(info.logical_type_ref(), None | Some(LogicalType::Integer(_)));
+    Some(match (field.get_physical_type(), info.converted_type()) {
+        _ if has_no_equivalent => return None,
+        (Physical::BOOLEAN, _) => |a, row| Some(a.as_boolean().value(row).to_string()),
+        (Physical::BYTE_ARRAY, Converted::NONE | Converted::UTF8 | Converted::ENUM) => {
+            |a, row| str::from_utf8(a.as_binary::<i32>().value(row)).ok().map(Into::into)
+        }
+        (Physical::INT32, Converted::DATE) => |a, row| {
+            Some(date32_to_datetime(a.as_primitive::<Int32Type>().value(row))?.date().to_string())
+        },
+        (Physical::INT32, Converted::UINT_8 | Converted::UINT_16 | Converted::UINT_32) => {
+            |a, row| Some((a.as_primitive::<Int32Type>().value(row) as u32).to_string())
+        }
+        (
+            Physical::INT32,
+            Converted::NONE | Converted::INT_8 | Converted::INT_16 | Converted::INT_32,
+        ) => |a, row| Some(a.as_primitive::<Int32Type>().value(row).to_string()),
+        (Physical::INT64, Converted::UINT_64) => {
+            |a, row| Some((a.as_primitive::<Int64Type>().value(row) as u64).to_string())
+        }
+        (Physical::INT64, Converted::NONE | Converted::INT_64) => {
+            |a, row| Some(a.as_primitive::<Int64Type>().value(row).to_string())
+        }
+        _ => return None,
+    })
+}
+
+fn escape(text: &str) -> String {
+    let is_special = |c: char| c.is_ascii_control() || "\"#%'*/:=?\\{[]^".contains(c);
+    text.chars()
+        .map(|c| if is_special(c) { format!("%{:02X}", c as u8) } else { c.into() })
+        .collect()
+}

@@ -1,0 +1,17 @@
+//! Parquet files as batches of rows, and back.
+//!
+//! Values travel as their physical types, and are written under the schema that they came with. So
+//! logical types and field ids survive even where Arrow has no equivalent.
+
+mod footer;
+mod read;
+mod schema;
+mod tune;
+mod types;
+mod write;
+
+pub use footer::Footer;
+pub use read::read;
+pub use schema::TableSchema;
+pub use tune::Codec;
+pub use write::Output;

@@ -1,0 +1,73 @@
+//! An output directory that appears whole or not at all.
+
+use std::fs::{self, File};
+use std::io;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use tempfile::TempDir;
+
+use super::Listing;
+
+pub struct Staging {
+    dir: TempDir,
+    out: PathBuf,
+}
+
+impl Staging {
+    /// `out` must be new or empty, and outside the `input`.
+    pub fn new(input: &Path, out: &Path) -> Result<Self> {
+        let shown = out.display();
+        let out = std::path::absolute(out)?;
+        let (existing, rest) = (out.ancestors())
+            .find_map(|dir| Some((dir.canonicalize().ok()?, out.strip_prefix(dir).ok()?)))
+            .context("no part of OUT exists")?;
+        ensure!(
+            !rest.iter().any(|name| name == ".."),
+            "cannot find the parent of {shown}; check the path"
+        );
+        let out: PathBuf = existing.iter().chain(rest).collect();
+        ensure!(
+            !out.starts_with(input.canonicalize()?),
+            "OUT is inside IN, which is never changed; put it elsewhere"
+        );
+        let is_free = out.symlink_metadata().is_err()
+            || fs::read_dir(&out).is_ok_and(|mut e| e.next().is_none());
+        ensure!(is_free, "{shown} exists and is not an empty directory; give a new OUT");
+
+        let parent = out.parent().context("OUT has no parent")?;
+        let dir = fs::create_dir_all(parent)
+            .and_then(|()| tempfile::Builder::new().prefix(".colfs-staging-").tempdir_in(parent))
+            .with_context(|| format!("cannot write beside {shown}; give a writable OUT"))?;
+        Ok(Self { dir, out })
+    }
+
+    pub fn path(&self) -> &Path {
+        self.dir.path()
+    }
+
+    /// Gives the directory its name, unless the `input` is no longer as it was `listed`.
+    pub fn commit(self, input: &Path, listed: &Listing) -> Result<()> {
+        ensure!(
+            Listing::of_plain_table(input)? == *listed,
+            "IN changed meanwhile; try again when it is quiet"
+        );
+        let mode = fs::metadata(&listed.root)?.permissions();
+        sync_dirs(self.path())
+            .and_then(|()| fs::rename(self.path(), &self.out))
+            .with_context(|| format!("cannot create {}", self.out.display()))?;
+        let _ = self.dir.keep();
+        fs::set_permissions(&self.out, mode)?;
+        Ok(File::open(self.out.join(".."))?.sync_all()?)
+    }
+}
+
+fn sync_dirs(dir: &Path) -> io::Result<()> {
+    for entry in fs::read_dir(dir)? {
+        let entry = entry?;
+        if entry.file_type()?.is_dir() {
+            sync_dirs(&entry.path())?;
+        }
+    }
+    File::open(dir)?.sync_all()
+}
