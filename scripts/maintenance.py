@@ -62,11 +62,11 @@ class Bench:
             print(f"  {name:<16}{read.sum(axis=1).mean():>7.1f} of {metadata.num_row_groups}")
 
     def sparse(self, depth: int, rows: int) -> Any:
-        absent = pa.array(self.random.random(rows) < self.random.uniform(0.1, 0.9))
+        absent = self.random.random(rows) < self.random.uniform(0.1, 0.9)
         if depth == 0:
             return pa.array(np.ones(rows, np.int32), mask=absent)
         children = [self.sparse(int(d), rows) for d in self.random.integers(0, depth, 4)]
-        return pa.StructArray.from_arrays(children, list("abcd"), mask=absent)
+        return pa.StructArray.from_arrays(children, list("abcd"), mask=pa.array(absent))
 
     def nested(self) -> None:
         columns = {f"c{n}": self.sparse(n % 4, 200_000) for n in range(8)}
@@ -89,7 +89,9 @@ class Bench:
         def copy(order: str) -> None:
             with duckdb.connect(config={"memory_limit": "1GiB"}) as database:
                 database.execute(f"set temp_directory = '{self.work}/spill'")
-                database.execute(f"copy (from '{source}/*' {order}) to '{self.work}/copy.parquet'")
+                self.out.mkdir()
+                rows = f"from '{source}/*.parquet' {order}"
+                database.execute(f"copy ({rows}) to '{self.out}/copy.parquet'")
 
         contests: dict[str, list[Callable[[], Any]]] = {
             "compact": [lambda: self.run("compact", source), lambda: copy("")],
@@ -99,7 +101,7 @@ class Bench:
             ],
         }
         for name, sides in contests.items():
-            times = [list(map(seconds, sides)) for _ in range(runs)]
+            times = [list(map(self.seconds, sides)) for _ in range(runs)]
             ours, theirs = map(statistics.median, zip(*times, strict=True))
             print(f"  {name:<16}colfs {ours:5.2f}  DuckDB {theirs:5.2f}  ratio {ours / theirs:.2f}")
 
@@ -107,12 +109,12 @@ class Bench:
         peak = int(subprocess.check_output([sys.executable, "-S", "-c", PEAK, *sort])) * 1024
         print(f"Sorting with --memory a tenth of that peaks at {peak / (size // 10):.2f} times it")
 
-
-def seconds(work: Callable[[], Any]) -> float:
-    subprocess.run("sync", check=True)
-    started = time.perf_counter()
-    work()
-    return time.perf_counter() - started
+    def seconds(self, work: Callable[[], Any]) -> float:
+        shutil.rmtree(self.out, ignore_errors=True)
+        subprocess.run("sync", check=True)
+        started = time.perf_counter()
+        work()
+        return time.perf_counter() - started
 
 
 def main() -> None:

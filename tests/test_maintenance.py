@@ -105,12 +105,12 @@ def awkward(spark, tmp_path_factory):
 )
 def test_duckdb_and_spark_find_the_same_rows(command, awkward, out, spark):
     result = report(*command.split(), awkward, out)
-    assert "at was INT96, and is an INT64 timestamp of microseconds" in str(result["notices"])
+    assert '"at" was INT96, and is an INT64 timestamp of microseconds' in str(result["notices"])
     columns = ["id", "day", "tag", "x", "at", "money", "s", "l", "m"]
 
     def rows(path):
         frame = spark.read.parquet(str(path)).selectExpr(f"to_json(struct({', '.join(columns)}))")
-        database = duckdb.connect(config={"TimeZone": "UTC"})
+        database = duckdb.connect()
         sql = (
             'select id, day, nullif(tag, ?), x::text, epoch_us("at"), money, s.a, epoch_us(s.t), '
             f"l, map_keys(m), epoch_us(map_values(m)[1]) from '{path}/**/*.parquet' order by id"
@@ -154,7 +154,7 @@ def test_types_ids_metadata_and_bloom_filters_are_kept_and_indexes_written(sourc
     assert (group.column(0).statistics.max, group.column(1).statistics.min) == (2**32 - 1, -7)
     assert group.column(0).has_column_index and group.column(0).has_offset_index
     probe = "select bloom_filter_excludes from parquet_bloom_probe('{}', 'u', {})"
-    assert [duckdb.sql(probe.format(written, v)).fetchone()[0] for v in (5, 6)] == [False, True]
+    assert [duckdb.sql(probe.format(written, v)).fetchall()[0][0] for v in (5, 6)] == [False, True]
 
 
 def test_every_corpus_file_keeps_its_rows_or_is_refused_with_a_reason(out):
@@ -248,13 +248,11 @@ def test_partition_values_are_escaped_as_hive_does(source, out):
     day = datetime.date(2024, 2, 29)
     put(source / "a", {"k": ["a/b=%", None, "", "é"], "d": [day] * 4, "v": range(4)})
     assert "became null" in colfs("rewrite", source, out, "--partition-by=k,D").stdout
-    found = {
-        str(p.parent.relative_to(out)): pq.ParquetFile(p).read() for p in out.rglob("*.parquet")
-    }
-    values = ["a%2Fb%3D%25", "__HIVE_DEFAULT_PARTITION__", "é"]
-    assert {name: t.to_pydict() for name, t in found.items()} == {
-        f"k={k}/d=2024-02-29": {"v": v} for k, v in zip(values, [[0], [2, 1], [3]], strict=True)
-    }
+    found = {}
+    for file in sorted(out.rglob("*.parquet")):
+        found.setdefault(file.parent, []).extend(pq.ParquetFile(file).read().to_pylist())
+    values = {"a%2Fb%3D%25": [0], "__HIVE_DEFAULT_PARTITION__": [2, 1], "é": [3]}
+    assert found == {out / f"k={k}/d={day}": [{"v": v} for v in rows] for k, rows in values.items()}
 
 
 def test_compact_links_what_it_leaves_and_merges_evolved_schemas(source, out):

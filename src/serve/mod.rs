@@ -17,7 +17,7 @@ use std::sync::Arc;
 use dashmap::DashMap;
 use parking_lot::{Mutex, RwLock};
 
-pub use prefetch::{Forecast, Side, Sweep, Sweeper};
+pub use prefetch::{Forecast, Side, Sweep, Sweeper, with_readahead};
 pub use reader::{Reader, Request};
 pub use usage::Counters;
 

@@ -20,6 +20,8 @@ const MAX_CHUNK_SEEKS: f64 = 4.0;
 /// A read this large is a piece of a longer one, and is extended within its chunk.
 const LARGE_READ: u64 = 512 << 10;
 const LARGE_READAHEAD: u64 = 8 << 20;
+/// Smaller pieces are extended by this many times what has been read in one run.
+const READAHEAD_GROWTH: u64 = 16;
 /// The most bytes in one sweep.
 const MAX_BYTES: u64 = 64 << 20;
 /// The source must be this many seeks cheaper to be preferred, since columns not yet foreseen are
@@ -51,6 +53,18 @@ impl Forecast {
 pub struct Sweep {
     pub layout: Vec<Range<u64>>,
     pub source: Vec<Range<u64>>,
+}
+
+/// `demand`, and more of its chunk if it seems to be a piece of a longer read. The reader has come
+/// `run` bytes without a jump.
+pub fn with_readahead(map: &ColumnMap, demand: &Range<u64>, run: u64) -> Range<u64> {
+    let (chunk, ahead) = match map.overlapping(demand) {
+        [.., last] if demand.end - demand.start >= LARGE_READ => (last, LARGE_READAHEAD),
+        // A buffered read that runs over into a chunk says nothing about that one.
+        [only] => (only, LARGE_READAHEAD.min(READAHEAD_GROWTH * run)),
+        _ => return demand.clone(),
+    };
+    demand.start..chunk.bytes.end.clamp(demand.end, demand.end + ahead)
 }
 
 pub struct Sweeper<'a> {
@@ -193,7 +207,7 @@ impl Sweeper<'_> {
         forecasts: &[Forecast],
     ) -> Vec<Wanted> {
         let largest = self.largest_chunk();
-        let mut wanted = vec![(whole_pages(&self.extended(demand)), Forecast::certain(0), true)];
+        let mut wanted = vec![(whole_pages(demand), Forecast::certain(0), true)];
         for group in groups {
             for forecast in
                 forecasts.iter().filter(|f| f.probability >= CERTAIN || f.seeks >= MIN_SEEKS)
@@ -237,16 +251,6 @@ impl Sweeper<'_> {
             }
         }
         needs
-    }
-
-    /// A large read leads to more of its chunk.
-    fn extended(&self, demand: &Range<u64>) -> Range<u64> {
-        match self.map.overlapping(demand).last() {
-            Some(chunk) if demand.end - demand.start >= LARGE_READ => {
-                demand.start..chunk.bytes.end.clamp(demand.end, demand.end + LARGE_READAHEAD)
-            }
-            _ => demand.clone(),
-        }
     }
 
     fn is_cached(&self, segment: &Segment) -> bool {
@@ -304,6 +308,19 @@ mod tests {
         let with = |p| [Forecast::certain(10), Forecast { column: 30, probability: p, seeks: p }];
         assert_eq!(planned(&[10, 30], &with(0.4), 0..0).0, [(0, 4)]);
         assert_eq!(planned(&[10, 30], &with(0.05), 0..0).0, [(0, 2)]);
+    }
+
+    #[test]
+    fn a_chunk_that_is_read_in_pieces_is_read_ahead() {
+        let map = ColumnMap::regular(&[30_000_000; 2], 1);
+        let ahead = |demand: Range<u64>, run| with_readahead(&map, &demand, run).end - demand.end;
+        assert_eq!(
+            [0, 1000, 1 << 20].map(|run| ahead(2_000_000..2_065_536, run)),
+            [0, 16_000, 8 << 20]
+        );
+        assert_eq!(ahead(29_000_000..29_065_536, 1 << 20), 934_468, "to the end of the chunk");
+        assert_eq!(ahead(29_990_000..30_055_536, 1 << 20), 0);
+        assert_eq!(ahead(4..1 << 20, 0), 8 << 20);
     }
 
     #[test]

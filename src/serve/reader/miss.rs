@@ -10,7 +10,7 @@ use tracing::trace;
 use super::{Reader, View};
 use crate::device::{Devices, whole_pages};
 use crate::serve::assemble::{Copies, Part};
-use crate::serve::{Forecast, Sweep, Sweeper};
+use crate::serve::{Forecast, Sweep, Sweeper, with_readahead};
 use crate::store::tail_to_copy;
 use crate::workload::{Aim, Origin, Place};
 
@@ -94,7 +94,7 @@ impl Reader {
             doubtful.chain(guessed).chain(seen.columns.iter().copied().map(Forecast::certain));
         let forecasts: BTreeMap<u32, Forecast> = forecasts.map(|f| (f.column, f)).collect();
         let forecasts: Vec<_> = forecasts.into_values().collect();
-        sweeper.plan(demand, row_group, &forecasts)
+        sweeper.plan(&with_readahead(map, demand, self.run_before(demand)), row_group, &forecasts)
     }
 }
 

@@ -11,7 +11,7 @@ use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
 use parking_lot::Mutex;
@@ -66,8 +66,8 @@ pub struct Reader {
     cache: PageCache,
     /// What the file was last found to be.
     marked: Mutex<Option<(Stamp, Option<Marker>)>>,
-    /// Where the last read ended.
-    position: AtomicU64,
+    /// The latest reads, while each has run on from the one before.
+    run: Mutex<Option<Range<u64>>>,
     state: Mutex<State>,
 }
 
@@ -80,9 +80,9 @@ impl Reader {
             _ if table_dir(&path).is_some() && server.source.filter.admits(&path) => Role::Data,
             _ => Role::Other,
         };
-        let (position, state) = (AtomicU64::new(u64::MAX), Mutex::new(State::new()));
+        let (run, state) = (Mutex::new(None), Mutex::new(State::new()));
         let (cache, marked) = (PageCache::of(&file), Mutex::new(None));
-        let reader = Arc::new(Self { cache, file, id, path, role, marked, position, state });
+        let reader = Arc::new(Self { cache, file, id, path, role, marked, run, state });
         // Asking takes the right to read the file, which may be lost while it is open.
         let _ = Stamp::of(&reader.file).and_then(|stamp| reader.marker(&stamp));
         reader
@@ -174,7 +174,8 @@ impl Reader {
         });
         let found = found.inspect_err(|error| self.complain(error))?;
 
-        self.position.store(bytes.end, Relaxed);
+        let start = bytes.start - self.run_before(&bytes);
+        *self.run.lock() = Some(start..bytes.end);
         let account = view.as_ref().map_or(plain.account, |view| &view.account);
         let device_bytes = bytes_requested() - requested;
         account.reads.fetch_add(1, Relaxed);
@@ -189,6 +190,15 @@ impl Reader {
             );
         }
         Ok(&buffer[found])
+    }
+
+    /// How far the handle has read in one run up to `bytes`.
+    fn run_before(&self, bytes: &Range<u64>) -> u64 {
+        self.run
+            .lock()
+            .as_ref()
+            .filter(|run| run.end == bytes.start)
+            .map_or(0, |run| run.end - run.start)
     }
 
     fn complain(&self, error: &io::Error) {
@@ -232,8 +242,7 @@ impl Reader {
                 return plain.read(&[], bytes, buffer);
             }
             // A read that runs on from the last is left to the kernel's readahead.
-            let (requested, jumps) =
-                (bytes_requested(), self.position.load(Relaxed) != bytes.start);
+            let (requested, jumps) = (bytes_requested(), self.run_before(bytes) == 0);
             let gauge = &plain.server.source_drive.gauge;
             match plain.server.devices().filter(|_| jumps) {
                 Some(devices) => {
@@ -259,7 +268,7 @@ impl Reader {
             return copies.read(&parts, bytes, buffer);
         }
         copies.server.traffic.reading(|| {
-            let ahead = if self.position.load(Relaxed) == bytes.start { PASS_WINDOW } else { 0 };
+            let ahead = if self.run_before(bytes) > 0 { PASS_WINDOW } else { 0 };
             let pages = whole_pages(&(bytes.start..copies.size.min(bytes.end + ahead)));
             let sweep = Sweep { layout: layout.pages.gather(pages), source: Vec::new() };
             copies.fetch(&sweep);
