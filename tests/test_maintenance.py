@@ -55,7 +55,8 @@ def test_advice_is_ranked_under_a_budget_and_its_command_runs(source):
     figures = [advice["fresh"][key] for key in ("cost", "score", "entropy", "penalty")]
     assert figures == pytest.approx([7 / 9, 126, 2.6615218266596966e17, 1])
 
-    assert advice["p/day=it's"]["command"] in colfs("advise", source).stdout
+    for directory in (source, source / "p/day=it's"):
+        assert advice["p/day=it's"]["command"] in colfs("advise", directory).stdout
     subprocess.run(advice["p/day=it's"]["command"].replace("colfs", COLFS, 1), shell=True)
     assert pq.read_table(source / "p.compacted/day=it's")["a"].to_pylist() == [0, 1, 2]
 
@@ -70,7 +71,8 @@ def test_advice_under_a_mount_has_the_time_saved_and_sql_that_spark_runs(mount, 
     whole_file_ms = files[0].stat().st_size / 180e3
     assert advice["read_seconds_saved"] == pytest.approx(3 * (5.15 + whole_file_ms) / 1e3, rel=0.01)
     assert report("advise", mounted / "db")[0]["read_seconds_saved"] == advice["read_seconds_saved"]
-    spark.sql(advice["sql"])
+    for statement in advice["sql"].split(";")[:-1]:
+        spark.sql(statement)
     [merged] = (source / "db/t.compacted").glob("*.parquet")
     assert pq.read_metadata(merged).num_rows == 16_000
 
@@ -120,6 +122,8 @@ def test_duckdb_and_spark_find_the_same_rows(command, awkward, out, spark):
         ).fetchall()
 
     assert rows(out) == rows(awkward)
+    nans = sum(n % 5 == 0 and n % 7 != 0 for n in range(6000))
+    assert spark.read.parquet(str(out)).where("x > 1e9").count() == nans
 
 
 def test_types_ids_metadata_and_bloom_filters_are_kept_and_indexes_written(source, out):
@@ -153,6 +157,7 @@ def test_types_ids_metadata_and_bloom_filters_are_kept_and_indexes_written(sourc
     assert group.sorting_columns == (pq.SortingColumn(4, descending=True),)
     assert (group.column(0).statistics.max, group.column(1).statistics.min) == (2**32 - 1, -7)
     assert group.column(0).has_column_index and group.column(0).has_offset_index
+    assert not group.column(5).has_column_index, "one for lists could call a page empty wrongly"
     probe = "select bloom_filter_excludes from parquet_bloom_probe('{}', 'u', {})"
     assert [duckdb.sql(probe.format(written, v)).fetchall()[0][0] for v in (5, 6)] == [False, True]
 
@@ -251,7 +256,7 @@ def test_partition_values_are_escaped_as_hive_does(source, out):
     found = {}
     for file in sorted(out.rglob("*.parquet")):
         found.setdefault(file.parent, []).extend(pq.ParquetFile(file).read().to_pylist())
-    values = {"a%2Fb%3D%25": [0], "__HIVE_DEFAULT_PARTITION__": [2, 1], "é": [3]}
+    values = {"a%2Fb%3D%25": [0], "__HIVE_DEFAULT_PARTITION__": [1, 2], "é": [3]}
     assert found == {out / f"k={k}/d={day}": [{"v": v} for v in rows] for k, rows in values.items()}
 
 
@@ -282,6 +287,17 @@ def test_what_cannot_be_done_is_refused_and_leaves_nothing(source, out, tmp_path
     ]:
         assert words in refusal("rewrite", source, out, *flags)
     assert "inside IN" in refusal("rewrite", source, source / "out")
+    (source / "k=1").symlink_to(put(source / "_elsewhere/b", {"a": [2]}).parent)
+    assert "inside IN" in refusal("rewrite", source, source / "k=1/out")
+    for name, (first, second) in {
+        "another unit": [pa.table({"d": pa.array([1], pa.duration(u))}) for u in ("s", "ms")],
+        "another calendar": [
+            pa.table({"d": [datetime.date.min]}, metadata={"org.apache.spark.version": version})
+            for version in ("2.4.8", "3.5.0")
+        ],
+    }.items():
+        put(source / "_pair/a", first), put(source / "_pair/b", second)
+        assert name in refusal("compact", source / "_pair", out)
     assert "give a new OUT" in refusal("rewrite", source, tmp_path)
 
     int96 = {"use_deprecated_int96_timestamps": True}

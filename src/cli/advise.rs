@@ -9,7 +9,7 @@ use super::{non_negative, positive};
 use crate::daemon::control::{Client, Request};
 use crate::daemon::{Status, mounts};
 use crate::table::{self, Advice, Listing};
-use crate::workload::{NamedPattern, table_dir};
+use crate::workload::{NamedPattern, is_partition, table_dir};
 
 pub const TARGET: &str = "502MiB";
 /// More small files than this are better merged by a cluster.
@@ -99,9 +99,10 @@ impl Args {
 
     /// The command, and for what is one directory, the same in Spark SQL. Both write beside the table.
     fn remedies(&self, root: &Path, advice: &Advice) -> Option<(String, Option<String>)> {
-        let [table, input] = [&advice.table, &advice.path]
-            .map(|path| root.join(path).components().collect::<PathBuf>());
-        let inside = input.strip_prefix(&table).unwrap_or(Path::new(&advice.path));
+        let input: PathBuf = root.join(&advice.path).components().collect();
+        let is_table = |dir: &&Path| !dir.iter().any(is_partition);
+        let table = input.ancestors().find(is_table)?;
+        let inside = input.strip_prefix(table).ok()?;
         let out: PathBuf =
             Path::new(&format!("{}.compacted", table.display())).iter().chain(inside).collect();
         let (input, out) = (input.to_str()?, out.to_str()?);
@@ -112,11 +113,13 @@ impl Args {
             word(out),
             self.target_size
         );
+        let text = |path: &str| path.replace('\\', r"\\").replace('\'', r"\'");
         let sql = format!(
-            "INSERT OVERWRITE DIRECTORY '{}' USING parquet SELECT /*+ REPARTITION({}) */ * FROM parquet.`{}`;",
-            out.replace('\\', r"\\").replace('\'', r"\'"),
+            "CREATE OR REPLACE TEMPORARY VIEW small USING parquet OPTIONS (path '{}', mergeSchema 'true'); \
+             INSERT OVERWRITE DIRECTORY '{}' USING parquet SELECT /*+ REPARTITION({}) */ * FROM small;",
+            text(input),
+            text(out),
             advice.bytes.div_ceil(self.target_size).max(1),
-            input.replace('`', "``"),
         );
         (advice.gain > 0).then_some((command, (!advice.is_total).then_some(sql)))
     }

@@ -23,7 +23,7 @@ pub fn compact(
     progress: Progress,
 ) -> Result<Outcome> {
     let listing = Listing::of_plain_table(input)?;
-    let staging = Staging::new(input, out)?;
+    let staging = Staging::new(input, &listing, out)?;
     let mut bins = Vec::new();
     for (dir, files) in &listing.partitions {
         fs::create_dir_all(staging.path().join(dir))?;

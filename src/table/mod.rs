@@ -4,6 +4,7 @@ mod advise;
 mod compact;
 mod generate;
 mod listing;
+mod memory;
 mod order;
 mod partition;
 mod rewrite;

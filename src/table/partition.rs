@@ -2,12 +2,13 @@
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
 use arrow_array::cast::AsArray;
 use arrow_array::temporal_conversions::date32_to_datetime;
 use arrow_array::types::{Int32Type, Int64Type};
-use arrow_array::{Array, ArrayRef, RecordBatch};
+use arrow_array::{Array, ArrayRef, BinaryArray, RecordBatch};
 use parquet::basic::{ConvertedType as Converted, LogicalType, Type as Physical};
 use parquet::schema::types::Type;
 
@@ -96,6 +97,15 @@ impl Partitioner {
         };
         ranges.into_iter().map(part).collect()
     }
+}
+
+/// With null for the values that go to the directory of nulls.
+pub fn as_partitioned(array: &ArrayRef) -> ArrayRef {
+    let Some(values) = array.as_binary_opt::<i32>() else { return array.clone() };
+    let named = values
+        .iter()
+        .map(|value| value.filter(|&text| !text.is_empty() && text != NULL.as_bytes()));
+    Arc::new(BinaryArray::from_iter(named))
 }
 
 fn show(field: &Type) -> Option<Show> {

@@ -10,6 +10,7 @@ use arrow_array::RecordBatch;
 use parking_lot::Mutex;
 use serde::Serialize;
 
+use super::memory::trim_above;
 use super::order::{Keys, Order, Runs, Sorter};
 use super::partition::Partitioner;
 use super::rows::{Codec, Output, TableSchema, read};
@@ -96,7 +97,7 @@ pub fn rewrite(
 ) -> Result<Outcome> {
     let listing = Listing::of_plain_table(input)?;
     let schema = TableSchema::merge(listing.files())?;
-    let staging = Staging::new(input, out)?;
+    let staging = Staging::new(input, &listing, out)?;
     let job = |(dir, files): (&PathBuf, _)| Job {
         dir: staging.path().join(dir),
         files: Vec::from_iter(files),
@@ -122,9 +123,13 @@ pub(super) fn run_jobs(
     let room = JOB_BYTES.max(4 * settings.row_group_bytes);
     let workers =
         jobs.len().min(rayon::current_num_threads()).min((settings.memory / room) as usize).max(1);
-    let settings = &Settings { memory: settings.memory / workers as u64, ..*settings };
+    let memory = settings.memory;
+    let settings = &Settings { memory: memory / workers as u64, ..*settings };
     let (queue, done) = (Mutex::new(jobs.into_iter()), AtomicU64::new(0));
-    let advance = |rows| progress(done.fetch_add(rows, Relaxed) + rows, 2 * schema.totals.rows);
+    let advance = |rows| {
+        trim_above(memory);
+        progress(done.fetch_add(rows, Relaxed) + rows, 2 * schema.totals.rows)
+    };
     let work = || {
         let mut outcome = Outcome::default();
         while let Some(job) = { queue.lock().next() } {

@@ -16,7 +16,7 @@ pub struct Staging {
 
 impl Staging {
     /// `out` must be new or empty, and outside the `input`.
-    pub fn new(input: &Path, out: &Path) -> Result<Self> {
+    pub fn new(input: &Path, listed: &Listing, out: &Path) -> Result<Self> {
         let shown = out.display();
         let out = std::path::absolute(out)?;
         let (existing, rest) = (out.ancestors())
@@ -27,8 +27,12 @@ impl Staging {
             "cannot find the parent of {shown}; check the path"
         );
         let out: PathBuf = existing.iter().chain(rest).collect();
+        // A partition may be a link to somewhere else.
+        let inside =
+            listed.partitions.keys().flat_map(|dir| dir.ancestors()).filter(|&dir| dir != "");
+        let mut dirs = inside.map(|dir| listed.root.join(dir)).chain([input.into()]);
         ensure!(
-            !out.starts_with(input.canonicalize()?),
+            !dirs.any(|dir| dir.canonicalize().is_ok_and(|dir| out.starts_with(dir))),
             "OUT is inside IN, which is never changed; put it elsewhere"
         );
         let is_free = out.symlink_metadata().is_err()

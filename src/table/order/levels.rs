@@ -27,6 +27,12 @@ impl Reached {
         self.items.as_ref().map_or(row, |items| items[row])
     }
 
+    fn pass_all(&mut self) {
+        let (from, to) = (self.depth, self.depth.saturating_add(1));
+        self.levels.iter_mut().for_each(|level| *level = if *level == from { to } else { *level });
+        self.depth = to;
+    }
+
     fn pass(&mut self, passes: impl Fn(usize) -> bool) {
         for row in 0..self.levels.len() {
             let goes_on = self.levels[row] == self.depth && passes(self.item(row));
@@ -40,7 +46,7 @@ fn descend(field: &Field, array: &dyn Array, mut reached: Reached, leaves: &mut 
     match array.nulls() {
         _ if !field.is_nullable() => {}
         Some(nulls) => reached.pass(|item| nulls.is_valid(item)),
-        None => reached.pass(|_| true),
+        None => reached.pass_all(),
     }
     let (item, offsets, values): (_, _, &dyn Array) = match field.data_type() {
         DataType::List(item) => {

@@ -21,6 +21,7 @@ pub use sort::Sorter;
 use self::curve::Curve;
 use self::nested::Nested;
 use self::values::{comparable, encode};
+use super::partition::as_partitioned;
 use super::rows::TableSchema;
 
 #[derive(Clone, Debug)]
@@ -88,6 +89,7 @@ impl Keys {
             Ok((comparable(batch.column(column), &self.fields[column])?, options))
         };
         let mut parts: Vec<_> = self.columns.iter().map(by_value).collect::<Result<_>>()?;
+        parts[..self.partitions].iter_mut().for_each(|(array, _)| *array = as_partitioned(array));
         let mut columns = batch.columns().to_vec();
         if let Some(curve) = &self.curve {
             let places = curve.places(batch, &self.fields)?;

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
-use parquet::basic::Type as Physical;
+use parquet::basic::{ConvertedType as Converted, Type as Physical};
 use parquet::column::reader::ColumnReaderImpl;
 use parquet::data_type::Int96Type;
 use parquet::file::metadata::{ParquetMetaData, ParquetMetaDataReader};
@@ -15,6 +15,8 @@ use crate::source::read_range;
 use crate::table::{DataFile, Totals};
 
 const JULIAN_DAY_OF_1970: i128 = 2_440_588;
+/// From here on, Spark's two calendars agree.
+const JULIAN_DAY_OF_1900: i128 = 2_415_021;
 const NANOS_IN_A_DAY: i128 = 86_400_000_000_000;
 
 pub struct Footer {
@@ -60,8 +62,32 @@ impl Footer {
         Totals { files: 1, bytes: self.bytes, rows, row_groups: groups.len() as u64, runs: 0 }
     }
 
+    pub fn value_of(&self, key: &str) -> Option<&str> {
+        let mut pairs = self.metadata.file_metadata().key_value_metadata()?.iter();
+        Some(pairs.find(|pair| pair.key == key)?.value.as_deref().unwrap_or_default())
+    }
+
+    /// Whether Spark reads its old dates by the Julian calendar, if it has dates or timestamps.
+    pub fn is_julian(&self) -> Option<bool> {
+        let has_dates = self.metadata.file_metadata().schema_descr().columns().iter().any(|leaf| {
+            leaf.physical_type() == Physical::INT96
+                || matches!(
+                    leaf.converted_type(),
+                    Converted::DATE | Converted::TIMESTAMP_MILLIS | Converted::TIMESTAMP_MICROS
+                )
+        });
+        has_dates.then(|| self.is_legacy("org.apache.spark.legacyDateTime", "3.0"))
+    }
+
+    fn is_legacy(&self, key: &str, until: &str) -> bool {
+        self.value_of(key).is_some()
+            || self.value_of("org.apache.spark.version").is_some_and(|version| version < until)
+    }
+
     /// Reads every INT96 value, and narrows `fits`.
     pub fn check_int96(&self, fits: &mut Fits) -> Result<()> {
+        let shifts =
+            Some(self.is_legacy("org.apache.spark.legacyINT96", "3.1")) != self.is_julian();
         for group in self.metadata.row_groups() {
             for chunk in group.columns().iter().filter(|c| c.column_type() == Physical::INT96) {
                 let pages = SerializedPageReader::new(
@@ -88,6 +114,11 @@ impl Footer {
                         let of_day = i128::from((u64::from(high) << 32 | u64::from(low)) as i64);
                         let nanos =
                             (i128::from(day as i32) - JULIAN_DAY_OF_1970) * NANOS_IN_A_DAY + of_day;
+                        ensure!(
+                            !shifts || i128::from(day as i32) >= JULIAN_DAY_OF_1900,
+                            "Spark would read the old INT96 values of {} by another calendar",
+                            chunk.column_path()
+                        );
                         fits.micros &= nanos % 1000 == 0 && i64::try_from(nanos / 1000).is_ok();
                         fits.nanos &= i64::try_from(nanos).is_ok();
                     }

@@ -21,8 +21,6 @@ const SCHEMA_KEYS: [&str; 4] = [
     "parquet.avro.schema",
     "avro.schema",
 ];
-/// With this, Spark reads old dates by another calendar.
-const CALENDAR_KEY: &str = "org.apache.spark.legacyDateTime";
 
 #[derive(Clone)]
 pub struct TableSchema {
@@ -49,7 +47,7 @@ impl TableSchema {
             BTreeSet<_>,
         ) = Default::default();
         let (mut metadata, mut calendar) = (Vec::<KeyValue>::new(), None);
-        let mut keys = HashMap::new();
+        let (mut keys, mut durations) = (HashMap::new(), HashMap::new());
         for file in files {
             let (footer, shown) = (Footer::read(file)?, file.path.display());
             footer.check_int96(&mut fits).with_context(|| format!("cannot rewrite {shown}"))?;
@@ -67,11 +65,25 @@ impl TableSchema {
                     .extend(chunk.bloom_filter_offset().map(|_| chunk.column_path().clone()));
             }
             let pairs = described.key_value_metadata().map_or(&[][..], Vec::as_slice);
-            let is_legacy = pairs.iter().any(|pair| pair.key == CALENDAR_KEY);
-            ensure!(
-                *calendar.get_or_insert(is_legacy) == is_legacy,
-                "{shown} uses another calendar than the files before it"
-            );
+            let is_alike =
+                footer.is_julian().is_none_or(|ours| *calendar.get_or_insert(ours) == ours);
+            ensure!(is_alike, "cannot merge {shown}: Spark reads its dates by another calendar");
+            // Only Arrow's own copy of the schema has the unit of a duration.
+            let hinted =
+                parquet_to_arrow_schema(described.schema_descr(), described.key_value_metadata());
+            for field in hinted.iter().flat_map(|schema| schema.fields()) {
+                let unit = if let DataType::Duration(unit) = field.data_type() {
+                    Some(*unit)
+                } else {
+                    None
+                };
+                let is_alike = *durations.entry(field.name().clone()).or_insert(unit) == unit;
+                ensure!(
+                    is_alike,
+                    "cannot merge schemas: {:?} has another unit in {shown}",
+                    field.name()
+                );
+            }
             for pair in pairs {
                 let known = *keys.entry(pair.key.clone()).or_insert_with(|| {
                     metadata.push(pair.clone());

@@ -3,12 +3,17 @@
 use std::collections::BTreeSet;
 use std::fs::{self, File, Permissions};
 use std::io::{self, BufWriter};
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use arrow_array::RecordBatch;
+use arrow_array::cast::AsArray;
+use arrow_array::types::{Float32Type, Float64Type};
+use arrow_array::{Array, RecordBatch};
+use arrow_schema::DataType;
 use parquet::arrow::arrow_writer::{ArrowColumnWriter, ArrowRowGroupWriterFactory, compute_leaves};
+use parquet::column::writer::ColumnCloseResult;
 use parquet::file::metadata::SortingColumn;
 use parquet::file::properties::WriterPropertiesPtr;
 use parquet::file::writer::SerializedFileWriter;
@@ -36,6 +41,8 @@ struct OpenFile {
     writer: SerializedFileWriter<BufWriter<File>>,
     /// Of the row group under way.
     columns: Vec<ArrowColumnWriter>,
+    /// For each of them.
+    has_nan: Vec<bool>,
     rows: usize,
     tile: u32,
 }
@@ -113,7 +120,15 @@ impl<'a> Output<'a> {
             // Sorting may halve the bytes of a row.
             let rows = (2.0 * rows as f64 * self.settings.row_group_bytes as f64 / bytes as f64)
                 .min(rows as f64);
-            let builder = tune::properties(self.schema, self.settings.codec, rows as u64, sample)?;
+            // Each bloom filter starts with up to 2.5 bytes for every row that it may get.
+            let affordable =
+                self.settings.memory / 25 / (self.schema.bloom_filters.len() as u64).max(1);
+            let builder = tune::properties(
+                self.schema,
+                self.settings.codec,
+                affordable.min(rows as u64),
+                sample,
+            )?;
             self.properties =
                 Some(builder.set_sorting_columns(self.sorting.clone()).build().into());
         }
@@ -129,14 +144,24 @@ impl<'a> Output<'a> {
             (self.schema.parquet.root_schema_ptr(), self.properties.clone().unwrap_or_default());
         let writer =
             SerializedFileWriter::new(BufWriter::with_capacity(1 << 20, file), root, properties)?;
-        Ok(OpenFile { dir: dir.into(), writer, columns: Vec::new(), rows: 0, tile: 0 })
+        Ok(OpenFile {
+            dir: dir.into(),
+            writer,
+            columns: Vec::new(),
+            has_nan: Vec::new(),
+            rows: 0,
+            tile: 0,
+        })
     }
 
     fn encode(&self, file: &mut OpenFile, batch: &RecordBatch) -> Result<()> {
         if file.columns.is_empty() {
             let factory = ArrowRowGroupWriterFactory::new(&file.writer, self.schema.arrow.clone());
             file.columns = factory.create_column_writers(file.writer.flushed_row_groups().len())?;
+            file.has_nan = vec![false; file.columns.len()];
         }
+        let mut has_nan = file.has_nan.iter_mut();
+        batch.columns().iter().for_each(|column| find_nan(column, &mut has_nan));
         let fields = self.schema.arrow.fields().par_iter().zip(batch.columns());
         let leaves = fields
             .map(|(field, array)| compute_leaves(field, array))
@@ -156,13 +181,17 @@ impl<'a> Output<'a> {
         let estimate = file.estimate();
         let chunks =
             std::mem::take(&mut file.columns).into_par_iter().map(ArrowColumnWriter::close);
-        let chunks = chunks.collect::<Result<Vec<_>, _>>()?;
+        let mut chunks = chunks.collect::<Result<Vec<_>, _>>()?;
+        for (chunk, &has_nan) in chunks.iter_mut().zip(&file.has_nan) {
+            withhold_false_bounds(chunk.close_mut(), has_nan)?;
+        }
         let mut group = file.writer.next_row_group()?;
         chunks
             .into_iter()
             .try_for_each(|chunk| chunk.append_to_row_group(&mut group))
             .context("cannot write to OUT")?;
         let bytes = group.close()?.compressed_size();
+        start_writeback(file.writer.inner().get_ref());
         if estimate > self.settings.row_group_bytes as f64 / 2.0 {
             self.shrinkage = (bytes as f64 / estimate).clamp(0.05, 2.0);
         }
@@ -201,4 +230,37 @@ impl<'a> Output<'a> {
         }
         Ok(self.totals)
     }
+}
+
+/// Sets the next flag for each leaf of `array` that holds a NaN, and passes over the others.
+fn find_nan<'f>(array: &dyn Array, flags: &mut impl Iterator<Item = &'f mut bool>) {
+    let found = match array.data_type() {
+        DataType::Struct(_) => {
+            return array.as_struct().columns().iter().for_each(|child| find_nan(child, flags));
+        }
+        DataType::List(_) => return find_nan(array.as_list::<i32>().values(), flags),
+        DataType::Map(..) => return find_nan(array.as_map().entries(), flags),
+        DataType::Float32 => array.as_primitive::<Float32Type>().iter().flatten().any(f32::is_nan),
+        DataType::Float64 => array.as_primitive::<Float64Type>().iter().flatten().any(f64::is_nan),
+        _ => false,
+    };
+    flags.next().into_iter().for_each(|flag| *flag |= found);
+}
+
+/// The crate's bounds leave NaN out, which Spark and DuckDB rank above every number. And it calls a
+/// page of lists empty when it has as many nulls as rows. A filter would skip rows by either.
+fn withhold_false_bounds(chunk: &mut ColumnCloseResult, has_nan: bool) -> Result<()> {
+    if has_nan {
+        chunk.metadata = chunk.metadata.clone().into_builder().clear_statistics().build()?;
+    }
+    if has_nan || chunk.metadata.column_descr().max_rep_level() > 0 {
+        chunk.column_index = None;
+    }
+    Ok(())
+}
+
+/// Leaves little for the sync at the end of the file to wait for.
+fn start_writeback(file: &File) {
+    // SAFETY: the call takes only integers. The sync reports any error.
+    unsafe { libc::sync_file_range(file.as_raw_fd(), 0, 0, libc::SYNC_FILE_RANGE_WRITE) };
 }
