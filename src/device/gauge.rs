@@ -17,11 +17,12 @@ use super::extents::place_of;
 use super::latencies::{Latencies, Live};
 use super::{PAGE, Run, SeekModel, fetch};
 
-/// The share of all time that sampling may cost, the most that is saved up, and what it must have
-/// saved before it starts again. Seeks between sweeps are seen only within a burst.
+/// The share of all time that sampling may cost, and the most that is saved up: a time, or if that
+/// is less, so many seeks. Seeks between sweeps are seen only within a burst, so once it has run out
+/// it waits for a quarter of one.
 const SHARE: f64 = 0.02;
 const BURST_MS: f64 = 1000.0;
-const RESUME_MS: f64 = 250.0;
+const BURST_SEEKS: f64 = 200.0;
 /// What sampling costs a lone run, which loses no parallelism.
 const LONE_RUN_MS: f64 = 0.3;
 const MAX_RUNS: usize = 64;
@@ -46,10 +47,11 @@ struct Turn {
 }
 
 impl Turn {
-    fn has_credit(&mut self) -> bool {
+    fn has_credit(&mut self, model: &SeekModel) -> bool {
+        let burst_ms = BURST_MS.min(BURST_SEEKS * model.access_ms());
         let since = std::mem::replace(&mut self.credited, Instant::now()).elapsed();
-        self.credit_ms = BURST_MS.min(self.credit_ms + SHARE * since.as_secs_f64() * 1e3);
-        self.resting = self.credit_ms < if self.resting { RESUME_MS } else { 0.0 };
+        self.credit_ms = burst_ms.min(self.credit_ms + SHARE * since.as_secs_f64() * 1e3);
+        self.resting = self.credit_ms < if self.resting { burst_ms / 4.0 } else { 0.0 };
         !self.resting
     }
 }
@@ -69,7 +71,8 @@ impl Gauge {
     /// Reads `runs` into the page cache and times them, or else does nothing and returns false.
     pub fn sample(&self, runs: &[Run], model: &SeekModel) -> bool {
         let turn = self.turn.try_lock().filter(|_| runs.len() <= MAX_RUNS);
-        let Some(mut turn) = turn.and_then(|mut turn| turn.has_credit().then_some(turn)) else {
+        let Some(mut turn) = turn.and_then(|mut turn| turn.has_credit(model).then_some(turn))
+        else {
             self.pass();
             return false;
         };
