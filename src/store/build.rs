@@ -111,7 +111,7 @@ impl Store {
         })?;
         self.disk.sync(&draft.file)?;
 
-        let matches = Layout::open(draft.file.try_clone()?)?.matches(Some(original), |_| Ok(()));
+        let matches = Layout::open(draft.file.try_clone()?)?.matches(Some(original), pace);
         unchanged(source, file, found)?;
         if !matches? {
             return Err(BuildError::Changed);

@@ -9,7 +9,7 @@ use rustix::fs::{Advice, fadvise};
 use super::arrange::MAX_LAYOUT_BYTES;
 use super::header::{HEADER_BYTES, data_start, page_checksum};
 use super::{Header, Original, PageMap, Work, damaged};
-use crate::device::{PAGE, PageCache};
+use crate::device::{PAGE, PageCache, bytes_requested};
 use crate::source::read_range;
 
 /// The most that is compared at a time.
@@ -82,9 +82,9 @@ impl Layout {
         for (extent, copy) in self.pages.placed() {
             for start in extent.clone().step_by(COMPARE_BYTES as usize) {
                 let length = COMPARE_BYTES.min(extent.end - start);
+                let requested = bytes_requested();
                 ours.resize(length as usize, 0);
                 self.read(copy + start - extent.start, start, &mut ours)?;
-                pace(Work { bytes: length, seeks: 0 })?;
                 if let Some(source) = source {
                     theirs.resize(length as usize, 0);
                     source.read_pages(start, &mut theirs)?;
@@ -92,6 +92,9 @@ impl Layout {
                         return Ok(false);
                     }
                 }
+                // What is still cached costs the device nothing.
+                let bytes = bytes_requested() - requested;
+                pace(Work { bytes, seeks: if bytes > 0 { 2 } else { 0 } })?;
             }
         }
         Ok(true)
