@@ -34,6 +34,7 @@ def test_probe_tells_a_hard_disk_and_leaves_nothing(scratch, disk, slow_source, 
     assert saved["backward_ms"] == pytest.approx(model["backward_ms"])
 
 
+@pytest.mark.full
 def test_with_default_flags_a_steady_workload_gets_layouts(disk, slow_source, mount):
     files = sorted(slow_source.glob("t/*"))
     queries = [names(3, 40, 77, 110), names(3, 25, 60, 95)]
