@@ -44,6 +44,11 @@ def test_the_layout_follows_a_shift_and_a_steady_workload_rebuilds_nothing(mount
             lambda columns=columns: share_from_layout(mounted, columns, slow_wide) >= 1,
             meanwhile=lambda columns=columns: run(mounted, columns, slow_wide, 0.5),
         )
+    # A layout serves while it is measured, and is counted only after that.
+    wait_until(
+        lambda: len(mounted.patterns()) == 1 and mounted.table()["state"] == "optimized",
+        meanwhile=lambda: run(mounted, SECOND, slow_wide, 0.5),
+    )
     builds = mounted.table()["builds"]
     run(mounted, SECOND, slow_wide, 10)
     assert mounted.table()["builds"] == builds
