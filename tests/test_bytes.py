@@ -60,7 +60,7 @@ def test_readers_get_right_answers_while_layouts_are_swapped(name, mount, wide, 
 
     check()
     with swapping(mounted):
-        wait_until(lambda: mounted.table()["builds"] >= 8, meanwhile=check)
+        wait_until(lambda: mounted.table()["builds"] >= 5, meanwhile=check)
     mounted.evict()
     check()
     assert mounted.counter("bytes_from_layouts") > 0

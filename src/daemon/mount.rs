@@ -1,7 +1,7 @@
 //! The life of a mount, from checking its arguments to letting go of the store.
 
 use std::io;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
@@ -29,7 +29,7 @@ use crate::fs::{Adapter, Filesystem, Modes};
 use crate::serve::Server;
 use crate::serve::access::AccessLog;
 use crate::source::Source;
-use crate::store::{self, Store};
+use crate::store::{self, OpenError, Store};
 use crate::workload::Workload;
 
 /// Each request blocks a thread while the device works, so there are many more than cores.
@@ -38,6 +38,7 @@ const TICK: Duration = Duration::from_secs(1);
 const SAVE_INTERVAL: Duration = Duration::from_secs(60);
 /// After a signal, open files are served for this long.
 const GRACE: Duration = Duration::from_secs(5);
+const LOCK_PATIENCE: Duration = Duration::from_secs(3);
 
 /// What the threads of a mount share.
 pub struct Daemon {
@@ -132,7 +133,7 @@ impl Daemon {
         })?;
         let store_path =
             settings.store.clone().unwrap_or_else(|| settings.source.join(store::DEFAULT_NAME));
-        let store = Store::open(CWD, &store_path)
+        let store = open_store(&store_path)
             .map_err(|error| anyhow!("cannot use the store {}: {error}", store_path.display()))?;
         logging::start(&settings, &store)?;
         source.hide(store.dir())?;
@@ -167,6 +168,17 @@ impl Daemon {
             journal: Journal::default(),
             probe_error: None.into(),
         })
+    }
+}
+
+/// umount(8) returns while the daemon is still saving, so a lock is given a moment to go.
+fn open_store(path: &Path) -> Result<Store, OpenError> {
+    let started = Instant::now();
+    loop {
+        match Store::open(CWD, path) {
+            Err(OpenError::Locked) if started.elapsed() < LOCK_PATIENCE => thread::sleep(TICK / 20),
+            opened => return opened,
+        }
     }
 }
 
