@@ -35,6 +35,12 @@ def patch(path, offset, data, keep_mtime):
         os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
 
 
+def move(directory, to):
+    """A rename cannot be the first to reach a directory that moved behind the mount."""
+    directory.exists(), to.exists()
+    os.rename(directory, to)
+
+
 def describe(stat):
     return stat.st_mode, stat.st_nlink, stat.st_size
 
@@ -61,7 +67,7 @@ def operation(chance, versions):
         "chmod": (1, lambda s: os.chmod(at(s, name), 0o600 + index)),
         "mkdir": (2, lambda s: os.mkdir(at(s, directory))),
         "rmdir": (1, lambda s: os.rmdir(at(s, directory))),
-        "move": (1, lambda s: os.rename(at(s, directory), at(s, other_directory))),
+        "move": (1, lambda s: move(at(s, directory), at(s, other_directory))),
         "open": (3, lambda s: s.hold(s.root / name, flags)),
         "pwrite": (1, lambda s: os.pwrite(s.fd(index), data, offset)),
         "pread": (6, lambda s: os.pread(s.fd(index), 100_000, offset)),
