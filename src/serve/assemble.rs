@@ -60,6 +60,19 @@ impl Copies<'_> {
         })
     }
 
+    /// Reads `bytes` from the cache, or else from the parts that `fetch` starts reading.
+    pub fn read_or_fetch(
+        &self,
+        bytes: &Range<u64>,
+        buffer: &mut Vec<u8>,
+        fetch: impl FnOnce() -> Vec<Part>,
+    ) -> io::Result<Range<usize>> {
+        match self.cached(bytes) {
+            Some(parts) => self.read(&parts, bytes, buffer),
+            None => self.server.traffic.reading(|| self.read(&fetch(), bytes, buffer)),
+        }
+    }
+
     /// Whether the page cache is known to hold some copy of `bytes`.
     pub fn has(&self, bytes: &Range<u64>) -> bool {
         self.holds(Side::Source, bytes)

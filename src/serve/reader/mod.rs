@@ -212,13 +212,7 @@ impl Reader {
         bytes: &Range<u64>,
         buffer: &mut Vec<u8>,
     ) -> io::Result<Range<usize>> {
-        if let Some(parts) = copies.cached(bytes) {
-            return copies.read(&parts, bytes, buffer);
-        }
-        copies.server.traffic.reading(|| {
-            let parts = self.prefetch(copies, view, bytes);
-            copies.read(&parts, bytes, buffer)
-        })
+        copies.read_or_fetch(bytes, buffer, || self.prefetch(copies, view, bytes))
     }
 
     fn read_source(
@@ -264,15 +258,12 @@ impl Reader {
         bytes: &Range<u64>,
         buffer: &mut Vec<u8>,
     ) -> io::Result<Range<usize>> {
-        if let Some(parts) = copies.cached(bytes) {
-            return copies.read(&parts, bytes, buffer);
-        }
-        copies.server.traffic.reading(|| {
+        copies.read_or_fetch(bytes, buffer, || {
             let ahead = if self.run_before(bytes) > 0 { PASS_WINDOW } else { 0 };
             let pages = whole_pages(&(bytes.start..copies.size.min(bytes.end + ahead)));
             let sweep = Sweep { layout: layout.pages.gather(pages), source: Vec::new() };
             copies.fetch(&sweep);
-            copies.read(&copies.after(&sweep, bytes), bytes, buffer)
+            copies.after(&sweep, bytes)
         })
     }
 
