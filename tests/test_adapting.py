@@ -145,6 +145,14 @@ def test_a_rename_or_chmod_keeps_the_layout(optimized, wide, hot):
     assert layout.stat().st_ino == inode
 
 
+def test_a_reason_to_leave_a_file_alone_goes_when_its_layout_serves_again(optimized, wide):
+    with open(wide, "r+b"):
+        wide.chmod(0o600)
+        assert len(optimized.optimize()["left_alone"]) == 1
+    assert optimized.optimize()["left_alone"] == []
+    assert len(optimized.layouts()) == 1
+
+
 def test_a_cold_table_gives_its_space_back(mount, wide, hot):
     mounted = mount("--lifetime=3s")
     assert mounted.teach("t", [(hot, 1)], "--force")["store_bytes"] > 0

@@ -238,7 +238,10 @@ impl<'a> Optimizer<'a> {
         }
         let retry = match result {
             Ok(()) => {
-                self.memory.setbacks.remove(&file.id);
+                // A build leaves a note of its own.
+                if self.memory.setbacks.remove(&file.id).is_some() && job.recheck {
+                    source.note_left_alone(&file.path, None);
+                }
                 return;
             }
             Err(BuildError::TooSmall | BuildError::Unsafe(_)) => None,
