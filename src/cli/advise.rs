@@ -3,8 +3,8 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use serde::Serialize;
 
+use super::at_least;
 use super::output::{Output, bytes};
-use super::rewrite::at_least;
 use super::{non_negative, positive};
 use crate::daemon::control::{Client, Request};
 use crate::daemon::{Status, mounts};

@@ -158,6 +158,12 @@ fn size(text: &str) -> Result<bytesize::ByteSize, &'static str> {
     text.parse().map_err(|_| "give a size such as 64KiB or 8GiB")
 }
 
+fn at_least<const BYTES: u64>(text: &str) -> Result<u64, String> {
+    let given = size(text)?.as_u64();
+    let least = bytesize::ByteSize(BYTES);
+    if given >= BYTES { Ok(given) } else { Err(format!("give {least} or more")) }
+}
+
 #[cfg(test)]
 mod tests {
     #[test]

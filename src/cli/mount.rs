@@ -11,7 +11,7 @@ use bytesize::ByteSize;
 use fuser::MountOption;
 use globset::Glob;
 
-use super::{duration, non_negative, positive_duration, size};
+use super::{at_least, duration, non_negative, positive_duration};
 use crate::daemon::{self, Budget, Settings};
 use crate::device::SeekModel;
 use crate::plan::{Algorithm, Effort, Strategy};
@@ -81,7 +81,7 @@ pub struct Args {
     #[arg(long, value_name = "FILE")]
     access_log: Option<PathBuf>,
     /// The most that it and its predecessor, FILE.1, hold together
-    #[arg(long, default_value = "64MiB", value_parser = log_size, requires = "access_log", value_name = "SIZE")]
+    #[arg(long, default_value = "64MiB", value_parser = at_least::<{ 64 << 10 }>, requires = "access_log", value_name = "SIZE")]
     access_log_size: u64,
     /// Let other users in, as far as the files' modes and ACLs allow
     #[arg(long)]
@@ -140,10 +140,6 @@ fn rate(text: &str) -> Result<u64, &'static str> {
     rate.ok()
         .filter(|&bytes| bytes >= 100_000)
         .ok_or("give 100kB or more for a second, such as 20MB")
-}
-
-fn log_size(text: &str) -> Result<u64, &'static str> {
-    Some(size(text)?.as_u64()).filter(|&bytes| bytes >= 64 << 10).ok_or("give 64KiB or more")
 }
 
 /// A port alone is on loopback.

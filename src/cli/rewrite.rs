@@ -3,12 +3,11 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
-use bytesize::ByteSize;
 use clap::ArgGroup;
 use parking_lot::Mutex;
 
+use super::at_least;
 use super::output::{Output, bytes, progress_bar};
-use super::size;
 use crate::bench::carry_on;
 use crate::daemon::control::Progress;
 use crate::table::{self, Codec, Layout, NestedOrder, Order, Outcome, Settings, Totals};
@@ -67,11 +66,6 @@ struct Common {
     memory: u64,
     #[command(flatten)]
     output: Output,
-}
-
-pub fn at_least<const BYTES: u64>(text: &str) -> Result<u64, String> {
-    let given = size(text)?.as_u64();
-    if given >= BYTES { Ok(given) } else { Err(format!("give {} or more", ByteSize(BYTES))) }
 }
 
 impl Compact {

@@ -2,8 +2,8 @@
 
 use std::ffi::OsStr;
 use std::io;
+use std::os::unix::ffi::OsStrExt;
 
-use rustix::buffer::spare_capacity;
 use rustix::fs::{
     self, AtFlags, CWD, Gid, Mode, OFlags, Stat, StatVfs, Timestamps, Uid, XattrFlags,
 };
@@ -13,10 +13,8 @@ use super::creator::Caller;
 use super::swaps::shown;
 use super::{Filesystem, HandleId, NodeId};
 use crate::device::{path_of, reopen};
+use crate::source::xattr;
 use crate::store::in_place::XATTR;
-
-/// The kernel's limit on a value, and on a list of names.
-const MAX_XATTR_BYTES: usize = 64 << 10;
 
 /// The attributes to set.
 pub struct Changes {
@@ -70,22 +68,16 @@ impl Filesystem {
 
     pub(super) fn xattr(&self, id: NodeId, name: &OsStr) -> io::Result<Vec<u8>> {
         not_ours(name, Errno::NODATA)?;
-        let (fd, mut value) = (self.nodes.fd(id)?, Vec::with_capacity(MAX_XATTR_BYTES));
-        fs::getxattr(path_of(&fd), name, spare_capacity(&mut value))?;
-        Ok(value)
+        Ok(xattr::value(self.nodes.fd(id)?, name)?)
     }
 
     /// The names, each followed by a zero byte. Only root may know of those under `trusted.`.
     pub(super) fn xattr_names(&self, id: NodeId, caller: Caller) -> io::Result<Vec<u8>> {
-        let (fd, mut names) = (self.nodes.fd(id)?, Vec::with_capacity(MAX_XATTR_BYTES));
-        fs::listxattr(path_of(&fd), spare_capacity(&mut names))?;
-        let names = names.split_inclusive(|&byte| byte == 0);
-        Ok(names
-            .filter(|name| caller.is_root() || !name.starts_with(b"trusted."))
-            .filter(|name| name.strip_suffix(b"\0") != Some(XATTR.as_bytes()))
-            .flatten()
-            .copied()
-            .collect())
+        let mut names = xattr::names(self.nodes.fd(id)?)?;
+        names.retain(|name| {
+            name != XATTR && (caller.is_root() || !name.as_bytes().starts_with(b"trusted."))
+        });
+        Ok(names.iter().flat_map(|name| [name.as_bytes(), b"\0"].concat()).collect())
     }
 
     pub(super) fn set_xattr(

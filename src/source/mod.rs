@@ -10,6 +10,7 @@ mod lease;
 mod stamp;
 mod table_format;
 mod walk;
+pub mod xattr;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;

@@ -10,6 +10,7 @@ use super::rewrite::{Job, Layout, Outcome, Progress, Settings, run_jobs};
 use super::rows::{Footer, TableSchema};
 use super::staging::Staging;
 use super::{DataFile, Listing};
+use crate::store::in_place::pair_of;
 
 /// Files are of like size while the largest is at most this many times the smallest. Each merge
 /// then grows a file by a third at least, so a byte is rewritten a logarithmic number of times.
@@ -82,7 +83,7 @@ fn keep(file: &DataFile, dir: &Path, outcome: &mut Outcome) -> Result<()> {
     outcome.files_linked += 1;
 
     let name = file.path.file_name().unwrap_or_default();
-    let sidecar = [".".as_ref(), name, ".crc".as_ref()].into_iter().collect::<std::ffi::OsString>();
+    let (_, sidecar) = pair_of(name);
     for name in [name, &sidecar] {
         let (Ok(from), to) = (file.path.with_file_name(name).canonicalize(), dir.join(name)) else {
             continue;

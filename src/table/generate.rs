@@ -17,6 +17,7 @@ use rand::{Rng, SeedableRng};
 use twox_hash::XxHash3_64;
 
 use crate::format::sidecar_of;
+use crate::store::in_place::pair_of;
 use crate::workload::rainbow::Column;
 
 const ROWS: usize = 2048;
@@ -103,8 +104,8 @@ fn values(bytes: f64, seed: u64) -> Vec<ByteArray> {
 
 /// Writes Hadoop's sidecar for the file at `path`.
 pub fn write_checksums(path: &Path) -> io::Result<()> {
-    let name = path.file_name().unwrap_or_default().display();
-    let sidecar = File::create_new(path.with_file_name(format!(".{name}.crc")))?;
+    let (_, name) = pair_of(path.file_name().unwrap_or_default());
+    let sidecar = File::create_new(path.with_file_name(name))?;
     let sums = sidecar_of(io::BufReader::new(File::open(path)?), CHECKSUM_BLOCK)?;
     (&sidecar).write_all(&sums).and_then(|()| sidecar.sync_all())
 }

@@ -133,14 +133,11 @@ impl Reader {
     ) -> Option<Result<Arc<ColumnMap>, Unmapped>> {
         let read = |bytes: Range<u64>| {
             let mut buffer = Vec::new();
-            let found = match copies.cached(&bytes) {
-                Some(parts) => copies.read(&parts, &bytes, &mut buffer),
-                None => copies.server.traffic.reading(|| {
-                    let sweep = opening_sweep(copies, demand);
-                    copies.fetch(&sweep);
-                    copies.read(&copies.after(&sweep, &bytes), &bytes, &mut buffer)
-                }),
-            }?;
+            let found = copies.read_or_fetch(&bytes, &mut buffer, || {
+                let sweep = opening_sweep(copies, demand);
+                copies.fetch(&sweep);
+                copies.after(&sweep, &bytes)
+            })?;
             buffer.truncate(found.end);
             buffer.drain(..found.start);
             Ok(buffer)

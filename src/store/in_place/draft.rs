@@ -3,10 +3,8 @@
 use std::ffi::{OsStr, OsString};
 use std::fs::File;
 use std::io;
-use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{FileExt, MetadataExt, fchown};
 
-use rustix::buffer::spare_capacity;
 use rustix::fs::{self, AtFlags, CWD, FallocateFlags, Mode, OFlags, XattrFlags};
 use rustix::io::Errno;
 
@@ -15,11 +13,10 @@ use super::names::DRAFT;
 use super::site::Site;
 use super::step;
 use crate::device::{path_of, reopen};
+use crate::source::xattr;
 use crate::store::BuildError;
 
 const ACL: &str = "system.posix_acl_access";
-/// The kernel's limit on a value, and on a list of names.
-const MAX_XATTR_BYTES: usize = 64 << 10;
 
 pub struct Draft<'a> {
     site: &'a Site<'a>,
@@ -93,21 +90,16 @@ impl<'a> Draft<'a> {
     }
 
     fn copy_xattrs(&self, old: &File) -> io::Result<()> {
-        let mut names = Vec::with_capacity(MAX_XATTR_BYTES);
-        match fs::flistxattr(old, spare_capacity(&mut names)) {
+        let mut names = match xattr::names(old) {
             Err(Errno::NOTSUP) => return Ok(()),
             listed => listed?,
         };
         // It may have inherited one from its directory.
         let _ = fs::fremovexattr(&self.file, ACL);
-        let names = names.split(|&byte| byte == 0).map(OsStr::from_bytes);
-        let mut names: Vec<_> = names.filter(|&name| !name.is_empty() && name != XATTR).collect();
         // An ACL sets the mode, which may forbid the rest.
-        names.sort_by_key(|&name| name == ACL);
-        for name in names {
-            let mut value = Vec::with_capacity(MAX_XATTR_BYTES);
-            fs::fgetxattr(old, name, spare_capacity(&mut value))?;
-            fs::fsetxattr(&self.file, name, &value, XattrFlags::empty())?;
+        names.sort_by_key(|name| name == ACL);
+        for name in names.iter().filter(|&name| name != XATTR) {
+            fs::fsetxattr(&self.file, name, &xattr::value(old, name)?, XattrFlags::empty())?;
         }
         Ok(())
     }

@@ -5,13 +5,12 @@ use std::io;
 use std::os::fd::AsFd;
 
 use bytes::{Buf, BufMut};
-use rustix::buffer::spare_capacity;
-use rustix::fs::{OFlags, getxattr, listxattr};
+use rustix::fs::{OFlags, getxattr};
 use rustix::io::Errno;
 use twox_hash::XxHash3_64;
 
 use crate::device::{PAGE, path_of, reopen};
-use crate::source::{Stamp, Time, read_range};
+use crate::source::{Stamp, Time, read_range, xattr};
 use crate::store::header::HEADER_BYTES;
 use crate::store::{Header, Layout, damaged};
 
@@ -100,7 +99,9 @@ impl Marker {
             None | Some(Ok(_) | Err(Errno::NODATA | Errno::NOTSUP | Errno::RANGE)) => {
                 return Ok(None);
             }
-            Some(Err(Errno::ACCESS)) if !is_listed(&fd)? => return Ok(None),
+            Some(Err(Errno::ACCESS)) if !xattr::names(&fd)?.contains(&XATTR.into()) => {
+                return Ok(None);
+            }
             Some(Err(errno)) => return Err(errno.into()),
         }
         let mut rest = &bytes[..];
@@ -132,13 +133,6 @@ impl Marker {
             false => Err(damaged("its first bytes have changed")),
         }
     }
-}
-
-/// Unlike reading the attribute, this takes no right to read the file.
-fn is_listed(fd: impl AsFd) -> io::Result<bool> {
-    let mut names = Vec::with_capacity(64 << 10);
-    listxattr(path_of(&fd), spare_capacity(&mut names))?;
-    Ok(names.split(|&byte| byte == 0).any(|name| name == XATTR.as_bytes()))
 }
 
 fn seal(file: &File) -> io::Result<u64> {
