@@ -1,6 +1,7 @@
 //! The life of a mount, from checking its arguments to letting go of the store.
 
 use std::io;
+use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
@@ -25,14 +26,14 @@ use super::optimizer::{self, Orders};
 use super::preflight::{check_fuse, check_paths, listen};
 use super::{Settings, calibrate, cause, logging, mounts, survives, web};
 use crate::device::Devices;
-use crate::fs::{Adapter, Filesystem, Modes};
+use crate::fs::{Adapter, Crew, Filesystem, Modes};
 use crate::serve::Server;
 use crate::serve::access::AccessLog;
 use crate::source::Source;
 use crate::store::{self, OpenError, Store};
 use crate::workload::Workload;
 
-/// Each request blocks a thread while the device works, so there are many more than cores.
+/// The most requests that wait for the device at once.
 const FUSE_THREADS: usize = 48;
 const TICK: Duration = Duration::from_secs(1);
 const SAVE_INTERVAL: Duration = Duration::from_secs(60);
@@ -206,11 +207,13 @@ fn start_session(daemon: &Daemon) -> Result<Session<Adapter>> {
     config.acl = if settings.allow_other { SessionACL::All } else { SessionACL::Owner };
     config.n_threads = Some(FUSE_THREADS);
 
+    let crew = Crew::new(thread::available_parallelism().map_or(1, usize::from));
     let adapter = Adapter::new(
         daemon.fs.clone(),
         Modes { page_cache: settings.page_cache, shared: settings.allow_other },
+        crew.clone(),
     );
-    Session::new(adapter, &settings.mountpoint, &config).map_err(|error| {
+    let session = Session::new(adapter, &settings.mountpoint, &config).map_err(|error| {
         let remedy = match error.kind() {
             io::ErrorKind::NotFound => "install fusermount3 (the fuse3 package), or mount as root",
             _ if error.to_string().contains("allow_other") => {
@@ -219,7 +222,9 @@ fn start_session(daemon: &Daemon) -> Result<Session<Adapter>> {
             _ => "check that this user may use /dev/fuse and write to MNT",
         };
         anyhow!("cannot mount at {}: {}; {remedy}", settings.mountpoint.display(), cause(error))
-    })
+    })?;
+    crew.attach(session.as_fd().try_clone_to_owned()?);
+    Ok(session)
 }
 
 fn forward_signals(events: Sender<Event>) -> io::Result<()> {

@@ -21,7 +21,7 @@ use std::{fs::File, io};
 use dashmap::DashMap;
 use parking_lot::Mutex;
 
-pub use adapter::{Adapter, Modes};
+pub use adapter::{Adapter, Crew, Modes};
 
 use self::files::OpenFile;
 use self::nodes::{Held, Nodes};

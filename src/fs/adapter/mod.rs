@@ -1,5 +1,6 @@
 //! The FUSE side of [`Filesystem`]: each handler is one call and one reply.
 
+mod crew;
 mod reply;
 
 use std::ffi::OsStr;
@@ -13,6 +14,7 @@ use parking_lot::Mutex;
 use rustix::fs::{self, AtFlags, OFlags, SeekFrom, Timestamps};
 use tracing::warn;
 
+pub use self::crew::Crew;
 use self::reply::{UNCACHED, errno};
 use super::Filesystem;
 use super::attributes::Changes;
@@ -29,8 +31,8 @@ const MAX_BACKGROUND_REQUESTS: u16 = 64;
 pub struct Adapter {
     fs: Arc<Filesystem>,
     modes: Modes,
-    /// Threads take requests in rotation. A stack hands each the buffer that is still in the
-    /// processor's cache.
+    crew: Arc<Crew>,
+    /// A stack hands each request the buffer that is still in the processor's cache.
     buffers: Mutex<Vec<Vec<u8>>>,
 }
 
@@ -44,8 +46,8 @@ pub struct Modes {
 }
 
 impl Adapter {
-    pub fn new(fs: Arc<Filesystem>, modes: Modes) -> Self {
-        Self { fs, modes, buffers: Mutex::default() }
+    pub fn new(fs: Arc<Filesystem>, modes: Modes, crew: Arc<Crew>) -> Self {
+        Self { fs, modes, crew, buffers: Mutex::default() }
     }
 
     fn for_change(&self, id: INodeNo, writes: bool) -> io::Result<Steady<'_>> {
@@ -87,21 +89,24 @@ impl fuser::Filesystem for Adapter {
         config.add_capabilities(offered).map_err(|_| io::Error::from_raw_os_error(libc::EPROTO))
     }
 
-    fn lookup(&self, _: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
+    fn lookup(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
+        let _shift = self.crew.shift(request.pid());
         reply::entry(reply, self.fs.steady().lookup((parent.0, name)));
     }
 
-    fn forget(&self, _: &Request, id: INodeNo, lookups: u64) {
+    fn forget(&self, request: &Request, id: INodeNo, lookups: u64) {
+        let _shift = self.crew.shift(request.pid());
         self.fs.nodes.forget(id.0, lookups);
     }
 
-    fn getattr(&self, _: &Request, id: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {
+    fn getattr(&self, request: &Request, id: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {
+        let _shift = self.crew.shift(request.pid());
         reply::attr(reply, id, self.fs.steady().stat(id.0));
     }
 
     fn setattr(
         &self,
-        _: &Request,
+        request: &Request,
         id: INodeNo,
         mode: Option<u32>,
         uid: Option<u32>,
@@ -118,6 +123,7 @@ impl fuser::Filesystem for Adapter {
         _kill_suid_gid: bool,
         reply: ReplyAttr,
     ) {
+        let _shift = self.crew.shift(request.pid());
         let times = atime.or(mtime).map(|_| Timestamps {
             last_access: reply::timespec(atime),
             last_modification: reply::timespec(mtime),
@@ -128,14 +134,16 @@ impl fuser::Filesystem for Adapter {
         reply::attr(reply, id, fs.and_then(|fs| fs.set_attributes(id.0, changes)));
     }
 
-    fn access(&self, _: &Request, id: INodeNo, mask: AccessFlags, reply: ReplyEmpty) {
+    fn access(&self, request: &Request, id: INodeNo, mask: AccessFlags, reply: ReplyEmpty) {
+        let _shift = self.crew.shift(request.pid());
         reply::empty(
             reply,
             self.fs.steady().access(id.0, fs::Access::from_bits_retain(mask.bits() as _)),
         );
     }
 
-    fn readlink(&self, _: &Request, id: INodeNo, reply: ReplyData) {
+    fn readlink(&self, request: &Request, id: INodeNo, reply: ReplyData) {
+        let _shift = self.crew.shift(request.pid());
         match self.fs.steady().readlink(id.0) {
             Ok(target) => reply.data(target.as_bytes()),
             Err(error) => reply.error(errno(error)),
@@ -144,7 +152,7 @@ impl fuser::Filesystem for Adapter {
 
     fn mknod(
         &self,
-        _: &Request,
+        request: &Request,
         parent: INodeNo,
         name: &OsStr,
         mode: u32,
@@ -153,6 +161,7 @@ impl fuser::Filesystem for Adapter {
         owner: Owner,
         reply: ReplyEntry,
     ) {
+        let _shift = self.crew.shift(request.pid());
         reply::entry(
             reply,
             self.fs.steady().mknod((parent.0, name), mode, device, creator(owner, umask)),
@@ -161,7 +170,7 @@ impl fuser::Filesystem for Adapter {
 
     fn mkdir(
         &self,
-        _: &Request,
+        request: &Request,
         parent: INodeNo,
         name: &OsStr,
         mode: u32,
@@ -169,32 +178,36 @@ impl fuser::Filesystem for Adapter {
         owner: Owner,
         reply: ReplyEntry,
     ) {
+        let _shift = self.crew.shift(request.pid());
         reply::entry(reply, self.fs.steady().mkdir((parent.0, name), mode, creator(owner, umask)));
     }
 
-    fn unlink(&self, _: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
+    fn unlink(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
+        let _shift = self.crew.shift(request.pid());
         reply::empty(reply, self.fs.steady().remove((parent.0, name), AtFlags::empty()));
     }
 
-    fn rmdir(&self, _: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
+    fn rmdir(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
+        let _shift = self.crew.shift(request.pid());
         reply::empty(reply, self.fs.settled().remove((parent.0, name), AtFlags::REMOVEDIR));
     }
 
     fn symlink(
         &self,
-        _: &Request,
+        request: &Request,
         parent: INodeNo,
         name: &OsStr,
         target: &Path,
         owner: Owner,
         reply: ReplyEntry,
     ) {
+        let _shift = self.crew.shift(request.pid());
         reply::entry(reply, self.fs.steady().symlink((parent.0, name), target, creator(owner, 0)));
     }
 
     fn rename(
         &self,
-        _: &Request,
+        request: &Request,
         parent: INodeNo,
         name: &OsStr,
         new_parent: INodeNo,
@@ -203,6 +216,7 @@ impl fuser::Filesystem for Adapter {
         _: Option<Owner>,
         reply: ReplyEmpty,
     ) {
+        let _shift = self.crew.shift(request.pid());
         let flags = fs::RenameFlags::from_bits_retain(flags.bits());
         reply::empty(
             reply,
@@ -210,12 +224,21 @@ impl fuser::Filesystem for Adapter {
         );
     }
 
-    fn link(&self, _: &Request, id: INodeNo, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
+    fn link(
+        &self,
+        request: &Request,
+        id: INodeNo,
+        parent: INodeNo,
+        name: &OsStr,
+        reply: ReplyEntry,
+    ) {
+        let _shift = self.crew.shift(request.pid());
         let fs = self.fs.restored(id.0, fs::Access::EXISTS);
         reply::entry(reply, fs.and_then(|fs| fs.link(id.0, (parent.0, name))));
     }
 
-    fn open(&self, _: &Request, id: INodeNo, flags: OpenFlags, _: bool, reply: ReplyOpen) {
+    fn open(&self, request: &Request, id: INodeNo, flags: OpenFlags, _: bool, reply: ReplyOpen) {
+        let _shift = self.crew.shift(request.pid());
         let fs = self.for_change(id, flags.0 & libc::O_ACCMODE != libc::O_RDONLY);
         match fs.and_then(|fs| fs.open(id.0, oflags(flags.0))) {
             Ok(handle) => reply.opened(FileHandle(handle), self.open_flags()),
@@ -225,7 +248,7 @@ impl fuser::Filesystem for Adapter {
 
     fn create(
         &self,
-        _: &Request,
+        request: &Request,
         parent: INodeNo,
         name: &OsStr,
         mode: u32,
@@ -235,6 +258,7 @@ impl fuser::Filesystem for Adapter {
         owner: Owner,
         reply: ReplyCreate,
     ) {
+        let _shift = self.crew.shift(request.pid());
         match self.fs.steady().create((parent.0, name), mode, oflags(flags), creator(owner, umask))
         {
             Ok((entry, handle)) => {
@@ -253,7 +277,7 @@ impl fuser::Filesystem for Adapter {
 
     fn read(
         &self,
-        _: &Request,
+        request: &Request,
         _: INodeNo,
         handle: FileHandle,
         offset: u64,
@@ -262,6 +286,7 @@ impl fuser::Filesystem for Adapter {
         owner: Option<LockOwner>,
         reply: ReplyData,
     ) {
+        let _shift = self.crew.shift(request.pid());
         let request = serve::Request { offset, length, process: owner.map(|owner| owner.0) };
         let mut buffer = self.buffers.lock().pop().unwrap_or_default();
         match self.fs.read(handle.0, request, &mut buffer) {
@@ -273,7 +298,7 @@ impl fuser::Filesystem for Adapter {
 
     fn write(
         &self,
-        _: &Request,
+        request: &Request,
         _: INodeNo,
         handle: FileHandle,
         offset: u64,
@@ -283,6 +308,7 @@ impl fuser::Filesystem for Adapter {
         _: Option<LockOwner>,
         reply: ReplyWrite,
     ) {
+        let _shift = self.crew.shift(request.pid());
         let append = flags.0 & libc::O_APPEND != 0 && !how.contains(WriteFlags::FUSE_WRITE_CACHE);
         let drop_privileges = how.contains(WriteFlags::FUSE_WRITE_KILL_SUIDGID);
         match self.fs.write(handle.0, data, Write { offset, append, drop_privileges }) {
@@ -291,13 +317,21 @@ impl fuser::Filesystem for Adapter {
         }
     }
 
-    fn flush(&self, _: &Request, _: INodeNo, handle: FileHandle, _: LockOwner, reply: ReplyEmpty) {
+    fn flush(
+        &self,
+        request: &Request,
+        _: INodeNo,
+        handle: FileHandle,
+        _: LockOwner,
+        reply: ReplyEmpty,
+    ) {
+        let _shift = self.crew.shift(request.pid());
         reply::empty(reply, self.fs.flush(handle.0));
     }
 
     fn release(
         &self,
-        _: &Request,
+        request: &Request,
         _: INodeNo,
         handle: FileHandle,
         _: OpenFlags,
@@ -305,24 +339,26 @@ impl fuser::Filesystem for Adapter {
         _: bool,
         reply: ReplyEmpty,
     ) {
+        let _shift = self.crew.shift(request.pid());
         self.fs.release(handle.0);
         reply.ok();
     }
 
     fn fsync(
         &self,
-        _: &Request,
+        request: &Request,
         _: INodeNo,
         handle: FileHandle,
         data_only: bool,
         reply: ReplyEmpty,
     ) {
+        let _shift = self.crew.shift(request.pid());
         reply::empty(reply, self.fs.sync(handle.0, data_only));
     }
 
     fn fallocate(
         &self,
-        _: &Request,
+        request: &Request,
         _: INodeNo,
         handle: FileHandle,
         offset: u64,
@@ -330,19 +366,21 @@ impl fuser::Filesystem for Adapter {
         mode: i32,
         reply: ReplyEmpty,
     ) {
+        let _shift = self.crew.shift(request.pid());
         let mode = fs::FallocateFlags::from_bits_retain(mode as u32);
         reply::empty(reply, self.fs.allocate(handle.0, mode, offset, length));
     }
 
     fn lseek(
         &self,
-        _: &Request,
+        request: &Request,
         _: INodeNo,
         handle: FileHandle,
         offset: i64,
         whence: i32,
         reply: ReplyLseek,
     ) {
+        let _shift = self.crew.shift(request.pid());
         // The kernel answers the other kinds itself.
         let to = if whence == libc::SEEK_DATA { SeekFrom::Data } else { SeekFrom::Hole };
         match self.fs.seek(handle.0, to(offset as u64)) {
@@ -351,7 +389,8 @@ impl fuser::Filesystem for Adapter {
         }
     }
 
-    fn opendir(&self, _: &Request, id: INodeNo, _: OpenFlags, reply: ReplyOpen) {
+    fn opendir(&self, request: &Request, id: INodeNo, _: OpenFlags, reply: ReplyOpen) {
+        let _shift = self.crew.shift(request.pid());
         match self.fs.steady().open_dir(id.0) {
             Ok(handle) => reply.opened(FileHandle(handle), FopenFlags::empty()),
             Err(error) => reply.error(errno(error)),
@@ -360,12 +399,13 @@ impl fuser::Filesystem for Adapter {
 
     fn readdir(
         &self,
-        _: &Request,
+        request: &Request,
         id: INodeNo,
         handle: FileHandle,
         offset: u64,
         mut reply: ReplyDirectory,
     ) {
+        let _shift = self.crew.shift(request.pid());
         let add =
             |id, next, kind, name: &OsStr| reply.add(INodeNo(id), next, reply::kind(kind), name);
         match self.fs.steady().list((id.0, handle.0), offset, add) {
@@ -376,21 +416,31 @@ impl fuser::Filesystem for Adapter {
 
     fn releasedir(
         &self,
-        _: &Request,
+        request: &Request,
         _: INodeNo,
         handle: FileHandle,
         _: OpenFlags,
         reply: ReplyEmpty,
     ) {
+        let _shift = self.crew.shift(request.pid());
         self.fs.release_dir(handle.0);
         reply.ok();
     }
 
-    fn fsyncdir(&self, _: &Request, _: INodeNo, handle: FileHandle, _: bool, reply: ReplyEmpty) {
+    fn fsyncdir(
+        &self,
+        request: &Request,
+        _: INodeNo,
+        handle: FileHandle,
+        _: bool,
+        reply: ReplyEmpty,
+    ) {
+        let _shift = self.crew.shift(request.pid());
         reply::empty(reply, self.fs.sync_dir(handle.0));
     }
 
-    fn statfs(&self, _: &Request, id: INodeNo, reply: ReplyStatfs) {
+    fn statfs(&self, request: &Request, id: INodeNo, reply: ReplyStatfs) {
+        let _shift = self.crew.shift(request.pid());
         match self.fs.steady().statfs(id.0) {
             Ok(s) => {
                 let (block, name, fragment) =
@@ -413,19 +463,23 @@ impl fuser::Filesystem for Adapter {
         _: u32,
         reply: ReplyEmpty,
     ) {
+        let _shift = self.crew.shift(request.pid());
         let flags = fs::XattrFlags::from_bits_retain(flags as u32);
         reply::empty(reply, self.fs.steady().set_xattr(id.0, name, value, flags, caller(request)));
     }
 
-    fn getxattr(&self, _: &Request, id: INodeNo, name: &OsStr, room: u32, reply: ReplyXattr) {
+    fn getxattr(&self, request: &Request, id: INodeNo, name: &OsStr, room: u32, reply: ReplyXattr) {
+        let _shift = self.crew.shift(request.pid());
         reply::xattr(reply, room, self.fs.steady().xattr(id.0, name));
     }
 
     fn listxattr(&self, request: &Request, id: INodeNo, room: u32, reply: ReplyXattr) {
+        let _shift = self.crew.shift(request.pid());
         reply::xattr(reply, room, self.fs.steady().xattr_names(id.0, caller(request)));
     }
 
-    fn removexattr(&self, _: &Request, id: INodeNo, name: &OsStr, reply: ReplyEmpty) {
+    fn removexattr(&self, request: &Request, id: INodeNo, name: &OsStr, reply: ReplyEmpty) {
+        let _shift = self.crew.shift(request.pid());
         reply::empty(reply, self.fs.steady().remove_xattr(id.0, name));
     }
 }
