@@ -33,12 +33,13 @@ impl FromStr for Variant {
             "span" => &["--no-duplicates"],
             "schema" => &["--algorithm=schema"],
             "frequency" => &["--algorithm=frequency"],
+            "passthrough" => &["--passthrough"],
             IN_PLACE => &["--in-place"],
             "colfs" | REBUILDING => &[],
             _ => {
                 return Err(
-                    "use prefetch, rewrite, or one of order, span, schema, frequency, colfs, in-place \
-                            and rebuilding with an optional budget, as in colfs@5%"
+                    "use prefetch, rewrite, or one of order, span, schema, frequency, colfs, in-place, \
+                            passthrough and rebuilding with an optional budget, as in colfs@5%"
                         .into(),
                 );
             }

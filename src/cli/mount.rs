@@ -89,6 +89,12 @@ pub struct Args {
     /// Read through the kernel's page cache, for shared mappings before Linux 6.6
     #[arg(long)]
     page_cache: bool,
+    /// Let the kernel read files directly when they are cached or on a fast device. Needs root
+    ///
+    /// Such reads are as fast as the source's, but are not counted, logged or learned from. One
+    /// such open in 32 still is. Needs Linux 6.9.
+    #[arg(long, conflicts_with_all = ["in_place", "page_cache"])]
+    passthrough: bool,
     /// Mount options: ro, rw, [no]exec, [no]suid, [no]dev, [no]atime, sync, dirsync, allow_other
     #[arg(short = 'o', value_delimiter = ',', value_parser = option, value_name = "OPTIONS")]
     options: Vec<Flag>,
@@ -179,6 +185,7 @@ impl Args {
             },
             allow_other: self.allow_other || self.options.contains(&Flag::AllowOther),
             page_cache: self.page_cache,
+            passthrough: self.passthrough,
             options: self.options.iter().filter_map(kernel_option).collect(),
             filter: Filter::new(&self.include, &self.exclude)?,
             build_rate: self.build_rate,

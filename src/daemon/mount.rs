@@ -62,7 +62,7 @@ enum Event {
 /// soon after: that is what ends the threads that still wait for requests.
 pub fn run(mut settings: Settings, ready: impl FnOnce()) -> Result<()> {
     check_paths(&mut settings)?;
-    check_fuse()?;
+    check_fuse(&settings)?;
     let runtime_dir = Socket::runtime_dir()?;
     let listener = settings.metrics.as_mut().map(listen).transpose()?;
     let daemon = Arc::new(Daemon::open(settings)?);
@@ -210,7 +210,11 @@ fn start_session(daemon: &Daemon) -> Result<Session<Adapter>> {
     let crew = Crew::new(thread::available_parallelism().map_or(1, usize::from));
     let adapter = Adapter::new(
         daemon.fs.clone(),
-        Modes { page_cache: settings.page_cache, shared: settings.allow_other },
+        Modes {
+            page_cache: settings.page_cache,
+            shared: settings.allow_other,
+            passthrough: settings.passthrough,
+        },
         crew.clone(),
     );
     let session = Session::new(adapter, &settings.mountpoint, &config).map_err(|error| {

@@ -6,6 +6,7 @@ use std::net::{SocketAddr, TcpListener};
 use std::path::Path;
 
 use anyhow::{Result, anyhow, bail, ensure};
+use rustix::thread::{CapabilitySet, capabilities};
 
 use super::{Settings, cause, mounts};
 
@@ -61,7 +62,11 @@ pub fn check_paths(settings: &mut Settings) -> Result<()> {
     Ok(())
 }
 
-pub fn check_fuse() -> Result<()> {
+pub fn check_fuse(settings: &Settings) -> Result<()> {
+    ensure!(
+        !settings.passthrough || capabilities(None)?.effective.contains(CapabilitySet::SYS_ADMIN),
+        "the kernel allows --passthrough only to root; mount as root, or without it"
+    );
     // A setuid helper may be able to open the device when this process is not.
     match File::options().read(true).write(true).open("/dev/fuse") {
         Err(error) if error.kind() != io::ErrorKind::PermissionDenied => bail!(

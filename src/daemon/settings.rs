@@ -34,6 +34,7 @@ pub struct Settings {
     pub strategy: Strategy,
     pub allow_other: bool,
     pub page_cache: bool,
+    pub passthrough: bool,
     pub options: Vec<MountOption>,
     pub filter: Filter,
     /// The most bytes a second that builds move.

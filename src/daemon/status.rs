@@ -37,6 +37,8 @@ pub struct Status {
     /// The address that `--metrics` listens on.
     pub metrics: Option<SocketAddr>,
     pub access_log_dropped: Option<u64>,
+    /// Handles that the kernel read by itself. `None` without `--passthrough`.
+    pub opens_passed_through: Option<u64>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -195,6 +197,7 @@ impl Daemon {
             devices: devices.collect(),
             metrics: self.settings.metrics,
             access_log_dropped: server.access_log.as_ref().map(AccessLog::dropped),
+            opens_passed_through: self.settings.passthrough.then(|| server.bypass.granted()),
         }
     }
 }

@@ -14,6 +14,9 @@ use rustix::process::geteuid;
 /// the first of these; the second is the default readahead window, which all do.
 const LARGE_ADVICE: u64 = 1 << 20;
 const SMALL_ADVICE: u64 = 128 << 10;
+/// How many pieces of a file stand for all of it, and their size.
+const SAMPLES: u64 = 16;
+const SAMPLE_BYTES: u64 = 256 << 10;
 /// The same on every architecture, but not in `libc` for all of them.
 const SYS_CACHESTAT: libc::c_long = 451;
 
@@ -69,6 +72,13 @@ impl PageCache {
         };
         Some(held * page >= bytes.end - bytes.start)
     }
+
+    /// Whether pieces from all over a file are held. Asking about every page of a large one would
+    /// take milliseconds.
+    pub fn seems_to_hold_all(self, file: &File, size: u64) -> bool {
+        let mut starts = (0..size).step_by(SAMPLE_BYTES.max(size / SAMPLES) as usize);
+        starts.all(|start| self.holds(file, &(start..size.min(start + SAMPLE_BYTES))) == Some(true))
+    }
 }
 
 fn cachestat(file: &File, bytes: &Range<u64>) -> Option<u64> {
@@ -114,6 +124,9 @@ mod tests {
         for cache in [PageCache::of(&file), PageCache::Mincore] {
             assert_eq!(cache.holds(&file, &(100..9_000)), Some(true));
             assert_eq!(cache.holds(&file, &(100..32 << 20)), Some(false));
+            assert!(
+                cache.seems_to_hold_all(&file, 10_000) && !cache.seems_to_hold_all(&file, 64 << 20)
+            );
         }
         assert_eq!(PageCache::Hidden.holds(&file, &(0..1)), None);
     }

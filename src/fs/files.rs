@@ -4,6 +4,7 @@ use std::fs::File;
 use std::io::{self, IoSlice};
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use parking_lot::RwLock;
 use rustix::fs::{self, FallocateFlags, Mode, OFlags, SeekFrom};
@@ -14,7 +15,7 @@ use super::names::{At, Entry};
 use super::nodes::Held;
 use super::swaps::stash_if_paired;
 use super::{Filesystem, HandleId, NodeId};
-use crate::device::reopen;
+use crate::device::{fetch, reopen};
 use crate::serve::{Reader, Request};
 use crate::source::{Claim, Stamp};
 use crate::store::in_place::is_sidecar;
@@ -29,6 +30,8 @@ pub struct OpenFile {
     /// It changes when the file is swapped in place.
     reader: RwLock<Arc<Reader>>,
     writer: Option<Claim>,
+    /// The kernel reads it from the source.
+    is_bypassed: AtomicBool,
 }
 
 impl OpenFile {
@@ -99,6 +102,7 @@ impl Filesystem {
                 _node: node,
                 reader: Reader::new(&self.server, file, id, path).into(),
                 writer,
+                is_bypassed: false.into(),
             }),
         );
         Ok(handle)
@@ -106,6 +110,24 @@ impl Filesystem {
 
     fn file(&self, handle: HandleId) -> io::Result<Arc<OpenFile>> {
         Ok(self.files.get(&handle).ok_or(Errno::BADF)?.clone())
+    }
+
+    /// The file behind a handle, if its bytes are the ones to show. It is read-only, since it may
+    /// outlast the handle and would count as a writer.
+    pub(super) fn backing_file(&self, handle: HandleId) -> Option<File> {
+        let reader = self.file(handle).ok()?.reader();
+        let marker = Stamp::of(reader.file()).and_then(|stamp| reader.marker(&stamp)).ok()?;
+        marker.is_none().then(|| reopen(reader.file(), OFlags::RDONLY).ok())?
+    }
+
+    /// Decides whether a new handle is left to the kernel.
+    pub(super) fn bypass(&self, handle: HandleId) -> bool {
+        self.file(handle).is_ok_and(|open| {
+            let server = &self.server;
+            let granted = open.writer.is_none() && server.bypass.grant(server, &open.reader());
+            open.is_bypassed.store(granted, Relaxed);
+            granted
+        })
     }
 
     /// Runs `change` on an open file, once its layout is gone.
@@ -125,7 +147,16 @@ impl Filesystem {
         request: Request,
         buffer: &'a mut Vec<u8>,
     ) -> io::Result<&'a [u8]> {
-        self.file(handle)?.reader().read(&self.server, request, buffer)
+        let open = self.file(handle)?;
+        if open.is_bypassed.load(Relaxed) && request.process.is_none() {
+            // This is advice to read ahead, into a cache that the handle does not read from.
+            fetch(
+                open.reader().file(),
+                &(request.offset..request.offset + u64::from(request.length)),
+            );
+            return Err(Errno::AGAIN.into());
+        }
+        open.reader().read(&self.server, request, buffer)
     }
 
     pub(super) fn write(&self, handle: HandleId, data: &[u8], write: Write) -> io::Result<usize> {

@@ -23,6 +23,7 @@ pub use usage::Counters;
 
 use self::access::AccessLog;
 use self::mapper::Mapper;
+use self::reader::Bypass;
 use self::usage::Usage;
 use crate::device::{Devices, Drive, Traffic};
 use crate::format::ColumnMap;
@@ -38,6 +39,7 @@ pub struct Server {
     pub traffic: Traffic,
     pub mapper: Mapper,
     pub usage: Usage,
+    pub bypass: Bypass,
     pub access_log: Option<AccessLog>,
     pub source_drive: Drive,
     /// `None` if the store is on the source's.
@@ -66,6 +68,7 @@ impl Server {
             visits: DashMap::new(),
             sweeping: [const { Mutex::new(()) }; _],
             usage: Usage::default(),
+            bypass: Bypass::default(),
             access_log: None,
         }
     }

@@ -18,6 +18,9 @@ const MOUNT: &[Metric<Status>] = &[
     ("access_log_dropped_total", "Records that the access log lost.", |s| {
         Some(s.access_log_dropped? as f64)
     }),
+    ("opens_passed_through_total", "Opens that the kernel served by itself.", |s| {
+        Some(s.opens_passed_through? as f64)
+    }),
 ];
 
 const READS: &[Metric<Counters>] = &[

@@ -1,6 +1,8 @@
 //! The FUSE side of [`Filesystem`]: each handler is one call and one reply.
 
+mod backings;
 mod crew;
+mod open;
 mod reply;
 
 use std::ffi::OsStr;
@@ -14,8 +16,9 @@ use parking_lot::Mutex;
 use rustix::fs::{self, AtFlags, OFlags, SeekFrom, Timestamps};
 use tracing::warn;
 
+use self::backings::Backings;
 pub use self::crew::Crew;
-use self::reply::{UNCACHED, errno};
+use self::reply::errno;
 use super::Filesystem;
 use super::attributes::Changes;
 use super::creator::{Caller, Creator};
@@ -32,6 +35,7 @@ pub struct Adapter {
     fs: Arc<Filesystem>,
     modes: Modes,
     crew: Arc<Crew>,
+    backings: Backings,
     /// A stack hands each request the buffer that is still in the processor's cache.
     buffers: Mutex<Vec<Vec<u8>>>,
 }
@@ -43,19 +47,17 @@ pub struct Modes {
     /// Other users may come, so the kernel must check their access. Otherwise every caller has
     /// the daemon's own ids and the source's checks suffice, which halves the cost of an open.
     pub shared: bool,
+    /// The kernel reads the source by itself where the daemon has nothing to add.
+    pub passthrough: bool,
 }
 
 impl Adapter {
     pub fn new(fs: Arc<Filesystem>, modes: Modes, crew: Arc<Crew>) -> Self {
-        Self { fs, modes, crew, buffers: Mutex::default() }
+        Self { fs, modes, crew, backings: Backings::default(), buffers: Mutex::default() }
     }
 
     fn for_change(&self, id: INodeNo, writes: bool) -> io::Result<Steady<'_>> {
         if writes { self.fs.restored(id.0, fs::Access::WRITE_OK) } else { Ok(self.fs.steady()) }
-    }
-
-    fn open_flags(&self) -> FopenFlags {
-        if self.modes.page_cache { FopenFlags::empty() } else { FopenFlags::FOPEN_DIRECT_IO }
     }
 }
 
@@ -78,7 +80,13 @@ impl fuser::Filesystem for Adapter {
             | InitFlags::FUSE_AUTO_INVAL_DATA
             | InitFlags::FUSE_DIRECT_IO_ALLOW_MMAP;
         wanted.set(InitFlags::FUSE_POSIX_ACL, self.modes.shared);
+        wanted.set(InitFlags::FUSE_PASSTHROUGH, self.modes.passthrough);
         let offered = wanted & config.capabilities();
+        if offered.contains(InitFlags::FUSE_PASSTHROUGH) {
+            let _ = config.set_max_stack_depth(1);
+        } else if std::mem::take(&mut self.modes.passthrough) {
+            warn!("this kernel has no FUSE passthrough, so the daemon serves every read");
+        }
         if self.modes.page_cache {
             let _ = config.set_max_readahead(PAGE_CACHE_READAHEAD);
         } else if !offered.contains(InitFlags::FUSE_DIRECT_IO_ALLOW_MMAP) {
@@ -241,7 +249,7 @@ impl fuser::Filesystem for Adapter {
         let _shift = self.crew.shift(request.pid());
         let fs = self.for_change(id, flags.0 & libc::O_ACCMODE != libc::O_RDONLY);
         match fs.and_then(|fs| fs.open(id.0, oflags(flags.0))) {
-            Ok(handle) => reply.opened(FileHandle(handle), self.open_flags()),
+            Ok(handle) => self.opened(reply, id.0, handle),
             Err(error) => reply.error(errno(error)),
         }
     }
@@ -261,16 +269,7 @@ impl fuser::Filesystem for Adapter {
         let _shift = self.crew.shift(request.pid());
         match self.fs.steady().create((parent.0, name), mode, oflags(flags), creator(owner, umask))
         {
-            Ok((entry, handle)) => {
-                let attributes = reply::attributes(entry.id, &entry.stat);
-                reply.created(
-                    &UNCACHED,
-                    &attributes,
-                    Generation(0),
-                    FileHandle(handle),
-                    self.open_flags(),
-                );
-            }
+            Ok((entry, handle)) => self.created(reply, &entry, handle),
             Err(error) => reply.error(errno(error)),
         }
     }
@@ -332,7 +331,7 @@ impl fuser::Filesystem for Adapter {
     fn release(
         &self,
         request: &Request,
-        _: INodeNo,
+        id: INodeNo,
         handle: FileHandle,
         _: OpenFlags,
         _: Option<LockOwner>,
@@ -340,6 +339,7 @@ impl fuser::Filesystem for Adapter {
         reply: ReplyEmpty,
     ) {
         let _shift = self.crew.shift(request.pid());
+        self.backings.release(id.0);
         self.fs.release(handle.0);
         reply.ok();
     }

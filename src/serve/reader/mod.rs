@@ -2,6 +2,7 @@
 //!
 //! Locking, outermost first: the device's gate, a file's turn to sweep, a handle's state, a table.
 
+mod bypass;
 mod learn;
 mod miss;
 
@@ -17,6 +18,7 @@ use std::time::Instant;
 use parking_lot::Mutex;
 use tracing::error;
 
+pub use self::bypass::Bypass;
 use self::learn::State;
 use super::access::{self, Record};
 use super::assemble::Copies;
