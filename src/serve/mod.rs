@@ -8,6 +8,7 @@ pub mod access;
 mod assemble;
 mod mapper;
 mod prefetch;
+mod readahead;
 mod reader;
 mod usage;
 
@@ -17,7 +18,7 @@ use std::sync::Arc;
 use dashmap::DashMap;
 use parking_lot::{Mutex, RwLock};
 
-pub use prefetch::{Forecast, Side, Sweep, Sweeper, with_readahead};
+pub use prefetch::{Forecast, Side, Sweep, Sweeper};
 pub use reader::{Reader, Request};
 pub use usage::Counters;
 

@@ -17,11 +17,6 @@ const MIN_SEEKS: f64 = 0.002;
 /// A chunk that takes longer than this many seeks is fetched only as it is read: a reader that
 /// skips pages may want little of it.
 const MAX_CHUNK_SEEKS: f64 = 4.0;
-/// A read this large is a piece of a longer one, and is extended within its chunk.
-const LARGE_READ: u64 = 512 << 10;
-const LARGE_READAHEAD: u64 = 8 << 20;
-/// Smaller pieces are extended by this many times what has been read in one run.
-const READAHEAD_GROWTH: u64 = 16;
 /// The most bytes in one sweep.
 const MAX_BYTES: u64 = 64 << 20;
 /// The source must be this many seeks cheaper to be preferred, since columns not yet foreseen are
@@ -53,18 +48,6 @@ impl Forecast {
 pub struct Sweep {
     pub layout: Vec<Range<u64>>,
     pub source: Vec<Range<u64>>,
-}
-
-/// `demand`, and more of its chunk if it seems to be a piece of a longer read. The reader has come
-/// `run` bytes without a jump.
-pub fn with_readahead(map: &ColumnMap, demand: &Range<u64>, run: u64) -> Range<u64> {
-    let (chunk, ahead) = match map.overlapping(demand) {
-        [.., last] if demand.end - demand.start >= LARGE_READ => (last, LARGE_READAHEAD),
-        // A buffered read that runs over into a chunk says nothing about that one.
-        [only] => (only, LARGE_READAHEAD.min(READAHEAD_GROWTH * run)),
-        _ => return demand.clone(),
-    };
-    demand.start..chunk.bytes.end.clamp(demand.end, demand.end + ahead)
 }
 
 pub struct Sweeper<'a> {
@@ -308,19 +291,6 @@ mod tests {
         let with = |p| [Forecast::certain(10), Forecast { column: 30, probability: p, seeks: p }];
         assert_eq!(planned(&[10, 30], &with(0.4), 0..0).0, [(0, 4)]);
         assert_eq!(planned(&[10, 30], &with(0.05), 0..0).0, [(0, 2)]);
-    }
-
-    #[test]
-    fn a_chunk_that_is_read_in_pieces_is_read_ahead() {
-        let map = ColumnMap::regular(&[30_000_000; 2], 1);
-        let ahead = |demand: Range<u64>, run| with_readahead(&map, &demand, run).end - demand.end;
-        assert_eq!(
-            [0, 1000, 1 << 20].map(|run| ahead(2_000_000..2_065_536, run)),
-            [0, 16_000, 8 << 20]
-        );
-        assert_eq!(ahead(29_000_000..29_065_536, 1 << 20), 934_468, "to the end of the chunk");
-        assert_eq!(ahead(29_990_000..30_055_536, 1 << 20), 0);
-        assert_eq!(ahead(4..1 << 20, 0), 8 << 20);
     }
 
     #[test]

@@ -10,7 +10,7 @@ use tracing::trace;
 use super::{Reader, View};
 use crate::device::{Devices, whole_pages};
 use crate::serve::assemble::{Copies, Part};
-use crate::serve::{Forecast, Sweep, Sweeper, with_readahead};
+use crate::serve::{Forecast, Sweep, Sweeper, readahead};
 use crate::store::tail_to_copy;
 use crate::workload::{Aim, Origin, Place};
 
@@ -77,6 +77,10 @@ impl Reader {
             let state = self.state.lock();
             (state.tracker.seen().clone(), state.process)
         };
+        let scan = readahead::within_scan(map, demand, &seen.columns);
+        if let Some(window) = scan.as_ref().filter(|_| sweeper.has_source) {
+            return Sweep { layout: Vec::new(), source: vec![whole_pages(window)] };
+        }
         let row_group = map.overlapping(demand).last().map_or(0, |chunk| chunk.row_group);
         let place = Place { file: self.id.inode, row_group };
         let guesses = binding.predict(&seen, place, process, copies.server.workload.now());
@@ -94,7 +98,9 @@ impl Reader {
             doubtful.chain(guessed).chain(seen.columns.iter().copied().map(Forecast::certain));
         let forecasts: BTreeMap<u32, Forecast> = forecasts.map(|f| (f.column, f)).collect();
         let forecasts: Vec<_> = forecasts.into_values().collect();
-        sweeper.plan(&with_readahead(map, demand, self.run_before(demand)), row_group, &forecasts)
+        let demand =
+            scan.unwrap_or_else(|| readahead::within_chunk(map, demand, self.run_before(demand)));
+        sweeper.plan(&demand, row_group, &forecasts)
     }
 }
 
