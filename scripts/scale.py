@@ -32,6 +32,10 @@ class Case:
             (self.source / name).parent.mkdir(parents=True, exist_ok=True)
             (self.source / name).write_bytes(self.data)
         os.sync()
+        # Otherwise the small cases would be cached, and the large ones perhaps not.
+        for name in self.names:
+            with open(self.source / name, "rb") as file:
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
     def run(self, *arguments: str | Path) -> bytes:
         return subprocess.run([self.colfs, *arguments], check=True, stdout=subprocess.PIPE).stdout
@@ -81,6 +85,7 @@ def main() -> None:
 
     print("   files  columns  handles  ready s  query s  optimize s  peak MB")
     cases = [
+        (1, 50, 1),
         (10_000, 50, 10),
         (100_000, 50, 10),
         (100, 1000, 10),

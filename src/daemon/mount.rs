@@ -125,6 +125,7 @@ pub fn run(mut settings: Settings, ready: impl FnOnce()) -> Result<()> {
 impl Daemon {
     fn open(settings: Settings) -> Result<Self> {
         set_limits();
+        map_large_buffers();
         let mut source = Source::open(&settings.source).map_err(|error| {
             anyhow!(
                 "cannot open SRC {}: {}; give a directory that this user can read",
@@ -191,6 +192,16 @@ fn set_limits() {
     if let Ok(mut sets) = capabilities(None) {
         sets.effective.remove(CapabilitySet::SYS_RESOURCE);
         let _ = set_capabilities(None, sets);
+    }
+}
+
+/// Each FUSE thread has a zeroed buffer of 16 MiB, which costs nothing while it is a mapping of its
+/// own. Left to itself, glibc soon takes such buffers from the heap, and writes every page.
+fn map_large_buffers() {
+    #[cfg(target_env = "gnu")]
+    for parameter in [libc::M_MMAP_THRESHOLD, libc::M_TRIM_THRESHOLD] {
+        // SAFETY: it only changes where later allocations come from.
+        unsafe { libc::mallopt(parameter, 8 << 20) };
     }
 }
 
