@@ -1,5 +1,6 @@
 import functools
 import os
+import re
 import shutil
 import tempfile
 from pathlib import Path
@@ -64,6 +65,23 @@ def mount(request, tmp_path, source):
     log = (tmp_path / "log").read_text(errors="replace") if mounts else ""
     print(log[-4000:])
     assert "panicked" not in log
+
+
+@pytest.fixture
+def passthrough():
+    """The flag, where it works."""
+    version = tuple(map(int, re.findall(r"\d+", os.uname().release)[:2]))
+    if os.geteuid() != 0 or version < (6, 9):
+        pytest.skip("--passthrough needs root and Linux 6.9")
+    return "--passthrough"
+
+
+@pytest.fixture(params=["direct", "page-cache", "passthrough"])
+def mode(request):
+    """The flags for each way in which the kernel can read a mount."""
+    if request.param == "passthrough":
+        return [request.getfixturevalue("passthrough")]
+    return ["--page-cache"] * (request.param == "page-cache")
 
 
 @pytest.fixture

@@ -58,13 +58,19 @@ def test_pjdfstest_passes_whatever_it_passes_on_the_source(mount, tmp_path):
     assert expected - actual <= {"link::link_count_max"}, re.sub(r"(?m)^\S+ +ok\n", "", output)
 
 
-MILLION = pytest.param(10**6, [], marks=[pytest.mark.full, pytest.mark.timeout(3600)])
-
-
-@pytest.mark.parametrize(("operations", "flags"), [(10**4, []), (10**4, ["--page-cache"]), MILLION])
-def test_fsx_runs_clean(operations, flags, mount, tmp_path):
+def run_fsx(operations, flags, mount, tmp_path):
     (tmp_path / "config.toml").write_text(FSX)
     mounted = mount(*flags, seconds=200 + operations / 300)
     options = ["-f", tmp_path / "config.toml", "-N", str(operations), "-S", "1", "-P", tmp_path]
     result = subprocess.run(["fsx", *options, mounted / "file"], capture_output=True, text=True)
     assert result.returncode == 0 and "A-OK" in result.stdout, result.stdout + result.stderr[-3000:]
+
+
+def test_fsx_runs_clean(mode, mount, tmp_path):
+    run_fsx(10**4, mode, mount, tmp_path)
+
+
+@pytest.mark.full
+@pytest.mark.timeout(3600)
+def test_fsx_runs_a_million_operations_clean(mount, tmp_path):
+    run_fsx(10**6, [], mount, tmp_path)

@@ -66,6 +66,19 @@ def test_with_default_flags_a_steady_workload_gets_layouts(disk, slow_source, mo
     assert remounted["seek_model"]["source"]["backward_ms"] == pytest.approx(model), "it is kept"
 
 
+def test_a_scan_of_every_column_takes_few_seeks(mount, source, hot):
+    path = tables.write(source / "t/a.parquet", rows=16_000, row_groups=2)
+    mounted = mount("--settle=0s")
+    assert mounted.teach("t", [(hot, 10)], "--force")["files_optimized"] == 1
+    mounted.evict()
+    with open(mounted / "t/a.parquet", "rb", buffering=0) as file:
+        for group in reversed(tables.chunks(path)):
+            (start, _), *_, (last, size) = group.values()
+            os.pread(file.fileno(), last + size - start, start)
+    counters = mounted.status()["counters"]
+    assert counters["sweeps"] <= 5 and counters["device_bytes"] < 1.1 * path.stat().st_size
+
+
 def test_a_layout_from_a_wrong_model_is_measured_and_dropped(disk, mount, wide, hot):
     # The model says that the store is as fast as the source, and it is a hundred times slower.
     flags = ("--store", disk.path / "store", "--settle=0s", "--seek-model", "hdd")

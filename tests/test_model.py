@@ -91,13 +91,21 @@ def outcome(action, side):
     "seed", [0, 1, 2, *(pytest.param(s, marks=pytest.mark.full) for s in range(3, 20))]
 )
 def test_the_mount_matches_a_plain_directory(seed, mount, source, tmp_path):
+    compare(seed, [], mount, source, tmp_path)
+
+
+def test_it_matches_with_passthrough_too(passthrough, mount, source, tmp_path):
+    compare(0, [passthrough], mount, source, tmp_path)
+
+
+def compare(seed, flags, mount, source, tmp_path):
     versions = [
         tables.write(tmp_path / "v", 12, 2, 1500, number).read_bytes() for number in range(3)
     ]
     for root in (source, tmp_path / "model"):
         (root / "t").mkdir(parents=True)
         (root / "t/a").write_bytes(versions[0])
-    mounted = mount("--budget=200%", "--settle=0s")
+    mounted = mount("--budget=200%", "--settle=0s", *flags)
     mounted.teach("t", [(names(0, 2, 4, 6, 8, 10), 1), (names(1, 2, 5, 9, 11), 1)], "--force")
     ours, model = Side(mounted.path, source), Side(tmp_path / "model", tmp_path / "model")
     chance = random.Random(seed)

@@ -18,9 +18,9 @@ from harness import as_root, colfs, wait_until
 NOREPLACE, EXCHANGE = 1, 2
 
 
-@pytest.fixture(params=["direct", "page-cache"])
-def mounted(request, mount):
-    return mount(*["--page-cache"] * (request.param == "page-cache"))
+@pytest.fixture
+def mounted(mount, mode):
+    return mount(*mode)
 
 
 def rename(old, new, flags):
