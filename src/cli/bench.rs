@@ -32,9 +32,8 @@ pub struct Args {
     /// A Python that has the reader and Polars installed
     #[arg(long, default_value = "python3")]
     python: PathBuf,
-    /// What to show beside raw: prefetch, order, span, colfs, schema, frequency, in-place, passthrough, rebuilding,
-    /// rewrite.
-    /// Add a budget as in colfs@5%
+    /// What to show beside raw: prefetch, order, span, colfs, schema, frequency, in-place,
+    /// passthrough, rebuilding, rewrite. Add a budget as in colfs@5%
     #[arg(
         long,
         value_delimiter = ',',
