@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Runs the fio jobs beside this file on a raw directory, on colfs and on mergerfs, all cached.
 
-Needs fio, mergerfs, and DuckDB in this Python.
+Needs fio, mergerfs, and DuckDB in this Python. As root it measures --passthrough too.
 """
 
 import argparse
@@ -66,7 +66,10 @@ def main() -> None:
 
     with ExitStack() as cleanup:
         work = Path(cleanup.enter_context(tempfile.TemporaryDirectory(dir=args.dir))).resolve()
-        roots = {name: work / name for name in ("raw", "colfs", "mergerfs")}
+        mounts: dict[str, list[str]] = {"colfs": []}
+        if os.geteuid() == 0:
+            mounts["passthrough"] = ["--passthrough", f"--store={work / 'store'}"]
+        roots = {name: work / name for name in ("raw", *mounts, "mergerfs")}
         for root in roots.values():
             root.mkdir()
         run(args.colfs, "gen", roots["raw"], "--files=2")
@@ -74,14 +77,15 @@ def main() -> None:
         os.sync()
         log = record(args.colfs, roots["raw"], roots["colfs"])
 
-        run(args.colfs, "mount", roots["raw"], roots["colfs"], "--daemon")
-        cleanup.callback(run, args.colfs, "umount", roots["colfs"])
+        for name, flags in mounts.items():
+            run(args.colfs, "mount", roots["raw"], roots[name], "--daemon", *flags)
+            cleanup.callback(run, args.colfs, "umount", roots[name])
         run("mergerfs", "-o", "cache.files=off", roots["raw"], roots["mergerfs"])
         cleanup.callback(run, "fusermount3", "-u", roots["mergerfs"])
         for root in roots.values():
             write_iolog(args.colfs, log, root)
 
-        print(f"{'MB/s':<14}{'raw':>10}{'colfs':>10}{'mergerfs':>10}  colfs / mergerfs")
+        print(f"{'MB/s':<14}{''.join(f'{name:>13}' for name in roots)}  colfs / mergerfs")
         for job in sorted(HERE.glob("*.fio")):
             runs = [
                 [
@@ -90,8 +94,9 @@ def main() -> None:
                 ]
                 for _ in range(args.runs)
             ]
-            raw, ours, theirs = map(statistics.median, zip(*runs, strict=True))
-            print(f"{job.stem:<14}{raw:>10.0f}{ours:>10.0f}{theirs:>10.0f}  {ours / theirs:.2f}")
+            rates = dict(zip(roots, map(statistics.median, zip(*runs, strict=True)), strict=True))
+            cells = "".join(f"{rate:>13.0f}" for rate in rates.values())
+            print(f"{job.stem:<14}{cells}  {rates['colfs'] / rates['mergerfs']:.2f}")
 
 
 if __name__ == "__main__":
