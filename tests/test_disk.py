@@ -79,6 +79,17 @@ def test_a_scan_of_every_column_takes_few_seeks(mount, source, hot):
     assert counters["sweeps"] <= 5 and counters["device_bytes"] < 1.1 * path.stat().st_size
 
 
+@pytest.mark.parametrize(("is_learned", "most"), [(True, 1.1), (False, 2.1)])
+def test_large_neighbours_are_taken_for_a_scan_at_most_once(is_learned, most, mount, source):
+    path = tables.write(source / "t/a.parquet", columns=32, rows=66_000)
+    mounted, run = mount("--settle=0s"), names(2, 3, 4, 5)
+    if is_learned:
+        assert mounted.teach("t", [(run, 10)], "--force")["files_optimized"] == 1
+    mounted.evict()
+    wanted = sum(map(len, tables.query(mounted / "t/a.parquet", run, path)))
+    assert wanted <= mounted.counter("device_bytes") < most * wanted
+
+
 def test_a_layout_from_a_wrong_model_is_measured_and_dropped(disk, mount, wide, hot):
     # The model says that the store is as fast as the source, and it is a hundred times slower.
     flags = ("--store", disk.path / "store", "--settle=0s", "--seek-model", "hdd")

@@ -30,11 +30,13 @@ pub fn within_chunk(map: &ColumnMap, demand: &Range<u64>, run: u64) -> Range<u64
     demand.start..chunk.bytes.end.clamp(demand.end, demand.end + ahead)
 }
 
-/// `demand`, and more of its row group, if the columns `seen` around it leave none out.
+/// `demand`, and more of its row group, if the columns `seen` around it leave none out. Columns that
+/// were all `expected`, when others after them are not, only happen to be neighbours.
 pub fn within_scan(
     map: &ColumnMap,
     demand: &Range<u64>,
     seen: &BTreeSet<u32>,
+    expected: impl Fn(u32) -> bool,
 ) -> Option<Range<u64>> {
     let last =
         map.overlapping(demand).last().filter(|_| demand.end - demand.start >= LARGE_READ)?;
@@ -43,13 +45,15 @@ pub fn within_scan(
     let is_near = |chunk: &&Chunk| chunk.row_group == last.row_group;
     let is_read = |chunk: &&Chunk| is_near(chunk) && seen.contains(&chunk.column);
     let ahead = after.iter().take_while(is_read);
-    let run = before.iter().rev().take_while(is_read).chain(ahead.clone());
-    let evidence: u64 = run.map(|chunk| chunk.size().min(CHUNK_EVIDENCE)).sum();
-    if evidence < SCAN_EVIDENCE {
+    let mut run = before.iter().rev().take_while(is_read).chain(ahead.clone());
+    let evidence: u64 = run.clone().map(|chunk| chunk.size().min(CHUNK_EVIDENCE)).sum();
+    let rest = after.iter().take_while(is_near);
+    let is_expected = |chunk: &Chunk| expected(chunk.column);
+    if evidence < SCAN_EVIDENCE || (run.all(is_expected) && !rest.clone().all(is_expected)) {
         return None;
     }
     let end = ahead.last()?.bytes.end + GROWTH_IN_SCAN * evidence;
-    let end = end.min(after.iter().take_while(is_near).last()?.bytes.end);
+    let end = end.min(rest.last()?.bytes.end);
     Some(demand.start..end.clamp(demand.end, demand.end + MAX_IN_SCAN))
 }
 
@@ -75,17 +79,21 @@ mod tests {
         const CHUNK: u64 = 128 << 10;
         let map = ColumnMap::regular(&[CHUNK; 200], 2);
         // The chunks covered when the reader has seen `seen`, and now asks for the last eight.
-        let covered = |seen: Range<u32>| {
+        let covered = |seen: Range<u32>, expected: Range<u32>| {
             let start = |column: u32| 4 + CHUNK * u64::from(column);
-            let window =
-                within_scan(&map, &(start(seen.end - 8)..start(seen.end)), &seen.collect());
+            let demand = start(seen.end - 8)..start(seen.end);
+            let window = within_scan(&map, &demand, &seen.collect(), |c| expected.contains(&c));
             window.map(|window| window.start / CHUNK..window.end / CHUNK)
         };
-        assert_eq!(covered(10..25), None);
-        assert_eq!(covered(10..26), Some(18..90));
-        assert_eq!(covered(0..100), Some(92..200), "to the end of the row group");
+        assert_eq!(covered(10..25, 0..0), None);
+        assert_eq!(covered(10..26, 0..0), Some(18..90));
+        assert_eq!(covered(0..100, 0..0), Some(92..200), "to the end of the row group");
+        assert_eq!(covered(10..26, 10..30), None, "a query that is known to stop");
+        assert_eq!(covered(10..26, 10..20), Some(18..90), "it did not stop");
+        assert_eq!(covered(10..26, 0..200), Some(18..90), "a scan that is known");
 
         let map = ColumnMap::regular(&[30_000_000; 3], 1);
-        assert_eq!(within_scan(&map, &(4..1 << 20), &[0, 1].into()), None, "two large columns");
+        let two_large_columns = within_scan(&map, &(4..1 << 20), &[0, 1].into(), |_| false);
+        assert_eq!(two_large_columns, None);
     }
 }

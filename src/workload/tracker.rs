@@ -123,6 +123,12 @@ impl Tracker {
         &self.seen
     }
 
+    /// Whether `column` was read in another row group than this one.
+    pub fn read_elsewhere(&self, column: u32, row_group: u32) -> bool {
+        let mut visits = self.open.iter().map(|open| &open.visit);
+        visits.any(|visit| visit.row_group != row_group && visit.columns.contains(&column))
+    }
+
     fn end_oldest(&mut self, count: usize) -> Vec<Visit> {
         let counts = |open: &OpenVisit| open.origin == Origin::Direct || !self.reads_directly;
         let ended = self.open.drain(..count).filter(counts).map(|open| open.visit);

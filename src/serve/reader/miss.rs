@@ -77,10 +77,6 @@ impl Reader {
             let state = self.state.lock();
             (state.tracker.seen().clone(), state.process)
         };
-        let scan = readahead::within_scan(map, demand, &seen.columns);
-        if let Some(window) = scan.as_ref().filter(|_| sweeper.has_source) {
-            return Sweep { layout: Vec::new(), source: vec![whole_pages(window)] };
-        }
         let row_group = map.overlapping(demand).last().map_or(0, |chunk| chunk.row_group);
         let place = Place { file: self.id.inode, row_group };
         let guesses = binding.predict(&seen, place, process, copies.server.workload.now());
@@ -94,9 +90,17 @@ impl Reader {
             Some(Forecast { column, probability: guess.probability, seeks: guess.seeks })
         });
         // Of those that name one column, the last counts.
-        let forecasts =
-            doubtful.chain(guessed).chain(seen.columns.iter().copied().map(Forecast::certain));
-        let forecasts: BTreeMap<u32, Forecast> = forecasts.map(|f| (f.column, f)).collect();
+        let mut forecasts: BTreeMap<_, _> =
+            doubtful.chain(guessed).map(|f| (f.column, f)).collect();
+
+        let scan = readahead::within_scan(map, demand, &seen.columns, |column| {
+            forecasts.get(&column).is_some_and(|forecast| forecast.probability > 0.5)
+                || self.state.lock().tracker.read_elsewhere(column, row_group)
+        });
+        if let Some(window) = scan.as_ref().filter(|_| sweeper.has_source) {
+            return Sweep { layout: Vec::new(), source: vec![whole_pages(window)] };
+        }
+        forecasts.extend(seen.columns.iter().map(|&column| (column, Forecast::certain(column))));
         let forecasts: Vec<_> = forecasts.into_values().collect();
         let demand =
             scan.unwrap_or_else(|| readahead::within_chunk(map, demand, self.run_before(demand)));
