@@ -1,5 +1,6 @@
 """Runs colfs and its mounts for the tests."""
 
+import ctypes
 import json
 import os
 import signal
@@ -14,6 +15,7 @@ import pytest
 ROOT = Path(__file__).parent.parent
 COLFS = os.environ.get("COLFS_BIN", str(ROOT / "target/release/colfs"))
 # A daemon that outlives this is killed, which also frees a test that is stuck inside its mount.
+NOREPLACE, EXCHANGE = 1, 2
 DAEMON_SECONDS = 230
 
 as_root = pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
@@ -50,6 +52,11 @@ def wait_until(condition, seconds=60, meanwhile=lambda: time.sleep(0.05)):
         assert time.monotonic() < deadline, "timed out"
         meanwhile()
     return value
+
+
+def rename(old, new, flags):
+    libc = ctypes.CDLL(None, use_errno=True)
+    return ctypes.get_errno() if libc.renameat2(-100, bytes(old), -100, bytes(new), flags) else 0
 
 
 def is_mounted(path):

@@ -17,11 +17,13 @@ import engines
 import tables
 from harness import (
     COLFS,
+    EXCHANGE,
     ROOT,
     as_root,
     colfs,
     outside_data,
     refusal,
+    rename,
     repeating,
     report,
     swapping,
@@ -119,6 +121,32 @@ def test_readers_get_right_answers_while_files_are_replaced(name, mount, before,
     with swapping(mounted):
         wait_until(lambda: mounted.table()["builds"] >= 4, meanwhile=check)
     assert is_replaced(wide)
+
+
+@pytest.mark.parametrize("sides", ["ab", "ba"])
+def test_an_exchange_leaves_no_sidecar_beside_a_reordered_file(sides, reordered, before, wide):
+    table = reordered / "t"
+    (table / "b.parquet").write_bytes(b"plain")
+    (table / ".b.parquet.crc").write_bytes(b"its sums")
+    for name in ("{}.parquet", ".{}.parquet.crc"):
+        assert rename(*(table / name.format(side) for side in sides), EXCHANGE) == 0
+    assert everything(table) == {
+        "a.parquet": b"plain",
+        CRC: b"its sums",
+        "b.parquet": before["a.parquet"],
+        ".b.parquet.crc": before[CRC],
+    }
+    assert is_replaced(wide.with_name("b.parquet"))
+    assert not wide.with_name(".b.parquet.crc").exists()
+
+
+def test_a_stashed_sidecar_can_take_the_longest_name(reordered, before):
+    longest = reordered / "t" / f".{'n' * 250}.crc"
+    (reordered / "t" / CRC).rename(longest)
+    assert everything(longest.parent) == {
+        "a.parquet": before["a.parquet"],
+        longest.name: before[CRC],
+    }
 
 
 def test_readers_beneath_the_mount_get_the_right_rows(mount, source, spark):

@@ -1,6 +1,5 @@
 """The mount behaves like the directory beneath it. These are the examples of docs/semantics.md."""
 
-import ctypes
 import errno
 import fcntl
 import mmap
@@ -13,19 +12,12 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import tables
-from harness import as_root, colfs, wait_until
-
-NOREPLACE, EXCHANGE = 1, 2
+from harness import EXCHANGE, NOREPLACE, as_root, colfs, rename, wait_until
 
 
 @pytest.fixture
 def mounted(mount, mode):
     return mount(*mode)
-
-
-def rename(old, new, flags):
-    libc = ctypes.CDLL(None, use_errno=True)
-    return ctypes.get_errno() if libc.renameat2(-100, bytes(old), -100, bytes(new), flags) else 0
 
 
 def test_links_and_rename_flags(mounted, source):

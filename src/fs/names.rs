@@ -125,6 +125,7 @@ impl Filesystem {
         self.nodes.moved(moving.id, from, to);
         match displaced.filter(|displaced| displaced.id != moving.id) {
             Some(other) if flags.contains(RenameFlags::EXCHANGE) => {
+                stash_if_paired(&from_dir, from.1);
                 self.nodes.moved(other.id, to, from)
             }
             Some(other) => {

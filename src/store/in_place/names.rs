@@ -13,6 +13,7 @@ pub(super) const SWAP: &str = ".colfs-swap";
 /// A file being written, where the filesystem has no nameless ones.
 pub(super) const DRAFT: &str = ".colfs-part";
 pub(super) const RESERVED: [&str; 3] = [STASH, SWAP, DRAFT];
+const NAME_MAX: usize = 255;
 
 /// `.NAME` and then `suffix`.
 pub(super) fn beside(name: &OsStr, suffix: &str) -> OsString {
@@ -35,9 +36,9 @@ pub fn pair_of(name: &OsStr) -> (&OsStr, OsString) {
     (file, beside(file, SIDECAR))
 }
 
-/// Where a sidecar of this name is while it is stashed.
+/// Where a sidecar of this name is while it is stashed, unless that would be too long a name.
 pub fn stash_of(name: &OsStr) -> Option<OsString> {
-    Some(beside(owner(name, SIDECAR)?, STASH))
+    Some(beside(owner(name, SIDECAR)?, STASH)).filter(|stash| stash.len() <= NAME_MAX)
 }
 
 /// The inverse of [`stash_of`].
