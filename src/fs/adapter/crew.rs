@@ -37,7 +37,8 @@ struct State {
     streak: (u32, u32),
 }
 
-/// One request. It must outlive the reply, since dropping it may put the thread to rest.
+/// One request. It must outlive the reply and every lock, since dropping it may put the thread to
+/// rest.
 #[must_use]
 pub struct Shift<'a> {
     crew: &'a Crew,

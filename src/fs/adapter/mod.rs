@@ -107,6 +107,12 @@ impl fuser::Filesystem for Adapter {
         self.fs.nodes.forget(id.0, lookups);
     }
 
+    /// The default would take a shift for each node, and might rest with others still to do.
+    fn batch_forget(&self, request: &Request, nodes: &[Forget]) {
+        let _shift = self.crew.shift(request.pid());
+        nodes.iter().for_each(|node| self.fs.nodes.forget(node.ino().0, node.nlookup()));
+    }
+
     fn getattr(&self, request: &Request, id: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {
         let _shift = self.crew.shift(request.pid());
         reply::attr(reply, id, self.fs.steady().stat(id.0));
