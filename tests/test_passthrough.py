@@ -66,6 +66,12 @@ def test_a_cold_file_is_passed_through_only_on_a_fast_device(
     assert passed(mounted) == count
 
 
+def test_direct_io_takes_unaligned_reads_as_without_it(mount, source, passthrough):
+    (source / "_log").write_bytes(b"unaligned")
+    with open(os.open(mount(passthrough) / "_log", os.O_RDONLY | os.O_DIRECT), "rb") as file:
+        assert os.pread(file.fileno(), 5, 2) == b"align"
+
+
 def cached_bytes(path):
     return int(subprocess.check_output(["fincore", "--bytes", "--noheadings", "-o", "RES", path]))
 

@@ -30,6 +30,8 @@ pub struct OpenFile {
     /// It changes when the file is swapped in place.
     reader: RwLock<Arc<Reader>>,
     writer: Option<Claim>,
+    /// The source would refuse its unaligned reads, which the daemon accepts.
+    is_direct: bool,
     /// The kernel reads it from the source.
     is_bypassed: AtomicBool,
 }
@@ -102,6 +104,7 @@ impl Filesystem {
                 _node: node,
                 reader: Reader::new(&self.server, file, id, path).into(),
                 writer,
+                is_direct: flags.contains(OFlags::DIRECT),
                 is_bypassed: false.into(),
             }),
         );
@@ -124,7 +127,9 @@ impl Filesystem {
     pub(super) fn bypass(&self, handle: HandleId) -> bool {
         self.file(handle).is_ok_and(|open| {
             let server = &self.server;
-            let granted = open.writer.is_none() && server.bypass.grant(server, &open.reader());
+            let granted = open.writer.is_none()
+                && !open.is_direct
+                && server.bypass.grant(server, &open.reader());
             open.is_bypassed.store(granted, Relaxed);
             granted
         })
