@@ -66,11 +66,13 @@ class Case:
             optimized = time.perf_counter()
             lines = Path(f"/proc/{status['pid']}/status").read_text().splitlines()
             peak = next(int(line.split()[1]) for line in lines if line.startswith("VmHWM")) / 1000
+            ticks = Path(f"/proc/{status['pid']}/stat").read_text().split()[13:15]
+            cpu = sum(map(int, ticks)) / os.sysconf("SC_CLK_TCK")
         finally:
             self.run("umount", self.mountpoint)
         sizes = f"{self.files:>8}{self.columns:>9}{self.handles:>9}"
         times = f"{ready - started:>9.3f}{queried - ready:>9.2f}{optimized - queried:>12.2f}"
-        return f"{sizes}{times}{peak:>9.0f}"
+        return f"{sizes}{times}{cpu:>8.2f}{peak:>9.0f}"
 
 
 def main() -> None:
@@ -83,7 +85,7 @@ def main() -> None:
     _, limit = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (limit, limit))
 
-    print("   files  columns  handles  ready s  query s  optimize s  peak MB")
+    print("   files  columns  handles  ready s  query s  optimize s   CPU s  peak MB")
     cases = [
         (1, 50, 1),
         (10_000, 50, 10),
