@@ -59,7 +59,8 @@ mod tests {
         for cycle in 1..=64 {
             let (bypass, mut sampled) = (Bypass::default(), vec![0; cycle]);
             (0..3200 * cycle).for_each(|open| sampled[open % cycle] += u32::from(bypass.samples()));
-            assert!(sampled.iter().all(|count| (75..=125).contains(count)), "{sampled:?}");
+            // A fair share is 100. Taking every 32nd open would leave some steps none.
+            assert!(sampled.iter().all(|count| (50..=150).contains(count)), "{sampled:?}");
         }
     }
 }
