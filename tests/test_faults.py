@@ -37,9 +37,8 @@ def test_kills_under_load_lose_and_change_nothing(kills, mount, source, hot):
 
     def write():
         name = f"_written-{len(acknowledged)}"
-        with open(name_in_mount := mounted / name, "w") as file:
-            file.write(name * 100)
-        acknowledged.append(name_in_mount.name)
+        (mounted / name).write_text(name * 100)
+        acknowledged.append(name)
 
     def until_dead(action):
         while mounted.process.poll() is None:
@@ -53,7 +52,7 @@ def test_kills_under_load_lose_and_change_nothing(kills, mount, source, hot):
 
     for _ in range(kills):
         # Each mount goes over the dead one before it.
-        mounted = mount("--budget=100%")
+        mounted, earlier = mount("--budget=100%"), len(acknowledged)
         assert list(mounted.store.glob("*.tmp")) == []
         assert (mounted.status()["files_optimized"], len(mounted.patterns()) >= 2) == (3, True)
         threads = [threading.Thread(target=until_dead, args=[a]) for a in (read, write, rebuild)]
@@ -64,12 +63,16 @@ def test_kills_under_load_lose_and_change_nothing(kills, mount, source, hot):
         for thread in threads:
             thread.join()
         interrupted += any(mounted.store.glob("*.tmp"))
+        for name in acknowledged[earlier:]:
+            assert (source / name).read_text() == name * 100
+            # Left there, they would make each `verify` slower than the last.
+            (source / name).unlink()
         checked = report("verify", source)
         assert (checked["ok"], checked["damaged"], wrong) == (3, 0, [])
 
     print(f"{interrupted} of {kills} kills interrupted a write to the store")
     assert all((source / name).read_bytes() == data for name, data in files.items())
-    assert acknowledged and all((source / name).read_text() == name * 100 for name in acknowledged)
+    assert acknowledged
 
 
 @as_root
