@@ -22,6 +22,7 @@ expected_failures = []
 [dummy_auth]
 entries = [["nobody", "nogroup"], ["daemon", "daemon"]]
 """
+FSX_OPERATIONS = 10_000
 FSX = """
 [weights]
 close_open = 1
@@ -58,19 +59,23 @@ def test_pjdfstest_passes_whatever_it_passes_on_the_source(mount, tmp_path):
     assert expected - actual <= {"link::link_count_max"}, re.sub(r"(?m)^\S+ +ok\n", "", output)
 
 
-def run_fsx(operations, flags, mount, tmp_path):
+def run_fsx(runs, flags, mount, tmp_path):
+    """fsx never unmaps what it reads by mapping, so one long run would pass `vm.max_map_count`."""
     (tmp_path / "config.toml").write_text(FSX)
-    mounted = mount(*flags, seconds=200 + operations / 300)
-    options = ["-f", tmp_path / "config.toml", "-N", str(operations), "-S", "1", "-P", tmp_path]
-    result = subprocess.run(["fsx", *options, mounted / "file"], capture_output=True, text=True)
-    assert result.returncode == 0 and "A-OK" in result.stdout, result.stdout + result.stderr[-3000:]
+    mounted = mount(*flags, seconds=200 + 30 * runs)
+    options = ["-f", tmp_path / "config.toml", "-N", str(FSX_OPERATIONS), "-P", tmp_path]
+    for seed in range(1, runs + 1):
+        command = ["fsx", *options, "-S", str(seed), mounted / "file"]
+        result = subprocess.run(command, capture_output=True, text=True)
+        output = f"seed {seed}: {result.stdout}{result.stderr[-3000:]}"
+        assert result.returncode == 0 and "A-OK" in result.stdout, output
 
 
 def test_fsx_runs_clean(mode, mount, tmp_path):
-    run_fsx(10**4, mode, mount, tmp_path)
+    run_fsx(1, mode, mount, tmp_path)
 
 
 @pytest.mark.full
 @pytest.mark.timeout(3600)
 def test_fsx_runs_a_million_operations_clean(mount, tmp_path):
-    run_fsx(10**6, [], mount, tmp_path)
+    run_fsx(10**6 // FSX_OPERATIONS, [], mount, tmp_path)
