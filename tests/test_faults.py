@@ -29,6 +29,7 @@ def test_kills_under_load_lose_and_change_nothing(kills, mount, source, hot):
     mounted.teach("t", [(hot, 1), (names(*range(0, 120, 2)), 1)], "--force")
     mounted.unmount()
     chance, acknowledged, wrong, interrupted = random.Random(5), [], [], 0
+    unfinished = []
 
     def read():
         for name, data in files.items():
@@ -53,7 +54,8 @@ def test_kills_under_load_lose_and_change_nothing(kills, mount, source, hot):
     for _ in range(kills):
         # Each mount goes over the dead one before it.
         mounted, earlier = mount("--budget=100%"), len(acknowledged)
-        assert list(mounted.store.glob("*.tmp")) == []
+        # By name, because the new mount may already have a build of its own under way.
+        assert not any(path.exists() for path in unfinished)
         assert (mounted.status()["files_optimized"], len(mounted.patterns()) >= 2) == (3, True)
         threads = [threading.Thread(target=until_dead, args=[a]) for a in (read, write, rebuild)]
         for thread in threads:
@@ -62,7 +64,8 @@ def test_kills_under_load_lose_and_change_nothing(kills, mount, source, hot):
         mounted.kill()
         for thread in threads:
             thread.join()
-        interrupted += any(mounted.store.glob("*.tmp"))
+        unfinished = list(mounted.store.glob("*.tmp"))
+        interrupted += bool(unfinished)
         for name in acknowledged[earlier:]:
             assert (source / name).read_text() == name * 100
             # Left there, they would make each `verify` slower than the last.
