@@ -44,6 +44,8 @@ struct OpenVisit {
     visit: Visit,
     /// By the offset of the chunk.
     covers: HashMap<u64, Cover>,
+    /// The column that the latest read stopped part way through.
+    midway: Option<u32>,
 }
 
 /// The unfinished visits of one handle.
@@ -98,7 +100,12 @@ impl Tracker {
             }
             let index = self.open.iter().position(current).unwrap_or_else(|| {
                 let visit = Visit { row_group, ..Visit::default() };
-                self.open.push_back(OpenVisit { origin, visit, covers: HashMap::new() });
+                self.open.push_back(OpenVisit {
+                    origin,
+                    visit,
+                    covers: HashMap::new(),
+                    midway: None,
+                });
                 self.open.len() - 1
             });
             self.open[index].cover(group, bytes, &mut self.seen);
@@ -123,10 +130,14 @@ impl Tracker {
         &self.seen
     }
 
-    /// Whether `column` was read in another row group than this one.
+    /// Whether `column` has been read in another row group than this one. One that is still being
+    /// read does not count: threads that go through row groups in step would vouch for each other.
     pub fn read_elsewhere(&self, column: u32, row_group: u32) -> bool {
-        let mut visits = self.open.iter().map(|open| &open.visit);
-        visits.any(|visit| visit.row_group != row_group && visit.columns.contains(&column))
+        self.open.iter().any(|OpenVisit { visit, midway, .. }| {
+            visit.row_group != row_group
+                && visit.columns.contains(&column)
+                && *midway != Some(column)
+        })
     }
 
     fn end_oldest(&mut self, count: usize) -> Vec<Visit> {
@@ -158,6 +169,7 @@ impl OpenVisit {
             true => edge.abs_diff(chunk_edge) <= sliver && chunk.size() > 2 * sliver,
             false => edge == chunk_edge,
         };
+        self.midway = chunks.last().filter(|last| bytes.end < last.bytes.end).map(|c| c.column);
         for chunk in chunks {
             let leads = self.leads(chunk, bytes);
             let cover = self.covers.entry(chunk.bytes.start).or_default();
@@ -240,6 +252,19 @@ mod tests {
         tracker.record(&map, &(4..chunk(&map, 0, 3).end), Origin::Direct);
         assert_eq!(tracker.seen().columns, [0, 1, 2, 3].into());
         assert_eq!(tracker.seen().landmarks, [0, 3].into());
+    }
+
+    #[test]
+    fn a_column_counts_as_read_elsewhere_once_that_read_has_ended() {
+        let map = ColumnMap::regular(&[5000; 3], 2);
+        let (whole, mut tracker) = (chunk(&map, 0, 1), Tracker::default());
+        let middle = whole.start + 2000;
+        let mut after = |bytes| {
+            tracker.record(&map, &bytes, Origin::Direct);
+            [(0, 1), (1, 1), (1, 0)].map(|(column, group)| tracker.read_elsewhere(column, group))
+        };
+        assert_eq!(after(4..middle), [true, false, false]);
+        assert_eq!(after(middle..whole.end), [true, true, false]);
     }
 
     proptest! {
