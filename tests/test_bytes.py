@@ -121,7 +121,8 @@ def test_a_later_open_never_sees_stale_bytes_or_size(
     for seed, columns in enumerate([120, 115], start=1):
         served = optimized.counter("bytes_from_layouts")
         with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as mapped:
-            assert mapped[:] == tables.scramble(path)
+            # The mapping goes second: read from its start, it is a copy, and caches the source.
+            assert tables.scramble(path) == mapped[:] == wide.read_bytes()
         assert optimized.counter("bytes_from_layouts") > served
 
         data = tables.write(tmp_path / "next", columns, seed=seed).read_bytes()
