@@ -6,7 +6,7 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use colfs::device::{self, Devices, SeekModel, whole_pages};
+use colfs::device::{self, SeekModel, whole_pages};
 use colfs::format::map_bytes;
 use colfs::plan::{Algorithm, Effort, Options, Problem, solve};
 use colfs::serve::{Reader, Request, Server};
@@ -50,14 +50,14 @@ fn read_path(criterion: &mut Criterion) {
     let source = Source::open(dir.path()).unwrap();
     let store = Store::open(source.root(), Path::new(".colfs")).unwrap();
     let adaptation = Adaptation { lifetime: Duration::from_secs(3600), threshold: 0.2 };
-    let server = Server::new(source, store, Workload::new(adaptation));
-    server.set_devices(Devices::same(SeekModel::hdd()));
+    let workload = Workload::new(adaptation, &Default::default());
+    let server = Server::new(source, store, workload, Some(SeekModel::hdd())).unwrap();
     let (file, found) = server.source.open_file(Path::new(path.file_name().unwrap())).unwrap();
     let map = map_bytes(&fs::read(&path).unwrap()).unwrap();
     let chunks: Vec<_> = map.chunks().iter().step_by(50).map(|chunk| chunk.bytes.clone()).collect();
 
     let reader =
-        Reader::new(&server, File::open(&path).unwrap(), found.id, Some(found.path.clone()));
+        Reader::new(&server, File::open(&path).unwrap().into(), found.id, Some(found.path.clone()));
     let mut buffer = vec![0; 1 << 20];
     let mut group = criterion.benchmark_group("80 cached chunks of 16 kB");
     group.bench_function("pread", |b| {

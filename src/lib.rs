@@ -7,6 +7,10 @@
 
 mod cache;
 
+mod input;
+
+pub mod memory;
+
 pub mod format;
 
 pub mod device;

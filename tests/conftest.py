@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 import engines
+import filesystems
 import tables
 from harness import Disk, Mount
 
@@ -16,6 +17,17 @@ HOT = tables.names(3, 40, 77, 110)
 
 def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="also run the slow tests")
+
+
+def pytest_generate_tests(metafunc):
+    if metafunc.definition.get_closest_marker("on_each_filesystem"):
+        # Real readers take long, and are no more likely to notice a filesystem.
+        is_slow = "engine" in metafunc.fixturenames
+        others = [
+            pytest.param(kind, marks=[pytest.mark.full] * (is_slow or kind == "direct_fuse"))
+            for kind in filesystems.KINDS
+        ]
+        metafunc.parametrize("source", ["plain", *others], indirect=True)
 
 
 def pytest_collection_modifyitems(config, items):
@@ -33,9 +45,18 @@ def tmp_path():
 
 
 @pytest.fixture
-def source(tmp_path):
-    (tmp_path / "src").mkdir()
-    return tmp_path / "src"
+def source(request, tmp_path):
+    """An empty directory, on the kind of filesystem that its parameter names."""
+    path, kind = tmp_path / "src", getattr(request, "param", "plain")
+    path.mkdir()
+    if kind == "plain":
+        yield path
+        return
+    if os.geteuid() != 0:
+        pytest.skip("other filesystems need root")
+    (tmp_path / kind).mkdir()
+    with filesystems.KINDS[kind](path, tmp_path / kind):
+        yield path
 
 
 @pytest.fixture

@@ -5,6 +5,7 @@ import json
 import os
 import signal
 import subprocess
+import tempfile
 import threading
 import time
 from contextlib import contextmanager
@@ -14,8 +15,8 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 COLFS = os.environ.get("COLFS_BIN", str(ROOT / "target/release/colfs"))
-# A daemon that outlives this is killed, which also frees a test that is stuck inside its mount.
 NOREPLACE, EXCHANGE = 1, 2
+# A daemon that outlives this is killed, which also frees a test that is stuck inside its mount.
 DAEMON_SECONDS = 230
 
 as_root = pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
@@ -54,6 +55,22 @@ def wait_until(condition, seconds=60, meanwhile=lambda: time.sleep(0.05)):
     return value
 
 
+def stop_when(process, condition, ends=lambda: False):
+    """Leaves a process stopped at a moment when the condition holds, unless its work `ends`."""
+    deadline = time.monotonic() + 60
+    while not ends():
+        assert time.monotonic() < deadline, "timed out"
+        if condition():
+            process.send_signal(signal.SIGSTOP)
+            flags = os.WSTOPPED | os.WEXITED | os.WNOWAIT
+            if process.returncode is None:
+                os.waitid(os.P_PID, process.pid, flags)
+            if condition():
+                return True
+            process.send_signal(signal.SIGCONT)
+    return False
+
+
 def rename(old, new, flags):
     libc = ctypes.CDLL(None, use_errno=True)
     return ctypes.get_errno() if libc.renameat2(-100, bytes(old), -100, bytes(new), flags) else 0
@@ -62,6 +79,41 @@ def rename(old, new, flags):
 def is_mounted(path):
     escaped = str(path).replace(" ", "\\040")
     return any(line.split()[4] == escaped for line in open("/proc/self/mountinfo"))
+
+
+def is_replaced(path):
+    with open(path, "rb") as file:
+        return file.read(12) == b"PAR1COLFSREP"
+
+
+@contextmanager
+def kernel_mount(at, *arguments):
+    subprocess.run(["mount", *arguments, at], check=True)
+    try:
+        yield at
+    finally:
+        subprocess.run(["umount", "--lazy", at], check=True)
+
+
+def strace(trace, *options):
+    """A prefix that runs a command under strace."""
+    return ["strace", "-f", "-o", trace, *map(str, options)]
+
+
+@contextmanager
+def tracing(task, *options):
+    """Runs strace on a thread, or with -f on a process. The list gets its lines at the end."""
+    lines = []
+    with tempfile.NamedTemporaryFile("r", errors="replace") as trace:
+        command = ["strace", "-o", trace.name, "-p", str(task), *map(str, options)]
+        with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as tracer:
+            try:
+                assert "attached" in tracer.stderr.readline()
+                yield lines
+            finally:
+                tracer.terminate()
+                tracer.communicate()
+        lines.extend(trace)
 
 
 def evict(*directories):
@@ -112,7 +164,7 @@ def swapping(mounted):
 
 
 class Mount:
-    def __init__(self, source, path, flags, log, seconds=DAEMON_SECONDS):
+    def __init__(self, source, path, flags, log, seconds=DAEMON_SECONDS, prefix=()):
         self.source, self.path, self.log = Path(source), Path(path), log
         flags = [str(flag) for flag in flags]
         self.store = Path(
@@ -120,7 +172,7 @@ class Mount:
         )
         if not is_mounted(path):
             self.path.mkdir(exist_ok=True)
-        command = [COLFS, "mount", source, path, "--log", log, "--announce", *flags]
+        command = [*prefix, COLFS, "mount", source, path, "--log", log, "--announce", *flags]
         self.process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
         self.watchdog = threading.Timer(seconds, self.process.kill)
         self.watchdog.daemon = True
@@ -154,6 +206,15 @@ class Mount:
             json.dumps([{"table": table, "columns": c, "weight": w} for c, w in patterns])
         )
         return self.optimize("--workload", path, *flags)
+
+    def thread(self, name):
+        tasks = Path(f"/proc/{self.process.pid}/task").iterdir()
+        return next(task.name for task in tasks if (task / "comm").read_text() == f"{name}\n")
+
+    def memory(self, key):
+        """A figure of /proc/PID/status, in MiB."""
+        lines = Path(f"/proc/{self.process.pid}/status").read_text().splitlines()
+        return next(int(line.split()[1]) >> 10 for line in lines if line.startswith(key))
 
     def layouts(self):
         return sorted(self.store.glob("*.layout"))

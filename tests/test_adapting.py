@@ -208,3 +208,16 @@ def test_the_store_keeps_to_its_budget_even_when_that_shrinks(budget, limit, mou
     assert (
         0.6 * limit < status["store_bytes"] == sum(map(os.path.getsize, mounted.layouts())) <= limit
     )
+
+
+def test_a_table_that_grows_keeps_the_layouts_that_a_total_budget_has_room_for(mount, source, hot):
+    for seed in range(2):
+        tables.write(source / f"t/{seed}", seed=seed)
+    mounted = mount("--budget=30MB", "--settle=0s")
+    assert mounted.teach("t", [(hot, 1)])["files_optimized"] == 2
+    layouts = {layout.stat().st_ino for layout in mounted.layouts()}
+    tables.write(source / "_new/2", seed=2).rename(source / "t/2")
+    wait_until(lambda: mounted.status()["files_optimized"] == 3)
+    # The smaller share has the table reviewed once its last review is three seconds old.
+    time.sleep(5)
+    assert layouts < {layout.stat().st_ino for layout in mounted.layouts()}

@@ -15,6 +15,8 @@ import tables
 from harness import colfs, outside_data, repeating, report, swapping, wait_until
 from tables import names
 
+pytestmark = pytest.mark.on_each_filesystem
+
 
 def identity(path):
     stat = os.stat(path)

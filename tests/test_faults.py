@@ -1,5 +1,6 @@
 """Kills, full disks, damage and crowds."""
 
+import errno
 import os
 import random
 import shutil
@@ -14,7 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import tables
-from harness import ROOT, as_root, colfs, report, wait_until
+from harness import ROOT, as_root, colfs, report, stop_when, wait_until
 from tables import names
 
 
@@ -45,13 +46,15 @@ def test_kills_under_load_lose_and_change_nothing(kills, mount, source, hot):
         while mounted.process.poll() is None:
             try:
                 action()
-            except OSError:
+            except OSError as error:
+                if error.errno not in (errno.ENOTCONN, errno.ECONNABORTED):
+                    wrong.append(error)
                 time.sleep(0.01)
 
     def rebuild():
         colfs("optimize", mounted.path, "--force", check=False)
 
-    for _ in range(kills):
+    for kill in range(kills):
         # Each mount goes over the dead one before it.
         mounted, earlier = mount("--budget=100%"), len(acknowledged)
         # By name, because the new mount may already have a build of its own under way.
@@ -60,7 +63,9 @@ def test_kills_under_load_lose_and_change_nothing(kills, mount, source, hot):
         threads = [threading.Thread(target=until_dead, args=[a]) for a in (read, write, rebuild)]
         for thread in threads:
             thread.start()
-        time.sleep(chance.uniform(0, 0.8))
+        time.sleep(chance.uniform(0, 0.4))
+        if kill % 2:
+            stop_when(mounted.process, lambda store=mounted.store: any(store.glob("*.tmp")))
         mounted.kill()
         for thread in threads:
             thread.join()
@@ -73,7 +78,7 @@ def test_kills_under_load_lose_and_change_nothing(kills, mount, source, hot):
         checked = report("verify", source)
         assert (checked["ok"], checked["damaged"], wrong) == (3, 0, [])
 
-    print(f"{interrupted} of {kills} kills interrupted a write to the store")
+    assert interrupted >= kills // 2
     assert all((source / name).read_bytes() == data for name, data in files.items())
     assert acknowledged
 

@@ -1,6 +1,8 @@
 """Reordering in place: what the mount shows, what is beneath it, and undoing it."""
 
 import csv
+import functools
+import itertools
 import mmap
 import os
 import random
@@ -21,22 +23,19 @@ from harness import (
     ROOT,
     as_root,
     colfs,
+    is_replaced,
     outside_data,
     refusal,
     rename,
     repeating,
     report,
+    stop_when,
     swapping,
     wait_until,
 )
 from tables import names
 
 CRC = ".a.parquet.crc"
-
-
-def is_replaced(path):
-    with open(path, "rb") as file:
-        return file.read(12) == b"PAR1COLFSREP"
 
 
 def everything(directory):
@@ -354,6 +353,38 @@ def test_unsafe_files_get_a_layout_in_the_store_and_a_reason(mount, source, hot)
     assert "Iceberg" in inside.optimize("--force")["tables"][0]["not_in_place"]
 
 
+def test_tables_with_their_metadata_elsewhere_are_not_reordered_in_place(mount, source):
+    plain = tables.noise(10, 4000, 0)
+    fields = [f.with_metadata({"PARQUET:field_id": str(n)}) for n, f in enumerate(plain.schema)]
+    cases = {
+        "lake/ducklake-0198.parquet": (plain, "DuckLake"),
+        "paimon/bucket-0/data-1.parquet": (plain, "Paimon"),
+        "hive/delta_0000001_0000001_0000/000000_0": (plain, "Hive ACID"),
+        "hive/original": (plain, "Hive ACID"),
+        "impala/delta_1_1/f": (plain, "Hive ACID"),
+        "ids/f": (plain.cast(pa.schema(fields)), "field ids"),
+        "far/f": (plain.replace_schema_metadata({"iceberg.schema": "{}"}), "Iceberg"),
+        "kafka/f": (plain.replace_schema_metadata({"offset": "5000"}), None),
+    }
+    for path, (rows, _) in cases.items():
+        (source / path).parent.mkdir(parents=True, exist_ok=True)
+        pq.write_table(rows, source / path)
+
+    # An index between the last column and the footer, which the footer's metadata points to.
+    pq.write_table(plain.replace_schema_metadata({"index_at": "000000"}), source / "indexed")
+    data = (source / "indexed").read_bytes()
+    start = len(data) - 8 - int.from_bytes(data[-8:-4], "little")
+    footer = data[start:].replace(b"000000", b"%06d" % start)
+    (source / "indexed").write_bytes(data[:start] + b"an index" + footer)
+    cases["indexed"] = (plain, "between its columns")
+
+    status = mount("--in-place", "--budget=100%").optimize("--force")
+    said = {file["path"]: file["reason"] for file in status["left_alone"]}
+    for path, (_, reason) in cases.items():
+        assert is_replaced(source / path) if reason is None else reason in said[path], path
+    assert (status["files_in_place"], status["files_optimized"]) == (1, len(cases))
+
+
 @as_root
 def test_a_filesystem_without_leases_or_attributes_keeps_its_files(mount, source, wide, tmp_path):
     subprocess.run(["mount", "-t", "ramfs", "none", source], check=True)
@@ -412,23 +443,35 @@ def test_a_file_mapped_for_writing_beneath_the_mount_is_not_replaced(mount, wide
 def test_kills_during_replace_and_restore_leave_whole_files(
     kills, mount, source, before, wide, hot
 ):
-    chance, rows = random.Random(kills), pq.read_table(wide, columns=hot)
-    for _ in range(kills):
+    rows = pq.read_table(wide, columns=hot)
+    landed = {(who, when): 0 for who in ("mount", "restore") for when in ("writing", "swapping")}
+
+    def is_at(moment, process):
+        if moment == "swapping":
+            return wide.with_name(".a.parquet.colfs-swap").exists()
+        # The new file has no name yet.
+        listed = subprocess.run(["ls", "-l", f"/proc/{process.pid}/fd"], capture_output=True)
+        return bytes(wide.parent / "#") in listed.stdout
+
+    def kill(victim, worker, who, moment):
+        at = functools.partial(is_at, moment, victim)
+        landed[who, moment] += stop_when(victim, at, lambda: worker.poll() is not None)
+        victim.kill()
+
+    for who, moment in itertools.cycle(landed):
+        if min(landed.values()) >= kills // len(landed):
+            break
         mounted = mount("--in-place", "--settle=1h")
         assert everything(mounted / "t") == before
         assert len(os.listdir(wide.parent)) == 2, "the mount cleared up"
-        started = time.monotonic()
         mounted.teach("t", [(hot, 1)], "--force")
-        took = time.monotonic() - started
-        if chance.random() < 0.5:
-            with subprocess.Popen([COLFS, "optimize", mounted.path, "--force", "--json"]):
-                time.sleep(chance.uniform(0.3, 1) * took)
-                mounted.kill()
+        if who == "mount":
+            with subprocess.Popen([COLFS, "optimize", mounted.path, "--force", "--json"]) as asking:
+                kill(mounted.process, asking, who, moment)
         else:
             mounted.unmount()
             with subprocess.Popen([COLFS, "restore", source]) as restoring:
-                time.sleep(chance.uniform(0, 0.7) * took)
-                restoring.kill()
+                kill(restoring, restoring, who, moment)
         mounted.close()
         assert pq.read_table(wide, columns=hot) == rows
         assert not (is_replaced(wide) and wide.with_name(CRC).exists())

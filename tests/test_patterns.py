@@ -13,6 +13,8 @@ import tables
 from harness import colfs, outside_data, refusal, report, wait_until
 from tables import names
 
+pytestmark = pytest.mark.on_each_filesystem
+
 QUERIES = [names(0, 1, 17, 60, 119), names(5), names(30, 32, 34, 35, 118)]
 
 
@@ -145,3 +147,17 @@ def test_one_mounts_patterns_feed_another(mount, source, wide, hot, tmp_path):
     assert "no table nope" in refusal("optimize", second.path, "--workload", exported)
     exported.write_text("q1\t1\tc003\n")
     assert "patterns --json" in refusal("optimize", second.path, "--workload", exported)
+
+
+def test_imported_columns_that_no_file_has_are_left_out_and_named(mount, wide, hot):
+    mounted = mount()
+    status = mounted.teach("t", [([*hot, "c0O3"], 1)], "--force")
+    assert (status["unknown_columns"], mounted.table()["columns"]) == (["t: c0O3"], 120)
+    assert mounted.patterns() == {frozenset(hot): 1}
+
+
+def test_a_file_that_hadoop_is_still_copying_teaches_nothing(mount, source, hot):
+    path = tables.write(source / "t/a.parquet._COPYING_", row_groups=1)
+    mounted = mount()
+    tables.query(mounted / "t" / path.name, hot, path)
+    assert mounted.optimize("--force")["tables"] == []

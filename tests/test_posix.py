@@ -1,5 +1,6 @@
 """The mount behaves like the directory beneath it. These are the examples of docs/semantics.md."""
 
+import ctypes
 import errno
 import fcntl
 import mmap
@@ -12,7 +13,17 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import tables
-from harness import EXCHANGE, NOREPLACE, as_root, colfs, rename, wait_until
+from harness import (
+    EXCHANGE,
+    NOREPLACE,
+    as_root,
+    colfs,
+    kernel_mount,
+    refusal,
+    rename,
+    tracing,
+    wait_until,
+)
 
 
 @pytest.fixture
@@ -174,3 +185,56 @@ def test_a_read_only_source_works_with_a_store_elsewhere(mount, source, wide, ho
             (mounted / "new").touch()
     finally:
         subprocess.run(["umount", "--lazy", frozen], check=True)
+
+
+def test_sendfile_on_an_old_handle_follows_a_change_behind_the_mount(mounted, source):
+    (source / "f").write_bytes(b"a" * 9000)
+
+    def sent():
+        with open(os.memfd_create("copy"), "rb") as copy:
+            return os.pread(copy.fileno(), os.sendfile(copy.fileno(), held.fileno(), 0, 9000), 0)
+
+    with open(mounted / "f", "rb") as held:
+        for letter in (b"a", b"b", b"c"):
+            with open(source / "f", "r+b") as file:
+                file.write(letter * 9000)
+            wait_until(lambda letter=letter: sent() == letter * 9000, seconds=10)
+
+
+@as_root
+def test_truncating_at_open_clears_set_user_id_for_others(mount, source):
+    (source / "f").write_text("program")
+    (source / "f").chmod(0o4777)
+    subprocess.run(["sh", "-c", f": >{mount('--allow-other') / 'f'}"], user=4101, check=True)
+    assert ((source / "f").stat().st_mode & 0o7777, (source / "f").read_text()) == (0o777, "")
+
+
+@as_root
+def test_unmounting_syncs_what_was_written(mount):
+    mounted = mount()
+    (mounted / "f").write_text("x")
+    with tracing(mounted.process.pid, "-e", "trace=syncfs") as calls:
+        mounted.unmount()
+    assert any(call.startswith("syncfs(") and call.endswith("= 0\n") for call in calls)
+
+
+def test_it_gives_no_handles_for_nfs_to_export(mount, passthrough):
+    """The fixture stands for a kernel that can be told so."""
+    handle, libc = (ctypes.c_int * 40)(128), ctypes.CDLL(None, use_errno=True)
+    mount_id = ctypes.byref(ctypes.c_int())
+    assert libc.name_to_handle_at(-100, bytes(mount().path), handle, mount_id, 0) == -1
+    assert ctypes.get_errno() == errno.EOPNOTSUPP
+
+
+@as_root
+def test_unmounting_under_a_bind_mount_frees_the_store_and_keeps_it_served(
+    mount, optimized, wide, tmp_path
+):
+    (tmp_path / "volume").mkdir()
+    with kernel_mount(tmp_path / "volume", "--bind", optimized.path) as volume:
+        assert "bind mount" in colfs("umount", optimized.path, timeout=60).stderr
+        again = mount()
+        assert again.status()["files_optimized"] == 1
+        assert tables.scramble(volume / "t/a.parquet") == wide.read_bytes()
+        assert "unmounted" in refusal("optimize", volume)
+    assert optimized.process.wait(30) == 0 and (again / "t").exists()

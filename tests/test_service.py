@@ -9,12 +9,14 @@ import pytest
 from harness import COLFS, ROOT, as_root, colfs, is_mounted
 
 
-def test_systemd_is_told_once_the_mount_serves(source, tmp_path):
+@pytest.mark.parametrize("prefix", ["", "@"])
+def test_systemd_is_told_once_the_mount_serves(prefix, source, tmp_path):
     (tmp_path / "mnt").mkdir()
     with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as manager:
-        manager.bind(str(tmp_path / "notify"))
+        name = f"{prefix}{tmp_path}/notify"
+        manager.bind(name.replace("@", "\0"))
         manager.settimeout(30)
-        environment = os.environ | {"NOTIFY_SOCKET": manager.getsockname()}
+        environment = os.environ | {"NOTIFY_SOCKET": name}
         command = [COLFS, "mount", "--seek-model=hdd", "--", source, tmp_path / "mnt"]
         daemon = subprocess.Popen(command, env=environment)
         try:
@@ -29,7 +31,9 @@ def test_the_mount_helper_takes_flags_as_options(source, tmp_path):
     helper, at = tmp_path / "mount.colfs", tmp_path / "mnt"
     helper.symlink_to(COLFS)
     at.mkdir()
-    options = "ro,nofail,x-systemd.after=a,budget=7%,seek_model=hdd"
+    options = "ro,nofail,nodiratime,x-systemd.after=a,budget=7%,seek_model=hdd"
+    if not os.path.exists("/sys/fs/selinux/enforce"):
+        options += ',context="system_u:object_r:tmp_t:s0:c1,c2"'
     try:
         subprocess.run([helper, source, at, "-n", "-o", options], check=True, timeout=30)
         assert "budget 7%" in colfs("status", at).stdout
@@ -37,7 +41,7 @@ def test_the_mount_helper_takes_flags_as_options(source, tmp_path):
     finally:
         colfs("umount", at, check=False)
     refused = subprocess.run([helper, source, at, "-o", "nonsense"], capture_output=True, text=True)
-    assert refused.returncode and "no such mount option" in refused.stderr
+    assert refused.returncode == 32 and "no such mount option" in refused.stderr
 
 
 def test_completions_and_man_pages_cover_the_commands(tmp_path):

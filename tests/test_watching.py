@@ -13,6 +13,7 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import html5lib
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
@@ -219,3 +220,15 @@ def test_top_without_a_terminal_prints_a_line_an_interval(optimized, wide, hot):
         lines = [json.loads(line) for line in colfs(*flags, "--json").stdout.splitlines()]
     assert len(lines) == 3 and any(line["per_second"]["cache_hits"] for line in lines)
     assert report("report", optimized.path)["tables"][0]["patterns"][0]["columns"] == hot
+
+
+def test_no_two_tables_share_a_name_or_a_label(mount, source):
+    directories = [b"caf\xe8", b"caf\xe9", b"a\nb", b"a\\nb", b"t", b"t#2"]
+    for directory in directories:
+        tables.write(source / "new/f", columns=4, row_groups=1)
+        os.rename(source / "new", bytes(source) + b"/" + directory)
+    pq.write_table(pa.table({"other": [1]}), source / "t/g")
+    mounted = mount("--metrics=0")
+    status = mounted.optimize("--force")
+    _, text = get(f"http://{status['metrics']}/metrics")
+    assert len(set(re.findall(r"^colfs_table_patterns\{.*\}", text, re.MULTILINE))) == 7

@@ -12,15 +12,17 @@ use crate::workload::table_dir;
 /// The files under `dir` that have a column map, by their paths from it.
 pub fn table_files(dir: &Path) -> Result<Vec<(PathBuf, ColumnMap)>> {
     let source = Source::open(dir).with_context(|| format!("cannot open {}", dir.display()))?;
-    let mapped = source.walk(|_| true).filter(|found| table_dir(&found.path).is_some()).filter_map(
-        |found| {
+    let mapped = source
+        .walk(|_| true)
+        .flatten()
+        .filter(|found| table_dir(&found.path).is_some())
+        .filter_map(|found| {
             let (file, _) = source.open_file(&found.path).ok()?;
             Some((
                 found.path,
                 map_columns(found.stamp.size, |bytes| read_range(&file, bytes)).ok()?,
             ))
-        },
-    );
+        });
     let files: Vec<_> = mapped.collect();
     ensure!(!files.is_empty(), "{} holds no Parquet or ORC files; check the path", dir.display());
     Ok(files)
@@ -28,6 +30,7 @@ pub fn table_files(dir: &Path) -> Result<Vec<(PathBuf, ColumnMap)>> {
 
 pub fn copy_table(from: &Path, to: &Path) -> io::Result<()> {
     for found in Source::open(from)?.walk(|_| true) {
+        let found = found.map_err(io::Error::other)?;
         fs::create_dir_all(to.join(&found.path).with_file_name(""))?;
         fs::copy(from.join(&found.path), to.join(&found.path))?;
     }

@@ -97,7 +97,8 @@ pub fn drop_all_caches() -> io::Result<()> {
 pub fn evict_files(dirs: &[&Path]) -> io::Result<()> {
     for dir in dirs {
         let source = Source::open(dir)?;
-        let files = source.walk(|_| true).filter_map(|found| source.open_file(&found.path).ok());
+        let files =
+            source.walk(|_| true).flatten().filter_map(|found| source.open_file(&found.path).ok());
         files.for_each(|(file, _)| device::evict(&file));
     }
     Ok(())

@@ -67,14 +67,15 @@ impl Args {
                 listed.len();
         }
         let row = |advice: Advice| {
-            let table_format = listing.table_format(Path::new(&advice.path));
+            let table_format = listing.table_format(Path::new(&advice.path))?;
             let (command, sql) =
                 self.remedies(&listing.root, &advice).filter(|_| table_format.is_none()).unzip();
             let read_seconds_saved =
                 learned.as_ref().and_then(|l| l.seconds_saved(&advice, files[&advice.table]));
-            Row { advice, read_seconds_saved, table_format, command, sql: sql.flatten() }
+            Ok(Row { advice, read_seconds_saved, table_format, command, sql: sql.flatten() })
         };
-        self.output.print(&all.into_iter().map(row).collect::<Vec<_>>(), |rows| describe(rows))
+        self.output
+            .print(&all.into_iter().map(row).collect::<Result<Vec<_>>>()?, |rows| describe(rows))
     }
 
     fn learned(&self, dir: &Path) -> Result<Option<Learned>> {

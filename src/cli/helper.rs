@@ -1,14 +1,17 @@
 //! `mount.colfs`, which mount(8) runs for `-t colfs` and for lines of fstab.
 
 use std::ffi::OsString;
-use std::os::unix::process::CommandExt;
 use std::path::Path;
-use std::process::Command;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use clap::{CommandFactory, Parser};
 
 use super::Cli;
+use super::mount::{detach, split_options};
+
+/// What mount(8) expects of a helper that could not mount, and of one that was called wrongly.
+pub const MOUNT_FAILURE: u8 = 32;
+pub const MISTAKE: u8 = 1;
 
 /// Options that are meant for mount(8) or systemd, and reach a helper all the same.
 const NOT_OURS: [&str; 10] =
@@ -20,7 +23,7 @@ const NOT_OURS: [&str; 10] =
 pub struct Args {
     src: OsString,
     mnt: OsString,
-    #[arg(short = 'o', value_delimiter = ',')]
+    #[arg(short = 'o')]
     options: Vec<String>,
     /// Do everything but mount
     #[arg(short = 'f')]
@@ -41,16 +44,17 @@ pub fn is_invoked() -> bool {
 
 impl Args {
     pub fn run(self) -> Result<()> {
+        let options = self.options.iter().flat_map(|text| split_options(text));
+        let options: Vec<String> = options.map(Into::into).collect();
         ensure!(
-            !self.options.iter().any(|option| option == "remount"),
+            !options.iter().any(|option| option == "remount"),
             "a colfs mount cannot be remounted; unmount it and mount it again"
         );
         if self.fake {
             return Ok(());
         }
-        let mut command = Command::new(std::env::current_exe()?);
-        command.args(["mount", "--daemon"]).args(flags(&self.options));
-        Err(command.arg("--").args([self.src, self.mnt]).exec()).context("cannot run colfs")
+        let flags = flags(&options).into_iter().map(OsString::from);
+        detach(flags.chain(["--".into(), self.src, self.mnt]))
     }
 }
 

@@ -104,7 +104,10 @@ impl Command {
 }
 
 pub fn main() -> ExitCode {
-    let result = match helper::is_invoked() {
+    let is_helper = helper::is_invoked();
+    let (failure, mistake) =
+        if is_helper { (helper::MOUNT_FAILURE, helper::MISTAKE) } else { (1, 2) };
+    let result = match is_helper {
         true => helper::Args::try_parse().map(helper::Args::run),
         false => Cli::try_parse().map(|cli| cli.command.run()),
     };
@@ -113,14 +116,17 @@ pub fn main() -> ExitCode {
         Ok(Err(error)) if error.is::<output::Closed>() => ExitCode::SUCCESS,
         Ok(Err(error)) => {
             eprintln!("colfs: {}", printable(&format!("{error:#}")));
-            ExitCode::FAILURE
+            ExitCode::from(failure)
         }
-        Err(mistake) => usage(&mistake),
+        Err(error) => {
+            usage(&error);
+            ExitCode::from(mistake)
+        }
     }
 }
 
 /// Like any other error, a mistake in the arguments gets one line.
-fn usage(error: &clap::Error) -> ExitCode {
+fn usage(error: &clap::Error) {
     if !error.use_stderr() || error.kind() == ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand {
         error.exit();
     }
@@ -129,7 +135,6 @@ fn usage(error: &clap::Error) -> ExitCode {
     let lines: Vec<&str> =
         text.lines().take_while(is_said).map(str::trim).filter(|l| !l.is_empty()).collect();
     eprintln!("colfs: {}; see --help", printable(lines.join(" ").trim_start_matches("error: ")));
-    ExitCode::from(2)
 }
 
 /// Parses a number that must be above zero.

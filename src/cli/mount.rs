@@ -1,3 +1,4 @@
+use std::ffi::OsString;
 use std::fs::File;
 use std::io::{self, Write};
 use std::net::{Ipv4Addr, SocketAddr};
@@ -14,6 +15,7 @@ use globset::Glob;
 use super::{at_least, duration, non_negative, positive_duration};
 use crate::daemon::{self, Budget, Settings};
 use crate::device::SeekModel;
+use crate::memory::{self, MemoryLimits};
 use crate::plan::{Algorithm, Effort, Strategy};
 use crate::source::Filter;
 use crate::workload::Adaptation;
@@ -39,6 +41,9 @@ pub struct Args {
     /// Extra space: a share of each table, or a total size [default: 20%; with --in-place, 5%]
     #[arg(long, allow_hyphen_values = true)]
     budget: Option<Budget>,
+    /// The most memory that the daemon holds. Past it, colfs forgets the coldest tables
+    #[arg(long, default_value = "512MiB", value_parser = at_least::<{ memory::MIN_BYTES }>, value_name = "SIZE")]
+    memory: u64,
     /// Replace Parquet files with their reordered form, and keep no second copy
     ///
     /// Only for directories that are used through the mount alone, as when MNT is SRC. Beneath the
@@ -95,9 +100,9 @@ pub struct Args {
     /// such open in 32 still is. Needs Linux 6.9.
     #[arg(long, conflicts_with_all = ["in_place", "page_cache"])]
     passthrough: bool,
-    /// Mount options: ro, rw, [no]exec, [no]suid, [no]dev, [no]atime, sync, dirsync, allow_other
-    #[arg(short = 'o', value_delimiter = ',', value_parser = option, value_name = "OPTIONS")]
-    options: Vec<Flag>,
+    /// Mount options: ro, rw, [no]exec, [no]suid, [no]dev, [no]atime, sync, allow_other, context=
+    #[arg(short = 'o', value_parser = options, value_name = "OPTIONS")]
+    options: Vec<Options>,
 
     #[arg(long, hide = true, value_enum, default_value = "scoa")]
     algorithm: Algorithm,
@@ -116,12 +121,42 @@ pub struct Args {
 enum Flag {
     Kernel(MountOption),
     AllowOther,
-    /// It is always so.
+    /// It is always so, or it is the source's mount that decides.
     Implied,
 }
 
-fn option(text: &str) -> Result<Flag, &'static str> {
-    Ok(Flag::Kernel(match text {
+/// The flags of one `-o`.
+#[derive(Clone)]
+struct Options(Vec<Flag>);
+
+fn options(text: &str) -> Result<Options, String> {
+    let flag = |text| option(text).ok_or_else(|| format!("no such mount option: {text}"));
+    split_options(text).map(flag).collect::<Result<_, _>>().map(Options)
+}
+
+/// Splits at commas, except between double quotes, which an SELinux context may need.
+pub fn split_options(text: &str) -> impl Iterator<Item = &str> {
+    let mut is_quoted = false;
+    text.split(move |letter| {
+        is_quoted ^= letter == '"';
+        letter == ',' && !is_quoted
+    })
+}
+
+fn option(text: &str) -> Option<Flag> {
+    if matches!(
+        text.split_once('='),
+        Some(("context" | "fscontext" | "defcontext" | "rootcontext", _))
+    ) {
+        // As with mount(8), one fstab serves with SELinux and without.
+        let has_selinux = std::path::Path::new("/sys/fs/selinux/enforce").exists();
+        return Some(if has_selinux {
+            Flag::Kernel(MountOption::CUSTOM(text.into()))
+        } else {
+            Flag::Implied
+        });
+    }
+    Some(Flag::Kernel(match text {
         "ro" => MountOption::RO,
         "rw" => MountOption::RW,
         "exec" => MountOption::Exec,
@@ -135,9 +170,22 @@ fn option(text: &str) -> Result<Flag, &'static str> {
         "sync" => MountOption::Sync,
         "async" => MountOption::Async,
         "dirsync" => MountOption::DirSync,
-        "allow_other" => return Ok(Flag::AllowOther),
-        "defaults" | "default_permissions" | "relatime" => return Ok(Flag::Implied),
-        _ => return Err("no such mount option"),
+        "allow_other" => return Some(Flag::AllowOther),
+        "defaults"
+        | "default_permissions"
+        | "relatime"
+        | "norelatime"
+        | "diratime"
+        | "nodiratime"
+        | "strictatime"
+        | "nostrictatime"
+        | "lazytime"
+        | "nolazytime"
+        | "iversion"
+        | "noiversion"
+        | "silent"
+        | "loud" => return Some(Flag::Implied),
+        _ => return None,
     }))
 }
 
@@ -160,8 +208,9 @@ fn address(text: &str) -> Result<SocketAddr, &'static str> {
 impl Args {
     pub fn run(self) -> Result<()> {
         if self.daemon && !self.announce {
-            return detach();
+            return detach(std::env::args_os().skip(2));
         }
+        let options: Vec<Flag> = self.options.into_iter().flat_map(|options| options.0).collect();
         let kernel_option = |flag: &Flag| match flag {
             Flag::Kernel(option) => Some(option.clone()),
             Flag::AllowOther | Flag::Implied => None,
@@ -171,6 +220,7 @@ impl Args {
             mountpoint: self.mnt,
             store: self.store,
             budget: self.budget.unwrap_or(Budget::Share(if self.in_place { 0.05 } else { 0.2 })),
+            memory: MemoryLimits::new(self.memory),
             in_place: self.in_place,
             settle: self.settle,
             observe: self.observe,
@@ -183,10 +233,10 @@ impl Args {
                 max_span: self.max_span,
                 duplicates: !self.no_duplicates,
             },
-            allow_other: self.allow_other || self.options.contains(&Flag::AllowOther),
+            allow_other: self.allow_other || options.contains(&Flag::AllowOther),
             page_cache: self.page_cache,
             passthrough: self.passthrough,
-            options: self.options.iter().filter_map(kernel_option).collect(),
+            options: options.iter().filter_map(kernel_option).collect(),
             filter: Filter::new(&self.include, &self.exclude)?,
             build_rate: self.build_rate,
             metrics: self.metrics,
@@ -195,18 +245,18 @@ impl Args {
             log: self.log,
             detached: self.announce,
         };
-        daemon::run(settings, || {
-            if self.announce {
-                let _ = announce();
+        daemon::run(settings, |stderr| {
+            if let Some(Err(error)) = stderr.map(announce) {
+                tracing::warn!(%error, "cannot tell the command that started it");
             }
         })
     }
 }
 
-/// Runs the same command in a session of its own, and waits until it has mounted or failed.
-fn detach() -> Result<()> {
+/// Runs `colfs mount` in a session of its own, and waits until it has mounted or failed.
+pub fn detach(arguments: impl IntoIterator<Item = OsString>) -> Result<()> {
     let mut command = Command::new(std::env::current_exe()?);
-    command.args(["mount", "--announce"]).args(std::env::args_os().skip(2));
+    command.args(["mount", "--announce"]).args(arguments);
     command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
     // SAFETY: the closure makes one system call, which is safe between fork and exec.
     unsafe { command.pre_exec(|| Ok(rustix::process::setsid().map(drop)?)) };
@@ -222,8 +272,8 @@ fn detach() -> Result<()> {
     }
 }
 
-fn announce() -> io::Result<()> {
+fn announce(stderr: File) -> io::Result<()> {
     writeln!(io::stdout(), "mounted")?;
     let null = File::options().write(true).open("/dev/null")?;
-    Ok(rustix::stdio::dup2_stdout(&null).and(rustix::stdio::dup2_stderr(&null))?)
+    Ok(rustix::stdio::dup2_stdout(&null).and(rustix::stdio::dup2_stderr(&stderr))?)
 }

@@ -5,7 +5,7 @@ use serde::Serialize;
 
 use super::output::{Output, progress_bar};
 use crate::daemon::control::{Client, Request};
-use crate::daemon::{Outcome, Status, cause};
+use crate::daemon::{Outcome, Status, cause, printable};
 use crate::workload::NamedPattern;
 
 /// Plan and build now, and wait until it is done
@@ -44,6 +44,10 @@ impl Args {
             ]
             .concat()
         })?;
+        if let unknown @ [first, ..] = &report.outcome.unknown_columns[..] {
+            let (count, first) = (unknown.len(), printable(first));
+            eprintln!("colfs: left out {count} columns that no file has, the first being {first}");
+        }
         match &report.outcome.failures[..] {
             [] => Ok(()),
             failures @ [first, ..] => {
@@ -56,7 +60,7 @@ impl Args {
 /// The file may hold several lists, one after another.
 fn read_patterns(path: &Path) -> Result<Vec<NamedPattern>> {
     let shown = path.display();
-    let bytes = std::fs::read(path)
+    let bytes = crate::input::read(path)
         .map_err(|e| anyhow!("cannot read {shown}: {}; check the path", cause(e)))?;
     let text = encoding_rs::UTF_8.decode(&bytes).0;
     let lists: Result<Vec<Vec<NamedPattern>>, _> =

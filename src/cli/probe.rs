@@ -32,9 +32,9 @@ impl Args {
         let source = Source::open(&self.dir).map_err(|error| {
             anyhow!("cannot open {shown}: {}; give a directory on the device", cause(error))
         })?;
-        let probe =
-            device::probe(source.root(), source.local_files(), self.time, &Traffic::default())
-                .map_err(|error| anyhow!("cannot probe {shown}: {error}"))?;
+        let files = source.files_to_probe("".as_ref())?;
+        let probe = device::probe(source.root(), files, self.time, &Traffic::default())
+            .map_err(|error| anyhow!("cannot probe {shown}: {error}"))?;
         if let Some(path) = &self.out {
             save(path, serde_json::to_string_pretty(&probe)? + "\n")?;
         }

@@ -1,4 +1,4 @@
-use std::fs::File;
+use std::io::ErrorKind::{PermissionDenied, ReadOnlyFilesystem};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow, bail};
@@ -46,15 +46,24 @@ impl Args {
         let source = Source::open(dir).map_err(unopened)?;
         let store = self.store.clone().unwrap_or_else(|| dir.join(store::DEFAULT_NAME));
         // Holding it keeps a mount from starting meanwhile.
-        let store = match store.exists().then(|| Store::open(CWD, &store)) {
+        let store = match store.try_exists()?.then(|| Store::open(CWD, &store)) {
             Some(Err(OpenError::Locked)) => bail!("{shown} is mounted; run `colfs umount` first"),
+            Some(Err(OpenError::Io(error)))
+                if !matches!(error.kind(), PermissionDenied | ReadOnlyFilesystem) =>
+            {
+                bail!(
+                    "cannot tell whether a mount has the store {}: {}",
+                    store.display(),
+                    cause(error)
+                )
+            }
+            // Restoring needs no store, and this user could not have mounted with that one.
             store => store.and_then(Result::ok),
         };
         store.iter().try_for_each(|store| source.hide(store.dir()))?;
 
         let mut bar = progress_bar();
-        let swapper =
-            Swapper { source: &source, store: store.as_ref(), follow: &|_: &File, _: &File| () };
+        let swapper = Swapper { source: &source, store: store.as_ref(), mount: None };
         let restored = swapper.restore_all(only, move |done, total| {
             bar(Progress { task: "restoring".into(), done, total });
         });

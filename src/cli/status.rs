@@ -4,7 +4,7 @@ use anyhow::Result;
 
 use super::output::{Output, bytes};
 use crate::daemon::control::{Client, Request};
-use crate::daemon::{Status, TableStatus};
+use crate::daemon::{DeviceStatus, Status, TableStatus};
 use crate::serve::Counters;
 
 /// Files left alone beyond this many are only counted.
@@ -25,21 +25,15 @@ impl Args {
 }
 
 pub fn describe(status: &Status) -> Vec<String> {
-    let device = match (&status.seek_model, &status.probe_error) {
-        (Some(devices), _) => {
-            let model = &devices.source;
-            format!("{:.2} ms a seek, {:.0} MB/s", model.access_ms(), model.bytes_per_second / 1e6)
-        }
-        (None, Some(error)) => error.clone(),
-        (None, None) => "being probed".into(),
-    };
     let (files, stored) = (status.files_optimized, bytes(status.store_bytes));
     let mut lines = vec![
         format!("source  {}", status.source),
         format!("store   {}: {files} layouts, {stored}, budget {}", status.store, status.budget),
-        format!("device  {}: {device}", status.devices[0].name()),
-        format!("reads   {}", describe_reads(&status.counters)),
     ];
+    lines.extend(status.devices.iter().map(describe_device));
+    lines.push(format!("reads   {}", describe_reads(&status.counters)));
+    let limit = bytes(status.memory_limit_bytes);
+    lines.extend(status.memory_bytes.map(|held| format!("memory  {} of {limit}", bytes(held))));
     lines.extend(status.metrics.map(|address| format!("page    http://{address}/")));
     lines.extend(status.paused.then(|| "paused  until `colfs resume`".into()));
     lines.extend(
@@ -57,6 +51,23 @@ pub fn describe(status: &Status) -> Vec<String> {
         lines.extend((more > 0).then(|| format!("  and {more} more, which --json lists")));
     }
     lines
+}
+
+fn describe_device(device: &DeviceStatus) -> String {
+    let costs = match (&device.model, &device.probe_error, &device.path) {
+        (Some(model), ..) => {
+            format!("{:.2} ms a seek, {:.0} MB/s", model.access_ms(), model.bytes_per_second / 1e6)
+        }
+        (_, Some(error), _) => error.clone(),
+        (.., Some(_)) => "to be probed once a table there is read".into(),
+        _ => "being probed".into(),
+    };
+    let place = match &device.path {
+        Some(path) => format!(", at {path}"),
+        None if device.role == "store" => ", with the store".into(),
+        None => String::new(),
+    };
+    format!("device  {}{place}: {costs}", device.name())
 }
 
 fn describe_reads(counters: &Counters) -> String {

@@ -1,7 +1,7 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Result, anyhow};
+use anyhow::{Context, Result, anyhow};
 
 use crate::daemon::cause;
 use crate::daemon::control::Client;
@@ -29,10 +29,13 @@ impl Args {
             };
             anyhow!("cannot unmount {shown}: {cause}; {remedy}")
         })?;
-        daemon.map_or(Ok(()), |daemon| daemon.wait_for_exit(PATIENCE)).map_err(|_| {
-            anyhow!(
-                "{shown} is unmounted here, but its daemon runs on; unmount its other bind mounts"
-            )
-        })
+        let released = daemon.map_or(Ok(false), |daemon| daemon.wait_for_release(PATIENCE));
+        if released.with_context(|| format!("{shown} is unmounted, but its store may be locked"))? {
+            eprintln!(
+                "colfs: {shown} is unmounted and can be mounted again; a bind mount or a container \
+                 still has it, and is served without layouts until that is unmounted too"
+            );
+        }
+        Ok(())
     }
 }

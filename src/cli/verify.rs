@@ -27,6 +27,7 @@ struct Report {
     ok: usize,
     stale: usize,
     damaged: usize,
+    unchecked: usize,
     findings: Vec<Finding>,
 }
 
@@ -38,14 +39,19 @@ impl Args {
             _ => self.verify()?,
         };
         let count = |verdict| findings.iter().filter(|finding| finding.verdict == verdict).count();
-        let (ok, stale) = (count(Verdict::Ok), count(Verdict::Stale));
-        let report = Report { ok, stale, damaged: findings.len() - ok - stale, findings };
+        let [ok, stale, unchecked] = [Verdict::Ok, Verdict::Stale, Verdict::Unchecked].map(count);
+        let damaged = findings.len() - ok - stale - unchecked;
+        let report = Report { ok, stale, damaged, unchecked, findings };
         self.output.print(&report, describe)?;
         let lost =
-            report.findings.iter().filter(|f| f.in_place && f.verdict != Verdict::Ok).count();
+            report.findings.iter().filter(|f| f.in_place && f.verdict == Verdict::Damaged).count();
         ensure!(
             lost == 0,
             "{lost} files that were reordered in place are damaged; take them from a backup"
+        );
+        ensure!(
+            unchecked == 0,
+            "{unchecked} files or directories could not be checked; mend what is listed, and run it again"
         );
         ensure!(
             report.damaged == 0,
@@ -63,42 +69,48 @@ impl Args {
         let resolved = path.canonicalize().map_err(OpenError::from);
         let mut bar = progress_bar();
         let mut progress = |done, total| bar(Progress { task: "verifying".into(), done, total });
-        let in_place = store::verify_in_place(&source, &mut progress);
         let store = match resolved.and_then(|path| Store::inspect(CWD, &path)) {
-            Ok(store) => store,
-            Err(OpenError::Io(_)) if !path.exists() && !in_place.is_empty() => return Ok(in_place),
-            Err(OpenError::Io(error)) if error.kind() == ErrorKind::NotFound => {
-                bail!(
-                    "there is no store at {}; give the --store that the mount was given",
-                    path.display()
-                )
+            Ok(store) => Some(store),
+            Err(OpenError::Io(error)) if error.kind() == ErrorKind::NotFound => None,
+            Err(OpenError::Io(error)) if error.kind() != ErrorKind::PermissionDenied => {
+                bail!("cannot open the store {}: {}", path.display(), cause(error))
             }
             Err(_) => {
                 bail!("cannot open the store {}; run this as the user who owns it", path.display())
             }
         };
-        source.hide(store.dir())?;
-        Ok([store::verify(&source, &store, progress)?, in_place].concat())
+        store.iter().try_for_each(|store| source.hide(store.dir()))?;
+        let in_place = store::verify_in_place(&source, &mut progress);
+        match store {
+            Some(store) => Ok([store::verify(&source, &store, progress)?, in_place].concat()),
+            None if !in_place.is_empty() => Ok(in_place),
+            None => bail!(
+                "there is no store at {}; give the --store that the mount was given",
+                path.display()
+            ),
+        }
     }
 }
 
-fn describe(Report { ok, stale, damaged, findings }: &Report) -> Vec<String> {
+fn describe(Report { ok, stale, damaged, unchecked, findings }: &Report) -> Vec<String> {
     let line = |finding: &Finding| {
+        let reason = finding.reason.as_deref().unwrap_or_default();
         let what = match finding.verdict {
             Verdict::Ok => return None,
             Verdict::Stale => "stale, as its source has changed or gone".into(),
-            Verdict::Damaged => {
-                format!("damaged: {}", finding.reason.as_deref().unwrap_or_default())
-            }
+            Verdict::Damaged => format!("damaged: {reason}"),
+            Verdict::Unchecked => format!("not checked: {reason}"),
             Verdict::SetAside => "damaged, and set aside by a mount".to_owned(),
         };
         let source =
             finding.source.as_ref().map(|path| format!(" (of {path})")).unwrap_or_default();
         Some(format!("{}{source}: {what}", finding.file))
     };
+    let unchecked =
+        if *unchecked > 0 { format!(", {unchecked} not checked") } else { String::new() };
     findings
         .iter()
         .filter_map(line)
-        .chain([format!("{ok} ok, {stale} stale, {damaged} damaged")])
+        .chain([format!("{ok} ok, {stale} stale, {damaged} damaged{unchecked}")])
         .collect()
 }

@@ -1,75 +1,127 @@
-//! Gives a mount its seek models: saved ones if they still apply, or else freshly probed.
+//! Gives each volume of a mount its seek model: a saved one if that still applies, or else a
+//! freshly probed one.
 
+use std::io;
+use std::os::fd::AsFd;
+use std::path::Path;
 use std::time::Duration;
 
 use rustix::fs::fstatvfs;
 use serde::{Deserialize, Serialize};
 use tracing::{info, warn};
+use twox_hash::XxHash3_64;
 
 use crate::device::{self, Devices, ProbeError, SeekModel};
-use crate::serve::Server;
+use crate::serve::{Role, Server, Volume};
 
 const KEY: &str = "devices";
 /// The device time that a mount spends on each device, once.
 const PROBE_TIME: Duration = Duration::from_millis(1500);
 
+/// The models of the source and the store.
 #[derive(Serialize, Deserialize)]
 struct Saved {
-    /// The ids of the source's and the store's filesystems.
+    /// The ids of their filesystems.
     filesystems: [u64; 2],
     devices: Devices,
 }
 
-fn filesystems(server: &Server) -> [u64; 2] {
-    [server.source.root(), server.store.dir()]
-        .map(|dir| fstatvfs(dir).map_or(0, |stat| stat.f_fsid))
+/// The model of a filesystem that is mounted under the source.
+#[derive(Serialize, Deserialize)]
+struct SavedNested {
+    filesystem: u64,
+    model: SeekModel,
 }
 
-/// The models from an earlier mount of the same filesystems.
-pub fn saved(server: &Server) -> Option<Devices> {
-    let saved: Saved = server.store.load_all(KEY).ok()?.pop()?;
-    (saved.filesystems == filesystems(server)).then_some(saved.devices)
+fn filesystem(dir: impl AsFd) -> io::Result<u64> {
+    Ok(fstatvfs(dir)?.f_fsid)
 }
 
-pub fn probe(server: &Server) -> Result<Devices, ProbeError> {
-    let (source_dir, store_dir) = (server.source.root(), server.store.dir());
-    let shared = server.store_drive.is_none();
+fn filesystems(server: &Server) -> io::Result<[u64; 2]> {
+    Ok([filesystem(server.source.root())?, filesystem(server.store.dir())?])
+}
 
-    let files = server.source.local_files();
-    let scratch_dir = if shared { store_dir } else { source_dir };
-    let source = device::probe(scratch_dir, files, PROBE_TIME, &server.traffic)?.model;
-    let store = match shared {
-        true => source.clone(),
-        false => match device::probe(store_dir, [], PROBE_TIME, &server.traffic) {
-            Err(ProbeError::Cached) => SeekModel::memory(),
-            probe => probe?.model,
-        },
+fn nested_key(path: &Path) -> String {
+    format!("nested-{:016x}", XxHash3_64::oneshot(path.as_os_str().as_encoded_bytes()))
+}
+
+/// Takes the models of the source and the store from an earlier mount of the same filesystems.
+pub fn load(server: &Server) -> io::Result<()> {
+    if let Some(saved) = server.store.load_all::<Saved>(KEY)?.pop()
+        && saved.filesystems == filesystems(server)?
+    {
+        server.volumes.store.set_model(saved.devices.store);
+        server.volumes.source.set_model(saved.devices.source);
+    }
+    Ok(())
+}
+
+/// Gives a volume a model, or the reason why it has none.
+pub fn calibrate(server: &Server, volume: &Volume) {
+    match find_model(server, volume) {
+        Ok(model) => {
+            volume.set_model(model);
+            save(server, volume);
+        }
+        Err(error) => {
+            warn!(role = ?volume.role, %error, "no seek model, so nothing will be built there");
+            volume.set_probe_error(&error);
+        }
+    }
+}
+
+fn find_model(server: &Server, volume: &Volume) -> Result<SeekModel, ProbeError> {
+    let dir = server.dir_of(volume)?;
+    let top = match &volume.role {
+        Role::Source => Some(Path::new("")),
+        Role::Store => None,
+        Role::Nested(path) => {
+            match server.store.load_all::<SavedNested>(&nested_key(path))?.pop() {
+                Some(saved) if saved.filesystem == filesystem(&dir)? => return Ok(saved.model),
+                _ => Some(&**path),
+            }
+        }
     };
-    info!(
-        seek_ms = source.access_ms(),
-        mb_per_s = source.bytes_per_second / 1e6,
-        "probed the device"
-    );
-
-    Ok(save(server, Devices { source, store }))
+    let files = top.map(|top| server.source.files_to_probe(top)).transpose()?;
+    let has_store = std::ptr::eq(volume, &*server.volumes.store);
+    let scratch_dir = if has_store { server.store.dir() } else { dir.as_fd() };
+    match device::probe(scratch_dir, files.into_iter().flatten(), PROBE_TIME, &server.traffic) {
+        Err(ProbeError::Cached) if volume.role == Role::Store => Ok(SeekModel::memory()),
+        probe => {
+            let model = probe?.model;
+            let (seek_ms, mb_per_s) = (model.access_ms(), model.bytes_per_second / 1e6);
+            info!(role = ?volume.role, seek_ms, mb_per_s, "probed the device");
+            Ok(model)
+        }
+    }
 }
 
 /// Corrects the models where real reads have come to disagree with them.
 pub fn keep_current(server: &Server) {
-    let Some(old) = server.devices() else { return };
-    let store_drive = server.store_drive.as_ref().unwrap_or(&server.source_drive);
-    let source = server.source_drive.gauge.live().correct(&old.source);
-    let new = Devices { source, store: store_drive.gauge.live().correct(&old.store) };
-    if new != *old {
-        info!(seek_ms = new.source.access_ms(), "corrected the seek model from real reads");
-        server.set_devices(save(server, new));
+    for volume in server.volumes.all() {
+        let Some(old) = volume.model() else { continue };
+        let new = volume.drive.gauge.live().correct(&old);
+        if new != old {
+            info!(role = ?volume.role, seek_ms = new.access_ms(), "corrected the seek model from real reads");
+            volume.set_model(new);
+            save(server, &volume);
+        }
     }
 }
 
-fn save(server: &Server, devices: Devices) -> Devices {
-    let saved = Saved { filesystems: filesystems(server), devices };
-    if let Err(error) = server.store.save(KEY, &saved) {
+fn save(server: &Server, volume: &Volume) {
+    let (store, volumes) = (&server.store, &server.volumes);
+    let save = || match (&volume.role, volume.model(), volumes.devices(&volumes.source)) {
+        (Role::Nested(path), Some(model), _) => {
+            let filesystem = filesystem(server.dir_of(volume)?)?;
+            store.save(&nested_key(path), &SavedNested { filesystem, model })
+        }
+        (.., Some(devices)) => {
+            store.save(KEY, &Saved { filesystems: filesystems(server)?, devices })
+        }
+        _ => Ok(()),
+    };
+    if let Err(error) = save() {
         warn!(%error, "cannot save the seek model");
     }
-    saved.devices
 }

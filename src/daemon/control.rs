@@ -24,19 +24,31 @@ use super::optimizer::Task;
 use crate::store;
 use crate::workload::NamedPattern;
 
-const MAX_REQUEST_BYTES: u64 = 256 << 20;
-/// A mount appears a moment before its socket does.
+/// A request may be as long as this share of `--memory`, since parsing it takes several times that.
+const REQUEST_SHARE: u64 = 16;
+/// How long a client waits for a report that takes the daemon no work.
+const PATIENCE: Duration = Duration::from_secs(15);
+/// The rest after a connection could not be accepted, as when descriptors have run out.
+const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
+/// A mount appears a moment before its socket does, and its daemon ends a moment after it goes.
 const STARTUP: Duration = Duration::from_secs(2);
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Request {
     Status,
     Patterns,
-    Optimize { force: bool, patterns: Vec<NamedPattern> },
+    Optimize {
+        force: bool,
+        patterns: Vec<NamedPattern>,
+    },
     Verify,
-    Overview { layouts: bool },
+    Overview {
+        layouts: bool,
+    },
     Pause(bool),
     Drop(String),
+    /// MNT has been unmounted, and the daemon has not ended.
+    Release,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -89,10 +101,21 @@ impl Socket {
         // Device numbers are unique among live mounts, so whatever is there is left over.
         let _ = fs::remove_file(&path);
         let listener = UnixListener::bind(&path)?;
+        let mount = mount.clone();
         std::thread::Builder::new().name("control".into()).spawn(move || {
-            for stream in listener.incoming().flatten() {
-                let daemon = daemon.clone();
-                let _ = std::thread::Builder::new().spawn(move || converse(&stream, &daemon));
+            let mut was_failing = false;
+            for stream in listener.incoming() {
+                let (daemon, mount) = (daemon.clone(), mount.clone());
+                let started = stream.and_then(|stream| {
+                    std::thread::Builder::new().spawn(move || converse(&stream, &daemon, &mount))
+                });
+                if let Err(error) = &started {
+                    if !was_failing {
+                        tracing::warn!(%error, "cannot answer commands for now");
+                    }
+                    std::thread::sleep(ACCEPT_PAUSE);
+                }
+                was_failing = started.is_err();
             }
         })?;
         Ok(Self { inode: fs::metadata(&path)?.ino(), path })
@@ -108,19 +131,29 @@ impl Drop for Socket {
     }
 }
 
-fn converse(stream: &UnixStream, daemon: &Daemon) -> io::Result<()> {
-    let mut line = String::new();
-    BufReader::new(stream.take(MAX_REQUEST_BYTES)).read_line(&mut line)?;
+fn converse(stream: &UnixStream, daemon: &Daemon, mount: &Mounted) -> io::Result<()> {
+    let (mut reader, mut line) = (BufReader::new(stream), Vec::new());
+    let most = daemon.settings.memory.total / REQUEST_SHARE;
+    if reader.by_ref().take(most).read_until(b'\n', &mut line)? as u64 == most {
+        reader.skip_until(b'\n')?;
+        let advice = "that is too much for the daemon's --memory; give fewer patterns at a time";
+        return send(stream, &Response::Failed(advice.into()));
+    }
     // The work goes on if the client leaves.
     let mut progress = |progress| drop(send(stream, &Response::Progress(progress)));
-    let request = serde_json::from_str(&line).context("the daemon is another version; remount");
-    match request.and_then(|request| answer(daemon, request, &mut progress)) {
+    let request = serde_json::from_slice(&line).context("the daemon is another version; remount");
+    match request.and_then(|request| answer(daemon, mount, request, &mut progress)) {
         Ok(value) => send(stream, &Response::Done(value)),
         Err(error) => send(stream, &Response::Failed(format!("{error:#}"))),
     }
 }
 
-fn answer(daemon: &Daemon, request: Request, progress: &mut dyn FnMut(Progress)) -> Result<Value> {
+fn answer(
+    daemon: &Daemon,
+    mount: &Mounted,
+    request: Request,
+    progress: &mut dyn FnMut(Progress),
+) -> Result<Value> {
     let server = &daemon.server;
     if matches!(request, Request::Patterns | Request::Optimize { .. }) {
         server.mapper.wait();
@@ -137,6 +170,7 @@ fn answer(daemon: &Daemon, request: Request, progress: &mut dyn FnMut(Progress))
         }
         Request::Pause(paused) => to_value(daemon.orders.set_paused(paused)?),
         Request::Overview { layouts } => to_value(daemon.overview(layouts)),
+        Request::Release => to_value(daemon.release(mount)?),
         Request::Verify => {
             let mut progress =
                 |done, total| progress(Progress { task: "verifying".into(), done, total });
@@ -189,26 +223,58 @@ impl Client {
     pub fn call<T: DeserializeOwned>(
         path: &Path,
         request: &Request,
-        mut progress: impl FnMut(Progress),
+        progress: impl FnMut(Progress),
     ) -> Result<T> {
-        let Self(stream) = Self::connect(&Self::mount_at(path)?)?;
-        send(&stream, request)?;
-        for line in BufReader::new(&stream).lines() {
-            match serde_json::from_str(&line?)? {
+        let is_quick = matches!(request, Request::Status | Request::Overview { .. });
+        let client = Self::connect(&Self::mount_at(path)?)?;
+        client
+            .ask(request, is_quick.then_some(PATIENCE), progress)?
+            .context("the daemon stopped before it answered; see its log")
+    }
+
+    /// `None` if the daemon ends first.
+    fn ask<T: DeserializeOwned>(
+        &self,
+        request: &Request,
+        patience: Option<Duration>,
+        mut progress: impl FnMut(Progress),
+    ) -> Result<Option<T>> {
+        self.0.set_read_timeout(patience)?;
+        let has_ended = |error: &io::Error| {
+            matches!(error.kind(), io::ErrorKind::ConnectionReset | io::ErrorKind::BrokenPipe)
+        };
+        match send(&self.0, request) {
+            Err(error) if has_ended(&error) => return Ok(None),
+            sent => sent?,
+        }
+        for line in BufReader::new(&self.0).lines() {
+            let line = match line {
+                Err(error) if has_ended(&error) => break,
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => bail!(
+                    "the daemon did not answer in {} s; see its log, and check its device",
+                    patience.unwrap_or_default().as_secs()
+                ),
+                line => line?,
+            };
+            match serde_json::from_str(&line)? {
                 Response::Progress(step) => progress(step),
-                Response::Done(value) => return Ok(serde_json::from_value(value)?),
+                Response::Done(value) => return Ok(Some(serde_json::from_value(value)?)),
                 Response::Failed(message) => bail!(message),
             }
         }
-        bail!("the daemon stopped before it answered; see its log")
+        Ok(None)
     }
 
-    /// Returns when the daemon has exited, which closes a connection that has asked nothing.
-    pub fn wait_for_exit(mut self, patience: Duration) -> io::Result<()> {
-        self.0.set_read_timeout(Some(patience))?;
+    /// After unmounting, waits until the daemon has ended or at least let go of the store, which
+    /// may take `patience`. Returns whether it goes on serving other mounts without its store.
+    pub fn wait_for_release(mut self, patience: Duration) -> Result<bool> {
+        // Ending closes a connection that has asked nothing.
+        self.0.set_read_timeout(Some(STARTUP))?;
         match self.0.read(&mut [0]) {
-            Err(error) if error.kind() != io::ErrorKind::ConnectionReset => Err(error),
-            _ => Ok(()),
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
+                Ok(self.ask(&Request::Release, Some(patience), |_| ())?.unwrap_or(false))
+            }
+            _ => Ok(false),
         }
     }
 }

@@ -75,6 +75,9 @@ pub struct Course {
     /// As of the last review.
     #[serde(skip)]
     pub shape: Option<Arc<Shape>>,
+    /// The models that the last review went by.
+    #[serde(skip)]
+    pub devices: Option<Arc<Devices>>,
     /// What `--observe` would have built.
     #[serde(skip)]
     pub draft: Option<Arc<Blueprint>>,
@@ -87,6 +90,25 @@ pub struct Course {
     /// The table's visits when it was last saved.
     #[serde(skip)]
     saved_visits: f64,
+}
+
+impl Course {
+    /// Whether forgetting its table would undo a decision, or orphan layouts.
+    pub fn is_committed(&self) -> bool {
+        self.plan.is_some()
+            || self.to_restore
+            || self.replaced.0 > 0
+            || self.standing == Standing::Dropped
+    }
+
+    /// About how much memory it holds.
+    pub fn heap_bytes(&self) -> usize {
+        let plans = [&self.plan, &self.previous].into_iter().flatten().map(|plan| &plan.blueprint);
+        let rejected = self.rejected.iter().map(|rejected| &rejected.blueprint);
+        let pieces = plans.chain(rejected).chain(self.draft.as_deref()).flat_map(|b| &b.pieces);
+        let shape = self.shape.as_ref().map_or(0, |shape| size_of_val(&shape.columns[..]));
+        shape + pieces.map(|piece| 64 + size_of_val(&piece.columns[..])).sum::<usize>()
+    }
 }
 
 #[derive(Serialize, Deserialize)]
@@ -107,6 +129,10 @@ pub struct Ledger {
 /// How layouts and state files name a table.
 pub fn table_id(table: &Table) -> u64 {
     XxHash3_64::oneshot(table.name().as_bytes())
+}
+
+fn key_of(table: &Table) -> String {
+    format!("{PREFIX}{:016x}", table_id(table))
 }
 
 impl Ledger {
@@ -132,22 +158,38 @@ impl Ledger {
         self.course(table).plan.clone()
     }
 
+    /// Like [`Self::try_save`], for callers that can only carry on.
     pub fn save(&self, server: &Server, table: &Table) {
+        if let Err(error) = self.try_save(server, table) {
+            warn!(table = ?table.name(), %error, "cannot save what was learned");
+        }
+    }
+
+    pub fn try_save(&self, server: &Server, table: &Table) -> io::Result<()> {
         let _saving = self.saving.lock();
+        if table.is_forgotten() {
+            return Ok(());
+        }
         let (mut learned, course) = (table.learned().clone(), self.course(table).clone());
         learned.cache.rebase(server.workload.now());
         let visits = learned.cache.visits();
-        let key = format!("{PREFIX}{:016x}", table_id(table));
-        let result =
-            if learned.cache.patterns().is_empty() && course.plan.is_none() && !course.to_restore {
-                server.store.forget(&key)
-            } else {
-                let (name, dir) = (table.name().into(), table.dir().into());
-                server.store.save(&key, &Saved { name, dir, learned, course })
-            };
-        match result {
-            Ok(()) => self.course(table).saved_visits = visits,
-            Err(error) => warn!(table = ?table.name(), %error, "cannot save what was learned"),
+        if learned.cache.patterns().is_empty() && course.plan.is_none() && !course.to_restore {
+            server.store.forget(&key_of(table))?;
+        } else {
+            let (name, dir) = (table.name().into(), table.dir().into());
+            server.store.save(&key_of(table), &Saved { name, dir, learned, course })?;
+        }
+        self.course(table).saved_visits = visits;
+        Ok(())
+    }
+
+    /// Forgets all about a table, here and in the store.
+    pub fn forget(&self, server: &Server, table: &Table) {
+        let _saving = self.saving.lock();
+        let course = self.courses.lock().remove(table.name()).unwrap_or_default();
+        server.workload.forget(table, table.heap_bytes() + course.heap_bytes());
+        if let Err(error) = server.store.forget(&key_of(table)) {
+            warn!(table = ?table.name(), %error, "cannot delete a table's state");
         }
     }
 

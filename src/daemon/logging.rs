@@ -14,24 +14,24 @@ use crate::store::Store;
 
 /// To `--log` if given. Otherwise to standard error, or when detached, to the journal or else a
 /// file in the store. `COLFS_LOG` sets the level.
-pub fn start(settings: &Settings, store: &Store) -> Result<()> {
-    let to_file = |file: File| fmt::layer().with_ansi(false).with_writer(file).boxed();
-    let output = match &settings.log {
+///
+/// When detached, returns a file for standard error, where the runtime writes why it aborts.
+pub fn start(settings: &Settings, store: &Store) -> Result<Option<File>> {
+    let file = match &settings.log {
         Some(path) => {
             let file = File::options().append(true).create(true).mode(0o600).open(path);
-            to_file(file.map_err(|error| {
-                anyhow!(
-                    "cannot open the log {}: {}; choose another --log",
-                    path.display(),
-                    cause(error)
-                )
-            })?)
+            let shown = path.display();
+            let advice =
+                |e| anyhow!("cannot open the log {shown}: {}; choose another --log", cause(e));
+            Some(file.map_err(advice)?)
         }
-        None if settings.detached => match tracing_journald::layer() {
-            Ok(journal) => journal.boxed(),
-            Err(_) => to_file(store.open_log()?),
-        },
-        None => {
+        None => settings.detached.then(|| store.open_log()).transpose()?,
+    };
+    let wants_journal = settings.detached && settings.log.is_none();
+    let output = match (wants_journal.then(tracing_journald::layer), &file) {
+        (Some(Ok(journal)), _) => journal.boxed(),
+        (_, Some(file)) => fmt::layer().with_ansi(false).with_writer(file.try_clone()?).boxed(),
+        (_, None) => {
             let colour = std::io::stderr().is_terminal();
             fmt::layer().with_ansi(colour).with_writer(std::io::stderr).boxed()
         }
@@ -40,5 +40,5 @@ pub fn start(settings: &Settings, store: &Store) -> Result<()> {
         EnvFilter::try_from_env("COLFS_LOG").unwrap_or_else(|_| "colfs=info,fuser=error".into());
     tracing_subscriber::registry().with(output.with_filter(filter)).try_init()?;
     std::panic::set_hook(Box::new(|panic| tracing::error!("{panic}")));
-    Ok(())
+    Ok(file.filter(|_| settings.detached))
 }

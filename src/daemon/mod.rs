@@ -11,8 +11,10 @@ pub mod mounts;
 mod optimizer;
 mod overview;
 mod preflight;
+mod process;
 mod settings;
 mod status;
+mod systemd;
 mod web;
 
 pub use mount::run;

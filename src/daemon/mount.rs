@@ -1,20 +1,18 @@
 //! The life of a mount, from checking its arguments to letting go of the store.
 
+use std::fs::File;
 use std::io;
 use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, anyhow};
-use crossbeam_channel::{RecvTimeoutError, Sender, unbounded};
+use anyhow::{Context, Result, anyhow, bail};
+use crossbeam_channel::{Receiver, RecvTimeoutError, Sender, bounded, unbounded};
 use fuser::{MountOption, Session, SessionACL};
-use parking_lot::Mutex;
 use rustix::fs::CWD;
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
-use sd_notify::NotifyState;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 use tracing::{error, info, warn};
@@ -24,17 +22,15 @@ use super::journal::Journal;
 use super::ledger::Ledger;
 use super::optimizer::{self, Orders};
 use super::preflight::{check_fuse, check_paths, listen};
-use super::{Settings, calibrate, cause, logging, mounts, survives, web};
-use crate::device::Devices;
-use crate::fs::{Adapter, Crew, Filesystem, Modes};
+use super::{Settings, calibrate, cause, logging, mounts, process, survives, systemd, web};
+use crate::fs::{self, Adapter, Crew, Filesystem, Modes};
+use crate::memory;
 use crate::serve::Server;
 use crate::serve::access::AccessLog;
 use crate::source::Source;
 use crate::store::{self, OpenError, Store};
 use crate::workload::Workload;
 
-/// The most requests that wait for the device at once.
-const FUSE_THREADS: usize = 48;
 const TICK: Duration = Duration::from_secs(1);
 const SAVE_INTERVAL: Duration = Duration::from_secs(60);
 /// After a signal, open files are served for this long.
@@ -50,82 +46,144 @@ pub struct Daemon {
     pub ledger: Ledger,
     pub orders: Orders,
     pub journal: Journal,
-    pub probe_error: Mutex<Option<String>>,
+    events: Sender<Event>,
 }
 
 enum Event {
     Signal,
+    /// Asks the daemon to let go of the store, and is dropped once it has.
+    Release(Sender<()>),
     Unmounted(io::Result<()>),
 }
 
-/// Mounts, calls `ready`, and serves until it is unmounted or signalled. The process must exit
-/// soon after: that is what ends the threads that still wait for requests.
-pub fn run(mut settings: Settings, ready: impl FnOnce()) -> Result<()> {
+/// Mounts, calls `ready`, and serves until it is unmounted or signalled. `ready` is given the file
+/// for a detached daemon's standard error. The process must exit soon after: that is what ends the
+/// threads that still wait for requests.
+pub fn run(mut settings: Settings, ready: impl FnOnce(Option<File>)) -> Result<()> {
     check_paths(&mut settings)?;
     check_fuse(&settings)?;
+    let threads = process::prepare(&settings.memory)?;
     let runtime_dir = Socket::runtime_dir()?;
     let listener = settings.metrics.as_mut().map(listen).transpose()?;
-    let daemon = Arc::new(Daemon::open(settings)?);
     let (events, inbox) = unbounded();
+    let (daemon, stderr) = Daemon::open(settings, events.clone())?;
+    let daemon = Arc::new(daemon);
     forward_signals(events.clone())?;
 
     let mountpoint = &daemon.settings.mountpoint;
-    let mut session = start_session(&daemon)?;
-    let mut unmounter = session.unmount_callable();
+    let mut session = start_session(&daemon, threads)?;
+    let (mut unmounter, kernel) = (session.unmount_callable(), session.notifier());
     let mounted =
         mounts::find_canonical(mountpoint)?.context("the mount vanished as it was made")?;
     let socket = Socket::listen(&runtime_dir, &mounted, daemon.clone())?;
     listener.map(|listener| web::serve(listener, &daemon)).transpose()?;
-    let optimizer = spawn("optimizer", {
+    let mut optimizer = Some(spawn("optimizer", {
         let daemon = daemon.clone();
         move || optimizer::run(&daemon)
-    })?;
+    })?);
     let server = daemon.server.clone();
     spawn("mapper", move || server.mapper.run(&server))?;
-    spawn("session", move || drop(events.send(Event::Unmounted(session.run()))))?;
+    let is_ending = Arc::new(AtomicBool::new(false));
+    spawn("invalidator", {
+        let (daemon, is_ending) = (daemon.clone(), is_ending.clone());
+        move || {
+            while !is_ending.load(Relaxed) {
+                survives(|| fs::invalidate(&daemon.fs, &kernel, daemon.settings.memory.nodes));
+            }
+        }
+    })?;
+    let session = spawn("session", move || drop(events.send(Event::Unmounted(session.run()))))?;
+    wait_for_threads(threads, &session, &inbox)?;
     info!(source = ?daemon.settings.source, ?mountpoint, "mounted");
     // The directory that it was started in may be one that somebody wants to unmount.
     std::env::set_current_dir("/")?;
-    ready();
-    let _ = sd_notify::notify(&[NotifyState::Ready]);
+    ready(stderr);
+    systemd::notify("READY=1");
 
     let mut saved = Instant::now();
     let result = loop {
         match inbox.recv_timeout(TICK) {
             Ok(Event::Unmounted(result)) => break result,
+            // The path may belong to another mount by now.
+            Ok(Event::Signal) if optimizer.is_none() => break Ok(()),
             Ok(Event::Signal) | Err(RecvTimeoutError::Disconnected) => {
+                is_ending.store(true, Relaxed);
                 let result = unmounter.unmount();
                 if inbox.recv_timeout(GRACE).is_err() {
                     warn!("files are still open; their readers will get errors");
                 }
                 break result;
             }
+            Ok(Event::Release(_done)) => daemon.let_go_of_store(optimizer.take()),
             Err(RecvTimeoutError::Timeout) => _ = survives(|| daemon.fs.tick()),
         }
-        if saved.elapsed() > SAVE_INTERVAL {
+        memory::trim_above(daemon.settings.memory.total / 4 * 3);
+        if saved.elapsed() > SAVE_INTERVAL && optimizer.is_some() {
             survives(|| daemon.ledger.save_visited(&daemon.server));
             saved = Instant::now();
         }
     };
 
-    let _ = sd_notify::notify(&[NotifyState::Stopping]);
+    is_ending.store(true, Relaxed);
+    systemd::notify("STOPPING=1");
     drop(socket);
-    daemon.orders.stop();
-    if optimizer.join().is_err() {
-        error!("the optimizer had panicked");
-    }
-    daemon.fs.finish_visits();
-    daemon.server.access_log.iter().for_each(AccessLog::flush);
-    daemon.ledger.save_all(&daemon.server);
-    daemon.server.store.close();
+    daemon.let_go_of_store(optimizer);
+    let synced = daemon.fs.sync_if_written();
     info!("unmounted");
+    synced.context("cannot sync what was written")?;
     result.context("the FUSE session failed")
 }
 
+/// A limit on threads or memory ends the session as it starts them, and whoever ran the command
+/// must hear of that.
+fn wait_for_threads(
+    threads: usize,
+    session: &JoinHandle<()>,
+    inbox: &Receiver<Event>,
+) -> Result<()> {
+    while process::running_threads()? < threads {
+        if session.is_finished() {
+            for event in inbox.try_iter() {
+                if let Event::Unmounted(Err(error)) = event {
+                    bail!("cannot start serving: {}; check `ulimit -u` and TasksMax", cause(error));
+                }
+            }
+            bail!("it was unmounted as it started");
+        }
+        thread::sleep(Duration::from_millis(1));
+    }
+    Ok(())
+}
+
 impl Daemon {
-    fn open(settings: Settings) -> Result<Self> {
-        set_limits();
-        map_large_buffers();
+    /// If MNT is no longer this daemon's `mount`, saves and unlocks the store, so that MNT can be
+    /// mounted again while bind mounts keep this daemon serving. Returns whether it did.
+    pub fn release(&self, mount: &mounts::Mounted) -> io::Result<bool> {
+        if mounts::find_canonical(&mount.path)?.is_some_and(|there| there.device == mount.device) {
+            return Ok(false);
+        }
+        let (done, released) = bounded(0);
+        // Either fails only once there is no more to wait for.
+        let _ = self.events.send(Event::Release(done));
+        let _ = released.recv();
+        Ok(true)
+    }
+
+    /// Stops the `optimizer`, saves what was learned and unlocks the store, unless that is done.
+    fn let_go_of_store(&self, optimizer: Option<JoinHandle<()>>) {
+        let Some(optimizer) = optimizer else { return };
+        self.orders.stop();
+        if optimizer.join().is_err() {
+            error!("the optimizer had panicked");
+        }
+        self.fs.finish_visits();
+        self.server.access_log.iter().for_each(AccessLog::flush);
+        self.ledger.save_all(&self.server);
+        self.server.store.close();
+    }
+
+    /// Also returns the file for a detached daemon's standard error.
+    fn open(settings: Settings, events: Sender<Event>) -> Result<(Self, Option<File>)> {
         let mut source = Source::open(&settings.source).map_err(|error| {
             anyhow!(
                 "cannot open SRC {}: {}; give a directory that this user can read",
@@ -135,13 +193,16 @@ impl Daemon {
         })?;
         let store_path =
             settings.store.clone().unwrap_or_else(|| settings.source.join(store::DEFAULT_NAME));
-        let store = open_store(&store_path)
+        let mut store = open_store(&store_path)
             .map_err(|error| anyhow!("cannot use the store {}: {error}", store_path.display()))?;
-        logging::start(&settings, &store)?;
+        let stderr = logging::start(&settings, &store)?;
+        source.limit_memory(&settings.memory);
+        store.limit_memory(&settings.memory);
         source.hide(store.dir())?;
         source.filter = settings.filter.clone();
 
-        let mut server = Server::new(source, store, Workload::new(settings.adaptation));
+        let workload = Workload::new(settings.adaptation, &settings.memory);
+        let mut server = Server::new(source, store, workload, settings.seek_model.clone())?;
         if let Some(path) = &settings.access_log {
             let advice = |error| {
                 anyhow!(
@@ -154,22 +215,23 @@ impl Daemon {
                 Some(AccessLog::open(path, settings.access_log_bytes).map_err(advice)?);
         }
         let server = Arc::new(server);
-        let given = settings.seek_model.clone().map(Devices::same);
-        if let Some(devices) = given.or_else(|| calibrate::saved(&server)) {
-            server.set_devices(devices);
-        }
-        let (fs, ledger) = (Arc::new(Filesystem::new(server.clone())?), Ledger::load(&server)?);
-        fs.swapper(|swapper| swapper.recover())?;
-        Ok(Self {
-            settings,
-            store_path,
-            server,
-            fs,
-            ledger,
-            orders: Orders::default(),
-            journal: Journal::default(),
-            probe_error: None.into(),
-        })
+        let fs = Arc::new(Filesystem::new(server.clone())?);
+        let load = || {
+            if settings.seek_model.is_none() {
+                calibrate::load(&server)?;
+            }
+            fs.swapper().recover()?;
+            Ledger::load(&server)
+        };
+        let ledger = load().map_err(|error| {
+            anyhow!(
+                "cannot read the store {}: {}; mount again, or delete that file to do without it",
+                store_path.display(),
+                cause(error)
+            )
+        })?;
+        let (orders, journal) = Default::default();
+        Ok((Self { settings, store_path, server, fs, ledger, orders, journal, events }, stderr))
     }
 }
 
@@ -184,28 +246,7 @@ fn open_store(path: &Path) -> Result<Store, OpenError> {
     }
 }
 
-/// Takes all the descriptors allowed, and gives up root's right to exceed quotas, which every
-/// user's writes would otherwise have. Threads started later inherit both.
-fn set_limits() {
-    let limit = getrlimit(Resource::Nofile).maximum;
-    let _ = setrlimit(Resource::Nofile, Rlimit { current: limit, maximum: limit });
-    if let Ok(mut sets) = capabilities(None) {
-        sets.effective.remove(CapabilitySet::SYS_RESOURCE);
-        let _ = set_capabilities(None, sets);
-    }
-}
-
-/// Each FUSE thread has a zeroed buffer of 16 MiB, which costs nothing while it is a mapping of its
-/// own. Left to itself, glibc soon takes such buffers from the heap, and writes every page.
-fn map_large_buffers() {
-    #[cfg(target_env = "gnu")]
-    for parameter in [libc::M_MMAP_THRESHOLD, libc::M_TRIM_THRESHOLD] {
-        // SAFETY: it only changes where later allocations come from.
-        unsafe { libc::mallopt(parameter, 8 << 20) };
-    }
-}
-
-fn start_session(daemon: &Daemon) -> Result<Session<Adapter>> {
+fn start_session(daemon: &Daemon, threads: usize) -> Result<Session<Adapter>> {
     let settings = &daemon.settings;
     let mut config = fuser::Config::default();
     config.mount_options = vec![
@@ -216,7 +257,7 @@ fn start_session(daemon: &Daemon) -> Result<Session<Adapter>> {
     config.mount_options.extend(settings.allow_other.then_some(MountOption::DefaultPermissions));
     config.mount_options.extend(settings.options.iter().cloned());
     config.acl = if settings.allow_other { SessionACL::All } else { SessionACL::Owner };
-    config.n_threads = Some(FUSE_THREADS);
+    config.n_threads = Some(threads);
 
     let crew = Crew::new(thread::available_parallelism().map_or(1, usize::from));
     let adapter = Adapter::new(
@@ -227,6 +268,7 @@ fn start_session(daemon: &Daemon) -> Result<Session<Adapter>> {
             passthrough: settings.passthrough,
         },
         crew.clone(),
+        threads,
     );
     let session = Session::new(adapter, &settings.mountpoint, &config).map_err(|error| {
         let remedy = match error.kind() {

@@ -64,7 +64,7 @@ impl Daemon {
         let mut patterns = table.heats(self.server.workload.now());
         patterns.sort_by(|a, b| b.1.total_cmp(&a.1));
         let names = table.learned().columns.clone();
-        let name = |id: ColumnId| names[id as usize].clone();
+        let name = |id: ColumnId| names.name(id).to_owned();
         let named = |ids: &[ColumnId]| ids.iter().copied().map(name).collect::<Vec<_>>();
 
         let mut heats: Vec<(ColumnId, f64)> = (0..names.len() as u32).map(|id| (id, 0.0)).collect();
@@ -79,7 +79,7 @@ impl Daemon {
         let shape = course.shape.filter(|_| layouts);
         let blueprint =
             course.plan.as_ref().map(|plan| &plan.blueprint).or(course.draft.as_deref());
-        let Trace { sizes, visits } = match (&shape, blueprint, self.server.devices()) {
+        let Trace { sizes, visits } = match (&shape, blueprint, &course.devices) {
             (Some(shape), Some(blueprint), Some(devices)) => {
                 blueprint.trace(shape, &devices.for_layouts(shape.in_place), &patterns)
             }
@@ -90,7 +90,7 @@ impl Daemon {
                 columns.iter().map(|&(id, bytes)| (name(id), bytes)).collect()
             }
             // Sizes are known once the table has been reviewed.
-            None => names.iter().filter(|_| layouts).map(|name| (name.clone(), 0.0)).collect(),
+            None => names.iter().filter(|_| layouts).map(|name| (name.into(), 0.0)).collect(),
         };
         let pieces = blueprint.iter().flat_map(|blueprint| &blueprint.pieces);
         let mut visits = visits.into_iter();

@@ -10,6 +10,7 @@ use bytesize::ByteSize;
 use fuser::MountOption;
 
 use crate::device::SeekModel;
+use crate::memory::MemoryLimits;
 use crate::plan::Strategy;
 use crate::source::Filter;
 use crate::workload::Adaptation;
@@ -20,6 +21,7 @@ pub struct Settings {
     pub mountpoint: PathBuf,
     pub store: Option<PathBuf>,
     pub budget: Budget,
+    pub memory: MemoryLimits,
     /// How long a file must be unchanged before it gets a layout.
     pub settle: Duration,
     /// Learn and predict, but build nothing.

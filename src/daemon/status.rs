@@ -8,9 +8,9 @@ use serde::{Deserialize, Serialize};
 use super::journal::Building;
 use super::ledger::table_id;
 use super::mount::Daemon;
-use crate::device::{Block, BlockCounters, Devices, Drive, Live, SeekModel};
-use crate::serve::Counters;
+use crate::device::{Block, BlockCounters, Devices, Live, SeekModel};
 use crate::serve::access::AccessLog;
+use crate::serve::{Counters, Role, Volume};
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Status {
@@ -32,28 +32,50 @@ pub struct Status {
     pub uptime_seconds: f64,
     pub paused: bool,
     pub building: Option<Building>,
-    /// The source's, and then the store's if that is another.
+    /// The source's, the store's if that is another, and then those mounted under the source.
     pub devices: Vec<DeviceStatus>,
     /// The address that `--metrics` listens on.
     pub metrics: Option<SocketAddr>,
     pub access_log_dropped: Option<u64>,
     /// Handles that the kernel read by itself. `None` without `--passthrough`.
     pub opens_passed_through: Option<u64>,
+    /// What the daemon holds, and `--memory`.
+    #[serde(default)]
+    pub memory_bytes: Option<u64>,
+    #[serde(default)]
+    pub memory_limit_bytes: u64,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct DeviceStatus {
-    /// `source` or `store`.
+    /// `source`, `store` or `nested`.
     pub role: String,
+    /// Where a nested one is mounted, from the source's root.
+    #[serde(default)]
+    pub path: Option<String>,
+    #[serde(default)]
+    pub probe_error: Option<String>,
     pub kernel: Option<BlockCounters>,
     pub model: Option<SeekModel>,
     pub live: Live,
 }
 
 impl DeviceStatus {
-    fn of(role: &str, drive: &Drive, model: Option<SeekModel>) -> Self {
-        let kernel = drive.gauge.block.as_ref().and_then(Block::counters);
-        Self { role: role.into(), kernel, model, live: drive.gauge.live() }
+    fn of(volume: &Volume) -> Self {
+        let (role, path) = match &volume.role {
+            Role::Source => ("source", None),
+            Role::Store => ("store", None),
+            Role::Nested(path) => ("nested", Some(path.to_string_lossy().into())),
+        };
+        let gauge = &volume.drive.gauge;
+        Self {
+            role: role.into(),
+            path,
+            probe_error: volume.probe_error(),
+            kernel: gauge.block.as_ref().and_then(Block::counters),
+            model: volume.model(),
+            live: gauge.live(),
+        }
     }
 
     pub fn name(&self) -> &str {
@@ -137,7 +159,7 @@ impl Daemon {
     pub fn status(&self) -> Status {
         let server = &self.server;
         let mut stored = HashMap::<u64, (usize, u64)>::new();
-        for summary in server.store.summaries() {
+        for summary in server.store.summaries().into_iter().flatten() {
             let (files, bytes) = stored.entry(summary.header.table).or_default();
             (*files, *bytes) = (*files + 1, *bytes + summary.header.file_bytes());
         }
@@ -170,11 +192,7 @@ impl Daemon {
         });
         // Before the totals are taken, so that those are never less.
         let tables = tables.collect();
-        let (source, store) = server.devices().map(|d| (d.source.clone(), d.store.clone())).unzip();
-        let store =
-            server.store_drive.as_ref().map(|drive| DeviceStatus::of("store", drive, store));
-        let devices =
-            [DeviceStatus::of("source", &server.source_drive, source)].into_iter().chain(store);
+        let volumes = &server.volumes;
         let left_alone = server.source.left_alone().into_iter();
         let left_alone = left_alone
             .map(|(path, reason)| LeftAlone { path: path.to_string_lossy().into(), reason });
@@ -186,18 +204,20 @@ impl Daemon {
             files_optimized: replaced.0 + stored.values().map(|(files, _)| files).sum::<usize>(),
             files_in_place: replaced.0,
             store_bytes: replaced.1 + stored.values().map(|(_, bytes)| bytes).sum::<u64>(),
-            seek_model: server.devices().as_deref().cloned(),
-            probe_error: self.probe_error.lock().clone(),
+            seek_model: volumes.devices(&volumes.source),
+            probe_error: volumes.source.probe_error().or_else(|| volumes.store.probe_error()),
             tables,
             left_alone: left_alone.collect(),
             counters: server.usage.total(),
             uptime_seconds: server.workload.now(),
             paused: self.orders.is_paused(),
             building: self.journal.building.lock().clone(),
-            devices: devices.collect(),
+            devices: volumes.all().iter().map(|volume| DeviceStatus::of(volume)).collect(),
             metrics: self.settings.metrics,
             access_log_dropped: server.access_log.as_ref().map(AccessLog::dropped),
             opens_passed_through: self.settings.passthrough.then(|| server.bypass.granted()),
+            memory_bytes: crate::memory::resident_bytes(),
+            memory_limit_bytes: self.settings.memory.total,
         }
     }
 }

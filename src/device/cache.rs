@@ -4,11 +4,17 @@ use std::fs::File;
 use std::num::NonZeroU64;
 use std::ops::Range;
 use std::os::fd::AsRawFd;
+use std::os::unix::fs::FileExt;
 use std::ptr;
+use std::sync::LazyLock;
 
-use rustix::fs::{Advice, fadvise, fstat};
+use dashmap::DashMap;
+use rustix::fs::{Access, Advice, AtFlags, CWD, Stat, accessat, fadvise, fstat, fstatfs, major};
 use rustix::param::page_size;
 use rustix::process::geteuid;
+use rustix::thread::{CapabilitySet, capabilities};
+
+use super::path_of;
 
 /// The kernel silently cuts one piece of advice to the device's largest request. Most devices take
 /// the first of these; the second is the default readahead window, which all do.
@@ -19,6 +25,10 @@ const SAMPLES: u64 = 16;
 const SAMPLE_BYTES: u64 = 256 << 10;
 /// The same on every architecture, but not in `libc` for all of them.
 const SYS_CACHESTAT: libc::c_long = 451;
+/// Filesystems that may keep a file's bytes somewhere other than its own page cache.
+const OVERLAYFS: u32 = 0x794c_7630;
+const FUSE: u32 = 0x6573_5546;
+const ZFS: u32 = 0x2fc1_2fc1;
 
 /// Starts reading `bytes` into the page cache, skipping what is there or on its way.
 pub fn fetch(file: &File, bytes: &Range<u64>) {
@@ -42,22 +52,63 @@ pub fn evict(file: &File) {
 pub enum PageCache {
     /// Linux 6.5 and later. Pages on their way from the device count as held.
     Cachestat,
-    /// Older kernels. Pages on their way count as missing, which only repeats some advice.
+    /// Older kernels, and overlayfs. Pages on their way count as missing, which only repeats some advice.
     Mincore,
-    /// The kernel tells only those who own the file or may write to it.
+    /// It cannot be asked, but advice fills it. The kernel tells only those who own a file or may
+    /// write to it, and ZFS has a cache of its own.
     Hidden,
+    /// Reads go past it, as on FUSE with direct I/O, so advice would only fetch the bytes twice.
+    Bypassed,
 }
 
 impl PageCache {
     pub fn of(file: &File) -> Self {
-        let user = geteuid();
-        if cachestat(file, &(0..1)).is_some() {
-            Self::Cachestat
-        } else if user.is_root() || fstat(file).is_ok_and(|stat| stat.st_uid == user.as_raw()) {
-            Self::Mincore
-        } else {
-            Self::Hidden
+        let Ok(stat) = fstat(file) else { return Self::Hidden };
+        let asked = match cachestat(file, &(0..1)) {
+            Some(_) => Self::Cachestat,
+            None if is_told(file, &stat) => Self::Mincore,
+            None => Self::Hidden,
+        };
+        // A filesystem with a block device of its own uses the page cache in the ordinary way.
+        if major(stat.st_dev) != 0 {
+            return asked;
         }
+        static FOUND: LazyLock<DashMap<u64, Option<PageCache>>> = LazyLock::new(DashMap::new);
+        let known = FOUND.get(&stat.st_dev).map(|found| *found);
+        let found = known.or_else(|| {
+            let found = asked.try_out(file, stat.st_size as u64)?;
+            FOUND.insert(stat.st_dev, found);
+            Some(found)
+        });
+        match (found, asked) {
+            (Some(None), _) | (Some(Some(Self::Mincore)), Self::Hidden) => asked,
+            (Some(Some(found)), _) => found,
+            (None, _) => Self::Hidden,
+        }
+    }
+
+    /// What a filesystem needs in place of `self`, if anything, going by whether a page that was
+    /// just read shows as held. `None` if this file cannot tell.
+    fn try_out(self, file: &File, size: u64) -> Option<Option<Self>> {
+        let unseen = match fstatfs(file).ok()?.f_type as u32 {
+            ZFS => return Some(Some(Self::Hidden)),
+            OVERLAYFS => Self::Hidden,
+            FUSE => Self::Bypassed,
+            _ => return Some(None),
+        };
+        let last = size.checked_sub(1).filter(|_| self.is_visible())?..size;
+        for way in [self, Self::Mincore] {
+            file.read_exact_at(&mut [0], last.start).ok()?;
+            if way.holds(file, &last) == Some(true) {
+                return Some((way != self).then_some(way));
+            }
+        }
+        Some(Some(unseen))
+    }
+
+    /// Whether [`Self::holds`] has an answer.
+    pub fn is_visible(self) -> bool {
+        matches!(self, Self::Cachestat | Self::Mincore)
     }
 
     /// Whether `bytes` can be read with no new request to the device, if that can be known.
@@ -68,7 +119,7 @@ impl PageCache {
             _ if bytes.is_empty() => 0,
             Self::Cachestat => cachestat(file, &bytes)?,
             Self::Mincore => mincore(file, &bytes)?,
-            Self::Hidden => return None,
+            Self::Hidden | Self::Bypassed => return None,
         };
         Some(held * page >= bytes.end - bytes.start)
     }
@@ -79,6 +130,13 @@ impl PageCache {
         let mut starts = (0..size).step_by(SAMPLE_BYTES.max(size / SAMPLES) as usize);
         starts.all(|start| self.holds(file, &(start..size.min(start + SAMPLE_BYTES))) == Some(true))
     }
+}
+
+/// Whether `mincore` tells this process the truth. To others it says that every page is held.
+fn is_told(file: &File, stat: &Stat) -> bool {
+    stat.st_uid == geteuid().as_raw()
+        || capabilities(None).is_ok_and(|sets| sets.effective.contains(CapabilitySet::FOWNER))
+        || accessat(CWD, path_of(file), Access::WRITE_OK, AtFlags::EACCESS).is_ok()
 }
 
 fn cachestat(file: &File, bytes: &Range<u64>) -> Option<u64> {
@@ -112,8 +170,6 @@ fn mincore(file: &File, bytes: &Range<u64>) -> Option<u64> {
 
 #[cfg(test)]
 mod tests {
-    use std::os::unix::fs::FileExt;
-
     use super::*;
 
     #[test]

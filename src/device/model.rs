@@ -1,10 +1,15 @@
 //! The cost of reading: a charge per request, a seek by distance, and transfer.
 
 use std::borrow::Cow;
+use std::io;
 use std::path::Path;
-use std::{fs, io};
 
 use serde::{Deserialize, Serialize};
+
+/// The most that a model may give for a time, and for any other figure. No device comes near them,
+/// and they keep every sum of costs finite, as saving it needs.
+const MAX_MS: f64 = 1e9;
+const MAX_FIGURE: f64 = 1e18;
 
 /// What a device charges for reads. Times are in milliseconds and distances in bytes.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -112,8 +117,8 @@ impl SeekModel {
     }
 
     fn load(path: &Path) -> Result<Self, ModelError> {
-        let text = fs::read_to_string(path).map_err(ModelError::Unreadable)?;
-        let model: Self = serde_json::from_str(text.trim_start_matches('\u{feff}'))
+        let bytes = crate::input::read(path).map_err(ModelError::Unreadable)?;
+        let model: Self = serde_json::from_str(&encoding_rs::UTF_8.decode(&bytes).0)
             .map_err(|error| ModelError::Invalid(error.to_string()))?;
         model.check().map_err(|fault| ModelError::Invalid(fault.into()))?;
         Ok(model)
@@ -130,9 +135,14 @@ impl SeekModel {
         if !points.is_sorted_by(|a, b| a.0 < b.0) {
             return Err("distances must ascend");
         }
-        let numbers = points.iter().flat_map(|&(distance, ms)| [distance, ms]);
-        if numbers.chain([self.request_ms, self.backward_ms]).any(|number| number < 0.0) {
+        let times = points.iter().map(|&(_, ms)| ms).chain([self.request_ms, self.backward_ms]);
+        let distances = points.iter().map(|&(distance, _)| distance);
+        let figures = distances.chain([self.bytes_per_second, self.parallelism]);
+        if times.clone().chain(figures.clone()).any(|number| number < 0.0) {
             return Err("times and distances cannot be negative");
+        }
+        if times.into_iter().any(|ms| ms > MAX_MS) || figures.into_iter().any(|n| n > MAX_FIGURE) {
+            return Err("times can be at most 1e9, and other figures 1e18");
         }
         Ok(())
     }
@@ -243,12 +253,15 @@ mod tests {
     fn a_saved_model_is_checked() {
         let file = tempfile::NamedTempFile::new().unwrap();
         let load = |model: &SeekModel| {
-            fs::write(&file, serde_json::to_vec(model).unwrap()).unwrap();
+            std::fs::write(&file, serde_json::to_vec(model).unwrap()).unwrap();
             SeekModel::load(file.path()).ok()
         };
         assert_eq!(load(&SeekModel::hdd()), Some(SeekModel::hdd()));
         assert_eq!(load(&measured(&[(2.0, 1.0), (1.0, 1.0)])), None);
         assert_eq!(load(&measured(&[(2.0, -1.0)])), None);
         assert_eq!(load(&SeekModel { bytes_per_second: 0.0, ..SeekModel::hdd() }), None);
+        assert_eq!(load(&SeekModel { bytes_per_second: 1e308, ..SeekModel::hdd() }), None);
+        assert_eq!(load(&SeekModel { backward_ms: 1e308, ..SeekModel::hdd() }), None);
+        assert_eq!(load(&measured(&[(2.0, 1e308)])), None);
     }
 }

@@ -2,6 +2,7 @@
 //!
 //! Field numbers are those of `parquet.thrift` in the format's specification.
 
+mod references;
 mod relocate;
 
 use std::ops::Range;

@@ -68,7 +68,13 @@ impl Filesystem {
 
     pub(super) fn xattr(&self, id: NodeId, name: &OsStr) -> io::Result<Vec<u8>> {
         not_ours(name, Errno::NODATA)?;
-        Ok(xattr::value(self.nodes.fd(id)?, name)?)
+        match xattr::value(self.nodes.fd(id)?, name) {
+            // The kernel asks for the ACL to check a user's access, and would pass this error on.
+            Err(Errno::NOTSUP) if name.as_bytes().starts_with(b"system.posix_acl_") => {
+                Err(Errno::NODATA.into())
+            }
+            value => Ok(value?),
+        }
     }
 
     /// The names, each followed by a zero byte. Only root may know of those under `trusted.`.

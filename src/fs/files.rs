@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io::{self, IoSlice};
+use std::os::fd::AsFd;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -10,12 +11,12 @@ use parking_lot::RwLock;
 use rustix::fs::{self, FallocateFlags, Mode, OFlags, SeekFrom};
 use rustix::io::{Errno, ReadWriteFlags, pwritev2};
 
-use super::creator::Creator;
+use super::creator::{Caller, Creator};
 use super::names::{At, Entry};
 use super::nodes::Held;
 use super::swaps::stash_if_paired;
 use super::{Filesystem, HandleId, NodeId};
-use crate::device::{fetch, reopen};
+use crate::device::{fetch, path_of, reopen};
 use crate::serve::{Reader, Request};
 use crate::source::{Claim, Stamp};
 use crate::store::in_place::is_sidecar;
@@ -25,10 +26,13 @@ use crate::store::in_place::is_sidecar;
 const PASSED_ON: OFlags =
     OFlags::RWMODE.union(OFlags::SYNC).union(OFlags::DSYNC).union(OFlags::NOATIME);
 
+/// The most that one request copies, since its answer has 32 bits and a caller must loop anyway.
+const MAX_COPY_BYTES: u64 = 1 << 30;
+
 pub struct OpenFile {
-    _node: Held,
-    /// It changes when the file is swapped in place.
-    reader: RwLock<Arc<Reader>>,
+    node: NodeId,
+    /// The node's descriptor, and the reader. Both change when the file is swapped in place.
+    file: RwLock<(Held, Arc<Reader>)>,
     writer: Option<Claim>,
     /// The source would refuse its unaligned reads, which the daemon accepts.
     is_direct: bool,
@@ -38,12 +42,12 @@ pub struct OpenFile {
 
 impl OpenFile {
     pub fn reader(&self) -> Arc<Reader> {
-        self.reader.read().clone()
+        self.file.read().1.clone()
     }
 
-    /// Returns the one before.
-    pub fn set_reader(&self, reader: Arc<Reader>) -> Arc<Reader> {
-        std::mem::replace(&mut self.reader.write(), reader)
+    /// Returns the reader before.
+    pub fn move_to(&self, node: Held, reader: Arc<Reader>) -> Arc<Reader> {
+        std::mem::replace(&mut *self.file.write(), (node, reader)).1
     }
 }
 
@@ -57,10 +61,17 @@ pub struct Write {
 }
 
 impl Filesystem {
-    pub(super) fn open(&self, id: NodeId, flags: OFlags) -> io::Result<HandleId> {
+    pub(super) fn open(&self, id: NodeId, flags: OFlags, caller: Caller) -> io::Result<HandleId> {
         let node = self.nodes.fd(id)?;
-        let file = reopen(&node, flags & PASSED_ON)?;
-        self.add_file(id, node, file, flags)
+        let stat = fs::fstat(&node)?;
+        if flags.contains(OFlags::TRUNC) {
+            self.server.store.retire(self.server.source.id(&stat));
+            if !caller.is_root() {
+                drop_privileges(&node)?;
+            }
+        }
+        let file = reopen(&node, flags & (PASSED_ON | OFlags::TRUNC))?;
+        Ok(self.add_file((id, node), &stat, file, flags))
     }
 
     pub(super) fn create(
@@ -79,36 +90,39 @@ impl Filesystem {
             opened => opened,
         })?;
         if is_sidecar(at.1) {
-            stash_if_paired(&dir, at.1);
+            stash_if_paired(&dir, at.1)?;
         }
         let entry = self.enter(at, reopen(&file, OFlags::PATH)?.into())?;
-        let handle = self.add_file(entry.id, entry.fd.clone(), file.into(), flags)?;
+        let handle = self.add_file((entry.id, entry.fd.clone()), &entry.stat, file.into(), flags);
         Ok((entry, handle))
     }
 
     fn add_file(
         &self,
-        node_id: NodeId,
-        node: Held,
+        (node_id, node): (NodeId, Held),
+        stat: &fs::Stat,
         file: File,
         flags: OFlags,
-    ) -> io::Result<HandleId> {
-        let id = self.server.source.id(&fs::fstat(&file)?);
+    ) -> HandleId {
+        let id = self.server.source.id(stat);
         let writer =
             (flags & OFlags::RWMODE != OFlags::RDONLY).then(|| self.server.source.add_writer(id));
+        if writer.is_some() {
+            self.has_written.store(true, Relaxed);
+        }
         let path = if writer.is_none() { self.nodes.path(node_id) } else { None };
         let handle = self.new_handle();
         self.files.insert(
             handle,
             Arc::new(OpenFile {
-                _node: node,
-                reader: Reader::new(&self.server, file, id, path).into(),
+                node: node_id,
+                file: (node, Reader::new(&self.server, file.into(), id, path)).into(),
                 writer,
                 is_direct: flags.contains(OFlags::DIRECT),
                 is_bypassed: false.into(),
             }),
         );
-        Ok(handle)
+        handle
     }
 
     fn file(&self, handle: HandleId) -> io::Result<Arc<OpenFile>> {
@@ -161,7 +175,35 @@ impl Filesystem {
             );
             return Err(Errno::AGAIN.into());
         }
-        open.reader().read(&self.server, request, buffer)
+        let reader = open.reader();
+        if request.process.is_none() && open.writer.is_none() {
+            self.watches.add(handle, open.node, &reader);
+        }
+        reader.read(&self.server, request, buffer)
+    }
+
+    /// Has the source copy between two files, which shares their blocks where it can.
+    pub(super) fn copy(
+        &self,
+        (from, mut from_offset): (HandleId, u64),
+        (to, mut to_offset): (HandleId, u64),
+        length: u64,
+    ) -> io::Result<usize> {
+        let reader = self.file(from)?.reader();
+        // A replacement's own bytes are not the ones to copy. At this error the kernel reads and
+        // writes them instead.
+        if reader.marker(&Stamp::of(reader.file())?)?.is_some() {
+            return Err(Errno::NOTSUP.into());
+        }
+        let length = length.min(MAX_COPY_BYTES) as usize;
+        let (from, to_offset) = (Some(&mut from_offset), Some(&mut to_offset));
+        self.change(to, |file| {
+            match fs::copy_file_range(reader.file(), from, file, to_offset, length) {
+                // The kernel would never ask again after this one.
+                Err(Errno::NOSYS) => Err(Errno::NOTSUP.into()),
+                copied => Ok(copied?),
+            }
+        })
     }
 
     pub(super) fn write(&self, handle: HandleId, data: &[u8], write: Write) -> io::Result<usize> {
@@ -225,16 +267,17 @@ impl Filesystem {
         if let Ok(open) = self.file(handle) {
             open.reader().finish(&self.server);
         }
+        self.watches.remove(handle);
         self.files.remove(&handle);
     }
 }
 
 /// The source does this for a daemon without privileges, but not for root.
-fn drop_privileges(file: &File) -> io::Result<()> {
-    let mode = Mode::from_raw_mode(fs::fstat(file)?.st_mode);
+fn drop_privileges(file: impl AsFd) -> io::Result<()> {
+    let mode = Mode::from_raw_mode(fs::fstat(&file)?.st_mode);
     let privileges = if mode.contains(Mode::XGRP) { Mode::SUID | Mode::SGID } else { Mode::SUID };
     if mode.intersects(privileges) && rustix::process::geteuid().is_root() {
-        fs::fchmod(file, mode - privileges)?;
+        fs::chmod(path_of(&file), mode - privileges)?;
     }
     Ok(())
 }

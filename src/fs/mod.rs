@@ -7,26 +7,31 @@
 
 mod adapter;
 mod attributes;
+mod changes;
 mod creator;
 mod files;
 mod names;
 mod nodes;
 mod number;
+mod originals;
 mod swaps;
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::{fs::File, io};
 
 use dashmap::DashMap;
 use parking_lot::Mutex;
+use rustix::fs::OFlags;
 
-pub use adapter::{Adapter, Crew, Modes};
+pub use adapter::{Adapter, Crew, Modes, invalidate};
 
+use self::changes::Watches;
 use self::files::OpenFile;
 use self::nodes::{Held, Nodes};
+use crate::device::reopen;
 use crate::serve::Server;
-use crate::source::Claim;
+use crate::source::{Claim, FileId, Locks};
 
 type NodeId = u64;
 type HandleId = u64;
@@ -34,6 +39,7 @@ type HandleId = u64;
 /// A directory that is open for listing.
 struct OpenDir {
     _node: Held,
+    id: FileId,
     /// With a claim while it is being read.
     listing: Mutex<(File, Option<Claim>)>,
 }
@@ -44,8 +50,11 @@ pub struct Filesystem {
     files: DashMap<HandleId, Arc<OpenFile>>,
     dirs: DashMap<HandleId, Arc<OpenDir>>,
     next_handle: AtomicU64,
-    /// Held to restore a file for a writer, so that several do not each make a copy.
-    restoring: Mutex<()>,
+    /// The nodes that are being restored for a writer.
+    restoring: Locks,
+    watches: Watches,
+    /// Whether any file has been opened for writing.
+    has_written: AtomicBool,
 }
 
 impl Filesystem {
@@ -58,7 +67,9 @@ impl Filesystem {
             files,
             dirs,
             next_handle: AtomicU64::new(1),
-            restoring: Mutex::new(()),
+            restoring: Locks::default(),
+            watches: Watches::new(),
+            has_written: false.into(),
         })
     }
 
@@ -78,6 +89,19 @@ impl Filesystem {
     /// Ends every visit, as before saving for the last time.
     pub fn finish_visits(&self) {
         self.open_files().iter().for_each(|file| file.reader().finish(&self.server));
+    }
+
+    /// Makes what was written through the mount durable, as unmounting a disk does.
+    pub fn sync_if_written(&self) -> io::Result<()> {
+        if self.has_written.load(Relaxed) { self.sync_volumes() } else { Ok(()) }
+    }
+
+    fn sync_volumes(&self) -> io::Result<()> {
+        self.server.forget_unmounted_volumes();
+        self.server.volumes.all().iter().try_for_each(|volume| {
+            let dir = reopen(self.server.dir_of(volume)?, OFlags::RDONLY | OFlags::DIRECTORY)?;
+            Ok(rustix::fs::syncfs(dir)?)
+        })
     }
 
     fn open_files(&self) -> Vec<Arc<OpenFile>> {

@@ -3,7 +3,7 @@
 use std::ffi::{CString, OsStr};
 use std::io::{self, Seek, SeekFrom};
 use std::mem::MaybeUninit;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::sync::Arc;
@@ -16,7 +16,7 @@ use super::nodes::Held;
 use super::swaps::{on_disk, shown, stash_if_paired};
 use super::{Filesystem, HandleId, NodeId, OpenDir};
 use crate::device::{path_of, reopen};
-use crate::source::open_entry;
+use crate::source::{LockKey, open_entry, stat_entry};
 use crate::store::in_place::{is_reserved, shown_name, stash_of};
 
 /// A name in a directory.
@@ -42,7 +42,7 @@ impl Filesystem {
         }
         let dir = self.nodes.fd(at.0)?;
         let entry = match (open_entry(&dir, at.1), stash_of(at.1)) {
-            (Err(Errno::NOENT), Some(stash)) => open_entry(&dir, &stash).or(Err(Errno::NOENT)),
+            (Err(Errno::NOENT), Some(stash)) => open_entry(&dir, &stash),
             (entry, _) => entry,
         };
         self.enter(at, entry?)
@@ -53,7 +53,12 @@ impl Filesystem {
         if self.server.source.is_hidden(&stat) || name == "." || name == ".." {
             return Err(Errno::NOENT.into());
         }
-        let (id, fd) = self.nodes.remember(parent, name, fd)?;
+        let is_dir = FileType::from_raw_mode(stat.st_mode).is_dir();
+        let (id, fd) = self.nodes.remember(parent, name, fd, is_dir)?;
+        if is_dir {
+            let path = || self.nodes.path(id).unwrap_or_default();
+            self.server.volumes.add(self.server.source.id(&stat).device, fd.as_fd(), path);
+        }
         Ok(Entry { id, stat, fd })
     }
 
@@ -94,20 +99,20 @@ impl Filesystem {
     /// Unlinks a file, or with `REMOVEDIR`, a directory.
     pub(super) fn remove(&self, at: At, flags: AtFlags) -> io::Result<()> {
         let dir = self.nodes.fd(at.0)?;
-        let name = on_disk(&dir, at.1);
+        let name = on_disk(&dir, at.1)?;
         let occupant = self.occupant(&dir, &name)?.ok_or(Errno::NOENT)?;
         if !flags.contains(AtFlags::REMOVEDIR) {
             self.nodes.release(occupant.id);
         }
+        remove_hidden_twin(&dir, &name)?;
         fs::unlinkat(&dir, &*name, flags)?;
-        remove_twin(&dir, &name);
         self.lost_a_name(&occupant);
         Ok(())
     }
 
     pub(super) fn rename(&self, from: At, to: At, flags: RenameFlags) -> io::Result<()> {
         let (from_dir, to_dir) = (self.nodes.fd(from.0)?, self.nodes.fd(to.0)?);
-        let (from_name, taken) = (on_disk(&from_dir, from.1), on_disk(&to_dir, to.1));
+        let (from_name, taken) = (on_disk(&from_dir, from.1)?, on_disk(&to_dir, to.1)?);
         let moving = self.occupant(&from_dir, &from_name)?.ok_or(Errno::NOENT)?;
         let displaced = self.occupant(&to_dir, &taken)?;
         // A stashed sidecar follows its file, and stays stashed.
@@ -117,22 +122,26 @@ impl Filesystem {
             _ => to.1.into(),
         };
 
+        remove_hidden_twin(&from_dir, &from_name)?;
         let renaming = self.nodes.renaming();
         fs::renameat_with(&from_dir, &*from_name, &to_dir, &*to_name, flags)?;
-        remove_twin(&from_dir, &from_name);
-        remove_twin(&to_dir, &to_name);
-        stash_if_paired(&to_dir, to.1);
         self.nodes.moved(moving.id, from, to);
-        match displaced.filter(|displaced| displaced.id != moving.id) {
-            Some(other) if flags.contains(RenameFlags::EXCHANGE) => {
-                stash_if_paired(&from_dir, from.1);
-                self.nodes.moved(other.id, to, from)
-            }
-            Some(other) => {
-                drop(renaming);
-                self.lost_a_name(&other);
-            }
-            None => {}
+        let is_exchange = flags.contains(RenameFlags::EXCHANGE);
+        let displaced = displaced.filter(|displaced| displaced.id != moving.id);
+        if let Some(other) = displaced.as_ref().filter(|_| is_exchange) {
+            self.nodes.moved(other.id, to, from);
+        }
+        drop(renaming);
+        displaced.iter().filter(|_| !is_exchange).for_each(|other| self.lost_a_name(other));
+
+        // The old sidecar under the other of its two names would be shown, or could be later.
+        if let Some(twin) = stash_of(&to_name).or_else(|| shown_name(&to_name)) {
+            remove_if_there(&to_dir, &twin)?;
+        }
+        // The rename is done and shows rightly. Only readers beneath the mount are affected.
+        let other = is_exchange.then(|| stash_if_paired(&from_dir, from.1));
+        if let Err(error) = stash_if_paired(&to_dir, to.1).and(other.unwrap_or(Ok(()))) {
+            tracing::warn!(name = ?to.1, %error, "a .crc may be left beside a reordered file");
         }
         Ok(())
     }
@@ -152,15 +161,17 @@ impl Filesystem {
     /// A deleted file's copy is deleted too.
     fn lost_a_name(&self, occupant: &Occupant) {
         if occupant.stat.st_nlink == 1 {
-            self.server.store.retire(self.server.source.id(&occupant.stat));
+            let id = self.server.source.id(&occupant.stat);
+            self.server.store.retire(id);
+            self.server.visits.remove(&id);
         }
     }
 
     pub(super) fn open_dir(&self, id: NodeId) -> io::Result<HandleId> {
         let node = self.nodes.fd(id)?;
         let listing = (reopen(&node, OFlags::RDONLY | OFlags::DIRECTORY)?, None).into();
-        let handle = self.new_handle();
-        self.dirs.insert(handle, Arc::new(OpenDir { _node: node, listing }));
+        let (id, handle) = (self.server.source.id(&fs::fstat(&node)?), self.new_handle());
+        self.dirs.insert(handle, Arc::new(OpenDir { _node: node, id, listing }));
         Ok(handle)
     }
 
@@ -178,10 +189,8 @@ impl Filesystem {
     ) -> io::Result<()> {
         let dir = self.dir(handle)?;
         let (listing, under_way) = &mut *dir.listing.lock();
-        let source = &self.server.source;
-        if under_way.is_none() {
-            *under_way = Some(source.add_listing(source.id(&fs::fstat(&*listing)?)));
-        }
+        let _steady = self.lock(&[LockKey::Listing(dir.id)]);
+        under_way.get_or_insert_with(|| self.server.source.add_listing(dir.id));
         listing.seek(SeekFrom::Start(offset))?;
         let mut buffer = [MaybeUninit::uninit(); 8192];
         let mut entries = RawDir::new(&*listing, &mut buffer);
@@ -190,14 +199,18 @@ impl Filesystem {
             let entry = entry?;
             let (name, mut kind) = (entry.file_name(), entry.file_type());
             if kind == FileType::Unknown || self.server.source.may_be_hidden(entry.ino()) {
-                match fs::statat(&*listing, name, AtFlags::SYMLINK_NOFOLLOW) {
-                    Ok(stat) if self.server.source.is_hidden(&stat) => continue,
-                    Ok(stat) => kind = FileType::from_raw_mode(stat.st_mode),
-                    Err(_) => {}
+                match stat_entry(&*listing, OsStr::from_bytes(name.to_bytes())) {
+                    Ok(Some(stat)) if self.server.source.is_hidden(&stat) => continue,
+                    Ok(Some(stat)) => kind = FileType::from_raw_mode(stat.st_mode),
+                    // Its name is listed all the same, as the source would list it.
+                    Ok(None) | Err(_) => {}
                 }
             }
             let real = OsStr::from_bytes(name.to_bytes());
-            let shown = shown_name(real).filter(|shown| on_disk(&*listing, shown) == real);
+            let shown = match shown_name(real) {
+                Some(shown) if on_disk(&*listing, &shown)? == real => Some(shown),
+                _ => None,
+            };
             if shown.is_none() && is_reserved(real) {
                 continue;
             }
@@ -225,10 +238,15 @@ impl Filesystem {
     }
 }
 
-/// A sidecar and a stash of the same name are one entry to the mount. When either has been removed
-/// or replaced, the other is out of date.
-fn remove_twin(dir: &OwnedFd, name: &OsStr) {
-    if let Some(twin) = stash_of(name).or_else(|| shown_name(name)) {
-        let _ = fs::unlinkat(dir, twin, AtFlags::empty());
+/// A stash that has a sidecar of the same name beside it is out of date, and would come into sight
+/// once the sidecar has gone.
+fn remove_hidden_twin(dir: &OwnedFd, name: &OsStr) -> io::Result<()> {
+    stash_of(name).map_or(Ok(()), |stash| remove_if_there(dir, &stash))
+}
+
+fn remove_if_there(dir: &OwnedFd, name: &OsStr) -> io::Result<()> {
+    match fs::unlinkat(dir, name, AtFlags::empty()) {
+        Err(Errno::NOENT) => Ok(()),
+        removed => Ok(removed?),
     }
 }

@@ -8,20 +8,17 @@
 
 use std::collections::HashMap;
 use std::ffi::{CStr, OsStr, OsString};
-use std::fs::File;
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, OwnedFd};
 use std::path::PathBuf;
 use std::sync::{Arc, Weak};
 
 use parking_lot::{Mutex, RwLock, RwLockWriteGuard};
-use rustix::fs::OFlags;
 use rustix::io::Errno;
 
 use super::NodeId;
 use super::number::{Numbers, ROOT};
 use super::swaps::on_disk;
-use crate::device::reopen;
 use crate::source::open_entry;
 
 /// Each of the two generations of recently used descriptors holds at most this many.
@@ -30,6 +27,8 @@ const RECENT: usize = 256;
 const MAX_NAMES: usize = 8;
 /// Moves behind the mount can make the remembered parents a cycle.
 const MAX_DEPTH: usize = 2048;
+/// About what a node takes, with its name and its place in the table.
+const NODE_BYTES: usize = 256;
 
 /// An `O_PATH` descriptor. While one is held, its node can be reached without a name.
 pub type Held = Arc<OwnedFd>;
@@ -42,6 +41,7 @@ struct Node {
     /// The latest last.
     names: Vec<Name>,
     fd: Weak<OwnedFd>,
+    is_dir: bool,
 }
 
 #[derive(Default)]
@@ -70,7 +70,7 @@ impl Table {
 
 pub struct Nodes {
     root: Held,
-    numbers: Numbers,
+    pub numbers: Numbers,
     table: Mutex<Table>,
     /// Written while a rename makes the remembered names wrong; read while names are relied on.
     renames: RwLock<()>,
@@ -90,15 +90,25 @@ impl Nodes {
         self.numbers.at(dir, name)
     }
 
-    /// Makes the node of `old` that of `new`, for everyone who holds its descriptor too.
-    pub fn exchange(&self, old: &File, new: &File) -> io::Result<()> {
-        let Some(held) = self.held(self.numbers.exchange(old, new)?) else { return Ok(()) };
-        let new = reopen(new, OFlags::PATH)?;
-        // SAFETY: both descriptors are open, and `held` stays open and owned as it was.
-        match unsafe { libc::dup3(new.as_raw_fd(), held.as_raw_fd(), libc::O_CLOEXEC) } {
-            -1 => Err(io::Error::last_os_error()),
-            _ => Ok(()),
+    /// Moves a node over to the file behind `fd`, which has taken its file's place.
+    pub fn move_to(&self, id: NodeId, fd: &Held) {
+        let mut table = self.table.lock();
+        let Some(node) = table.nodes.get_mut(&id) else { return };
+        node.fd = Arc::downgrade(fd);
+        let closing = (table.release(id), table.keep(id, fd));
+        drop((table, closing));
+    }
+
+    /// The names of closed files that the kernel should forget, to bring the nodes within `bytes`.
+    pub fn excess(&self, bytes: usize) -> Vec<(NodeId, OsString)> {
+        let (nodes, most) = (&mut self.table.lock().nodes, bytes / NODE_BYTES);
+        if nodes.len() <= most {
+            nodes.shrink_to(4 * nodes.len());
+            return Vec::new();
         }
+        // Forgetting a directory would detach whatever is mounted under it.
+        let closed = nodes.values().filter(|node| !node.is_dir && node.fd.strong_count() == 0);
+        closed.take(nodes.len() - most * 3 / 4).flat_map(|node| node.names.clone()).collect()
     }
 
     /// Counts a lookup of the file behind `fd` under this name.
@@ -107,11 +117,13 @@ impl Nodes {
         parent: NodeId,
         name: &OsStr,
         fd: OwnedFd,
+        is_dir: bool,
     ) -> io::Result<(NodeId, Held)> {
         let id = self.number_at(&fd, c"")?;
         let mut table = self.table.lock();
         let node = table.nodes.entry(id).or_default();
         node.lookups += 1;
+        node.is_dir = is_dir;
         node.add_name(parent, name);
         let fd = node.adopt(fd);
         let closing = table.keep(id, &fd);
@@ -167,7 +179,7 @@ impl Nodes {
             steps.push((std::mem::replace(&mut parent, above), name));
         };
         for (id, name) in steps.into_iter().rev() {
-            let opened = match open_entry(&fd, &on_disk(&fd, &name)) {
+            let opened = match open_entry(&fd, &on_disk(&fd, &name)?) {
                 Err(Errno::NOENT | Errno::NOTDIR) => Err(Errno::STALE),
                 opened => opened,
             }?;

@@ -6,7 +6,6 @@
 //! Only a file that was swapped in place needs an entry, to go on with its predecessor's number.
 
 use std::ffi::CStr;
-use std::fs::File;
 use std::io;
 use std::os::fd::AsFd;
 
@@ -31,17 +30,23 @@ impl Numbers {
         Ok(self.inherited.get(&own).map_or(own, |number| *number))
     }
 
-    /// Gives each file the other's number, and returns the one that `old` had.
-    pub fn exchange(&self, old: &File, new: &File) -> io::Result<NodeId> {
-        let (olds, news) = (self.at(old, c"")?, self.at(new, c"")?);
-        self.inherited.insert(own_number(new, c"")?, olds);
-        self.inherited.insert(own_number(old, c"")?, news);
-        Ok(olds)
+    /// Gives each of two files the other's number, given their [`own_number`]s.
+    pub fn exchange(&self, [a, b]: [NodeId; 2]) {
+        let shown = |own| self.inherited.get(&own).map_or(own, |number| *number);
+        let (of_a, of_b) = (shown(a), shown(b));
+        self.inherited.insert(a, of_b);
+        self.inherited.insert(b, of_a);
+    }
+
+    /// Forgets a file that has been deleted, given its [`own_number`].
+    pub fn forget(&self, own: NodeId) {
+        self.inherited.remove(&own);
     }
 }
 
-fn own_number(dir: impl AsFd, name: &CStr) -> io::Result<NodeId> {
-    let hash = match handle_hash(&dir, name) {
+/// The number that a file has unless it has been swapped.
+pub fn own_number(dir: impl AsFd, name: &CStr) -> io::Result<NodeId> {
+    let hash = match handle_hash(&dir, name)? {
         Some(hash) => hash,
         None => {
             let stat = statat(dir, name, AtFlags::EMPTY_PATH | AtFlags::SYMLINK_NOFOLLOW)?;

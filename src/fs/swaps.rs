@@ -1,7 +1,7 @@
 //! Keeps files that are reordered in place looking as they did.
 //!
-//! A swap gives a name another inode. Its node and its open handles move over to that, and
-//! operations that rely on a name or a node hold [`Source::steady`](crate::source::Source::steady).
+//! A swap gives a name another inode. Its node and its open handles move over to that, and an
+//! operation that relies on a name or a node locks it against swaps meanwhile.
 
 use std::borrow::Cow;
 use std::ffi::OsStr;
@@ -9,23 +9,23 @@ use std::fs::File;
 use std::io;
 use std::ops::Deref;
 use std::os::fd::AsFd;
+use std::sync::Arc;
 
-use parking_lot::RwLockReadGuard;
-use rustix::fs::{self, AtFlags, FileType, OFlags, Stat};
+use rustix::fs::{self, FileType, OFlags, Stat};
 use rustix::io::Errno;
-use tracing::{error, info};
 
+use super::nodes::Held;
+use super::number::own_number;
 use super::{Filesystem, NodeId};
-use crate::device::{path_of, reopen};
+use crate::device::reopen;
 use crate::serve::Reader;
-use crate::source::{Stamp, open_entry};
-use crate::store::BuildError;
-use crate::store::in_place::{Marker, Swapper, pair_of, stash_of};
+use crate::source::{FileId, LockKey, Locked, Stamp, open_entry, stat_entry};
+use crate::store::in_place::{Follower, Handover, Marker, Swapper, name_key, pair_of, stash_of};
 
-/// The filesystem, while no swap can happen.
+/// The filesystem, while no swap can happen to some names and nodes.
 pub struct Steady<'a> {
     fs: &'a Filesystem,
-    _guard: RwLockReadGuard<'a, ()>,
+    _locked: Locked<'a>,
 }
 
 impl Deref for Steady<'_> {
@@ -37,9 +37,12 @@ impl Deref for Steady<'_> {
 }
 
 /// The name that an entry has in the source, where a sidecar may be stashed.
-pub fn on_disk<'a>(dir: impl AsFd, name: &'a OsStr) -> Cow<'a, OsStr> {
-    let has = |name: &OsStr| fs::statat(&dir, name, AtFlags::SYMLINK_NOFOLLOW).is_ok();
-    stash_of(name).filter(|stash| !has(name) && has(stash)).map_or(name.into(), Cow::Owned)
+pub fn on_disk<'a>(dir: impl AsFd, name: &'a OsStr) -> io::Result<Cow<'a, OsStr>> {
+    let has = |name: &OsStr| stat_entry(&dir, name).map(|stat| stat.is_some());
+    Ok(match stash_of(name) {
+        Some(stash) if !has(name)? && has(&stash)? => stash.into(),
+        _ => name.into(),
+    })
 }
 
 /// The attributes of the file behind `fd`, with the size of its original.
@@ -53,98 +56,105 @@ pub fn shown(fd: impl AsFd) -> io::Result<Stat> {
     Ok(stat)
 }
 
-fn marker(fd: impl AsFd, stat: &Stat) -> io::Result<Option<Marker>> {
+pub fn marker(fd: impl AsFd, stat: &Stat) -> io::Result<Option<Marker>> {
     let is_file = FileType::from_raw_mode(stat.st_mode).is_file();
     if is_file { Marker::of(fd, &Stamp::from(stat)) } else { Ok(None) }
 }
 
 /// Stashes the sidecar if `name`, which is new, has made a pair of one and a replacement.
-pub fn stash_if_paired(dir: impl AsFd, name: &OsStr) {
+pub fn stash_if_paired(dir: impl AsFd, name: &OsStr) -> io::Result<()> {
     let (file, sidecar) = pair_of(name);
-    let is_replaced = || {
-        let fd = open_entry(&dir, file).ok()?;
-        marker(&fd, &fs::fstat(&fd).ok()?).ok()?
-    };
-    if let Some(stash) = stash_of(&sidecar).filter(|_| is_replaced().is_some()) {
-        let _ = fs::renameat(&dir, &sidecar, &dir, stash);
+    let Some(stash) = stash_of(&sidecar) else { return Ok(()) };
+    if stat_entry(&dir, &sidecar)?.is_none() {
+        return Ok(());
+    }
+    match open_entry(&dir, file) {
+        Err(Errno::NOENT) => Ok(()),
+        Err(errno) => Err(errno.into()),
+        Ok(fd) if marker(&fd, &fs::fstat(&fd)?)?.is_none() => Ok(()),
+        Ok(_) => Ok(fs::renameat(&dir, &sidecar, &dir, stash)?),
     }
 }
 
 impl Filesystem {
-    pub(super) fn steady(&self) -> Steady<'_> {
-        Steady { fs: self, _guard: self.server.source.steady.read() }
+    pub(super) fn lock(&self, keys: &[LockKey]) -> Steady<'_> {
+        Steady { fs: self, _locked: self.server.source.locks.shared(keys) }
     }
 
-    /// Like [`Self::steady`], once the swap under way has removed its other file.
-    pub(super) fn settled(&self) -> Steady<'_> {
-        drop(self.server.source.swapping.lock());
-        self.steady()
+    pub(super) fn lock_node(&self, id: NodeId) -> Steady<'_> {
+        self.lock(&[LockKey::Node(id)])
     }
 
-    /// Like [`Self::steady`], once the node is no replacement. Only an original can be written to
-    /// or given a second name, and `access` is the right that this takes.
-    pub(super) fn restored(&self, id: NodeId, access: fs::Access) -> io::Result<Steady<'_>> {
-        for _ in 0..10 {
-            let steady = self.steady();
-            let fd = self.nodes.fd(id)?;
-            if marker(&fd, &fs::fstat(&fd)?)?.is_none() {
-                return Ok(steady);
-            }
-            fs::access(path_of(&fd), access)?;
-            drop(steady);
-            self.restore(id)?;
-        }
-        Err(Errno::BUSY.into())
+    pub(super) fn lock_name(&self, name: &OsStr) -> Steady<'_> {
+        self.lock(&[name_key(name)])
     }
 
-    fn restore(&self, id: NodeId) -> io::Result<()> {
-        let _one_at_a_time = self.restoring.lock();
-        let path = self.nodes.path(id).ok_or(Errno::STALE)?;
-        let opened = self.server.source.open_file(&path).ok();
-        let is_node =
-            |(file, _): &(File, _)| self.nodes.number_at(file, c"").is_ok_and(|n| n == id);
-        let Some((file, found)) = opened.filter(is_node) else { return Ok(()) };
-        match self.swapper(|swapper| swapper.restore((&file, &found), |_| Ok(()))) {
-            Ok(restored) => info!(?path, restored, "restoring a file that is about to change"),
-            Err(BuildError::Busy | BuildError::Changed) => {}
-            Err(error) => {
-                error!(?path, %error, "cannot restore a file that is about to change");
-                let errno =
-                    if let BuildError::Io(error) = error { error.raw_os_error() } else { None };
-                return Err(io::Error::from_raw_os_error(errno.unwrap_or(libc::EIO)));
-            }
-        }
-        Ok(())
+    /// A swapper whose swaps this filesystem follows.
+    pub fn swapper(&self) -> Swapper<'_> {
+        let store = Some(&self.server.store).filter(|store| store.is_open());
+        Swapper { source: &self.server.source, store, mount: Some(self) }
     }
+}
 
-    /// Lends out a swapper whose swaps this filesystem follows.
-    pub fn swapper<T>(&self, work: impl FnOnce(&Swapper) -> T) -> T {
-        let follow = |old: &File, new: &File| {
-            if let Err(error) = self.follow(old, new) {
-                error!(%error, "cannot move a file's handles over to its replacement");
-            }
+impl Follower for Filesystem {
+    fn prepare(&self, old: &File, new: &File) -> io::Result<Box<dyn Handover + '_>> {
+        let version = |file: &File| {
+            io::Result::Ok(Version {
+                id: self.server.source.id(&fs::fstat(file)?),
+                number: own_number(file, c"")?,
+                node: Arc::new(reopen(file, OFlags::PATH)?.into()),
+                file: reopen(file, OFlags::RDONLY)?.into(),
+            })
         };
-        work(&Swapper {
-            source: &self.server.source,
-            store: Some(&self.server.store),
-            follow: &follow,
-        })
+        let node = self.nodes.number_at(old, c"")?;
+        Ok(Box::new(Move { fs: self, node, versions: [version(old)?, version(new)?] }))
+    }
+}
+
+/// One of the two files of a swap, with all that a node and its handles need of it.
+struct Version {
+    id: FileId,
+    number: NodeId,
+    node: Held,
+    /// The handles share it, so that a swap needs as few descriptors for many as for one.
+    file: Arc<File>,
+}
+
+/// Moves a node between the two files of a swap.
+struct Move<'a> {
+    fs: &'a Filesystem,
+    node: NodeId,
+    /// The one that has the name comes first.
+    versions: [Version; 2],
+}
+
+impl Handover for Move<'_> {
+    fn key(&self) -> LockKey {
+        LockKey::Node(self.node)
     }
 
-    fn follow(&self, old: &File, new: &File) -> io::Result<()> {
-        let server = &self.server;
-        let (old_id, new_id) =
-            (server.source.id(&fs::fstat(old)?), server.source.id(&fs::fstat(new)?));
-        self.nodes.exchange(old, new)?;
-        server.store.retire(old_id);
-        if let Some((_, visits)) = server.visits.remove(&old_id) {
-            server.visits.insert(new_id, visits);
+    fn follow(&mut self) {
+        self.versions.reverse();
+        let (Filesystem { server, nodes, .. }, [now, before]) = (self.fs, &self.versions);
+        nodes.numbers.exchange([now.number, before.number]);
+        nodes.move_to(self.node, &now.node);
+        server.store.retire(before.id);
+        if let Some((_, visits)) = server.visits.remove(&before.id) {
+            server.visits.insert(now.id, visits);
         }
-        for open in self.open_files().iter().filter(|open| open.reader().id() == old_id) {
-            let file = reopen(new, OFlags::RDONLY).or_else(|_| new.try_clone())?;
-            let successor = Reader::new(server, file, new_id, Some(open.reader().path().into()));
-            open.set_reader(successor).finish(server);
+        for open in self.fs.open_files().iter().filter(|open| open.reader().id() == before.id) {
+            let path = Some(open.reader().path().into());
+            let successor = Reader::new(server, now.file.clone(), now.id, path);
+            open.move_to(now.node.clone(), successor).finish(server);
         }
-        Ok(())
+    }
+}
+
+impl Drop for Move<'_> {
+    fn drop(&mut self) {
+        let other = &self.versions[1];
+        if fs::fstat(&other.file).is_ok_and(|stat| stat.st_nlink == 0) {
+            self.fs.nodes.numbers.forget(other.number);
+        }
     }
 }

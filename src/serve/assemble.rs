@@ -7,8 +7,8 @@ use std::os::unix::fs::FileExt;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::usage::Account;
-use super::{Server, Side, Sweep};
-use crate::device::{PageCache, Run, whole_pages};
+use super::{Server, Side, Sweep, Volume};
+use crate::device::{Devices, PageCache, Run, SeekModel, whole_pages};
 use crate::source::FileId;
 use crate::store::Layout;
 
@@ -27,6 +27,7 @@ pub struct Copies<'a> {
     pub size: u64,
     pub source: &'a File,
     pub source_cache: PageCache,
+    pub volume: &'a Volume,
     pub layout: Option<&'a Layout>,
 }
 
@@ -34,6 +35,18 @@ impl Copies<'_> {
     /// The layout, if it is all that there is: `source` is then the replacement that holds it.
     pub fn whole(&self) -> Option<&Layout> {
         self.layout.filter(|layout| layout.is_whole)
+    }
+
+    /// The models to plan a sweep by. Without them nothing is prefetched, unless there is a layout,
+    /// which was built for a device that seeks or at the operator's word.
+    pub fn devices(&self) -> Option<Devices> {
+        let known = self.server.volumes.devices(self.volume);
+        known.or_else(|| self.layout.map(|_| Devices::same(SeekModel::hdd())))
+    }
+
+    /// Whether a miss can be told only afterwards, by how long the read took.
+    pub fn hides_misses(&self) -> bool {
+        self.layout.map_or(self.source_cache, |layout| layout.cache) == PageCache::Hidden
     }
 
     /// Whether the page cache is known to hold a range.
@@ -47,16 +60,17 @@ impl Copies<'_> {
     }
 
     /// How to read `bytes` with no new request to the device, if that is possible. No parts at all
-    /// means from the source. Where the cache cannot be asked about the source, there is no way to
-    /// tell when a prefetch is due, so that counts as possible.
+    /// means from the source. Where the cache cannot be asked, there is no way to tell beforehand
+    /// that a prefetch is due, so that counts as possible.
     pub fn cached(&self, bytes: &Range<u64>) -> Option<Vec<Part>> {
-        let unknown = self.source_cache == PageCache::Hidden;
+        let unknown = !self.source_cache.is_visible();
         if (unknown && self.layout.is_none()) || self.holds(Side::Source, bytes) {
             return Some(Vec::new());
         }
-        self.layout?;
-        self.parts(bytes, |side, range, alone| {
-            (side == Side::Source && alone && unknown) || self.holds(side, range)
+        let layout = self.layout?;
+        self.parts(bytes, |side, range, alone| match side {
+            Side::Source => (alone && unknown) || self.holds(side, range),
+            Side::Layout => !layout.cache.is_visible() || self.holds(side, range),
         })
     }
 
@@ -121,20 +135,24 @@ impl Copies<'_> {
 
     /// Starts the device on a sweep.
     pub fn fetch(&self, sweep: &Sweep) {
-        let Self { server, id, account, .. } = *self;
-        server.usage.prefetched(id, Side::Layout, &sweep.layout, account);
-        server.usage.prefetched(id, Side::Source, &sweep.source, account);
-        account.seeks.fetch_add((sweep.layout.len() + sweep.source.len()) as u64, Relaxed);
-
+        let Self { server, id, account, volume, .. } = *self;
         let copied =
-            self.layout.iter().flat_map(|l| sweep.layout.iter().map(|r| (&l.file, r.clone())));
-        let mut runs: Vec<Run> = copied.collect();
-        let devices = server.devices();
-        if let Some(drive) = server.store_drive.as_ref().filter(|_| self.whole().is_none()) {
-            drive.sweep(std::mem::take(&mut runs), devices.as_ref().map(|devices| &devices.store));
+            self.layout.map(|layout| (Side::Layout, &*layout.file, layout.cache, &sweep.layout));
+        let plain = (Side::Source, self.source, self.source_cache, &sweep.source);
+        let mut runs: Vec<Run> = Vec::new();
+        for (side, file, cache, ranges) in copied.into_iter().chain([plain]) {
+            if cache == PageCache::Bypassed {
+                continue;
+            }
+            server.usage.prefetched(id, side, ranges, account);
+            account.seeks.fetch_add(ranges.len() as u64, Relaxed);
+            runs.extend(ranges.iter().map(|range| (file, range.clone())));
+            let store = &*server.volumes.store;
+            if side == Side::Layout && self.whole().is_none() && !std::ptr::eq(store, volume) {
+                store.drive.sweep(std::mem::take(&mut runs), store.store_model().as_ref());
+            }
         }
-        runs.extend(sweep.source.iter().map(|run| (self.source, run.clone())));
-        server.source_drive.sweep(runs, devices.as_ref().map(|devices| &devices.source));
+        volume.drive.sweep(runs, volume.model().as_ref());
     }
 
     /// Reads `bytes` into `buffer` and returns where they lie in it. Any failure of the layout

@@ -95,6 +95,18 @@ impl Usage {
         self.tables.get(table).map(|account| load(&account)).unwrap_or_default()
     }
 
+    /// Keeps the counters of only these tables apart. The others' stay in the total.
+    pub fn retain_tables(&self, is_kept: impl Fn(&str) -> bool) {
+        self.tables.retain(|table, account| {
+            if !is_kept(table) {
+                self.other
+                    .zip(account, |other, own| other.fetch_add(own.swap(0, Relaxed), Relaxed));
+            }
+            is_kept(table)
+        });
+        self.tables.shrink_to_fit();
+    }
+
     pub fn total(&self) -> Counters {
         let tables = self.tables.iter().map(|account| load(&account));
         tables.fold(load(&self.other), |sum, table| sum.zip(&table, |a, b| a + b))

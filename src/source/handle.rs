@@ -1,6 +1,7 @@
 //! The kernel's file handles, which unlike inode numbers are not given to a later file.
 
 use std::ffi::CStr;
+use std::io;
 use std::os::fd::{AsFd, AsRawFd};
 
 use twox_hash::XxHash3_64;
@@ -14,9 +15,9 @@ struct FileHandle {
     bytes: [u8; MAX_HANDLE_BYTES],
 }
 
-/// That of the entry `name` of `dir`, or with an empty name, of `dir` itself. Not every filesystem
-/// has handles.
-pub fn handle_hash(dir: impl AsFd, name: &CStr) -> Option<u64> {
+/// That of the entry `name` of `dir`, or with an empty name, of `dir` itself. `None` where the
+/// filesystem has no handles, or a sandbox forbids asking.
+pub fn handle_hash(dir: impl AsFd, name: &CStr) -> io::Result<Option<u64>> {
     let mut handle =
         FileHandle { length: MAX_HANDLE_BYTES as u32, kind: 0, bytes: [0; MAX_HANDLE_BYTES] };
     let mut mount: libc::c_int = 0;
@@ -33,6 +34,13 @@ pub fn handle_hash(dir: impl AsFd, name: &CStr) -> Option<u64> {
             flags,
         )
     };
-    let bytes = (status == 0).then(|| &handle.bytes[..handle.length as usize])?;
-    Some(XxHash3_64::oneshot_with_seed(mount as u64, bytes))
+    if status == 0 {
+        let bytes = &handle.bytes[..handle.length as usize];
+        return Ok(Some(XxHash3_64::oneshot_with_seed(mount as u64, bytes)));
+    }
+    let error = io::Error::last_os_error();
+    match error.raw_os_error() {
+        Some(libc::ENOTSUP | libc::EOVERFLOW | libc::ENOSYS | libc::EPERM) => Ok(None),
+        _ => Err(error),
+    }
 }

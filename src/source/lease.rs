@@ -7,31 +7,48 @@ use std::os::fd::AsRawFd;
 /// Not in `libc` for every target; the same on all but PA-RISC.
 const F_SETSIG: libc::c_int = 10;
 
-/// While it is held, anyone who opens the file for writing waits.
-pub struct Lease<'a>(&'a File);
+/// What asking for a read lease on a file came to.
+pub enum Lease<'a> {
+    /// Until this is dropped, anyone who opens the file for writing waits.
+    Held(&'a File),
+    /// The file is open for writing, or mapped writable.
+    Refused,
+    /// This process can have none: the file is another user's, or its filesystem grants none.
+    Unavailable,
+}
 
 impl<'a> Lease<'a> {
-    /// `None` if the file is open for writing or mapped writable. An error means that this process
-    /// can have no lease on it.
-    pub fn take(file: &'a File) -> io::Result<Option<Self>> {
+    pub fn take(file: &'a File) -> io::Result<Self> {
         // A broken lease raises this signal, which is ignored by default, not the fatal SIGIO.
         control(file, F_SETSIG, libc::SIGURG)?;
-        match control(file, libc::F_SETLEASE, libc::F_RDLCK) {
-            Ok(_) => Ok(Some(Self(file))),
-            Err(error) if error.kind() == io::ErrorKind::WouldBlock && !is_remote(file) => Ok(None),
-            Err(error) => Err(error),
+        let Err(error) = control(file, libc::F_SETLEASE, libc::F_RDLCK) else {
+            return Ok(Self::Held(file));
+        };
+        match error.raw_os_error() {
+            Some(libc::EAGAIN) if !is_remote(file)? => Ok(Self::Refused),
+            Some(libc::EAGAIN | libc::EACCES | libc::EPERM | libc::EINVAL) => Ok(Self::Unavailable),
+            _ => Err(error),
         }
     }
 
-    /// Whether a writer has come.
-    pub fn is_broken(&self) -> bool {
-        !matches!(control(self.0, libc::F_GETLEASE, 0), Ok(libc::F_RDLCK))
+    /// Whether the file had a writer when the lease was asked for, or one has come since.
+    pub fn saw_writer(&self) -> io::Result<bool> {
+        match self {
+            Self::Held(file) => Ok(control(file, libc::F_GETLEASE, 0)? != libc::F_RDLCK),
+            Self::Refused => Ok(true),
+            Self::Unavailable => Ok(false),
+        }
     }
 }
 
 impl Drop for Lease<'_> {
     fn drop(&mut self) {
-        let _ = control(self.0, libc::F_SETLEASE, libc::F_UNLCK);
+        if let Self::Held(file) = self
+            && let Err(error) = control(file, libc::F_SETLEASE, libc::F_UNLCK)
+            && error.kind() != io::ErrorKind::WouldBlock
+        {
+            tracing::warn!(%error, "cannot give up a lease; it ends when its file is closed");
+        }
     }
 }
 
@@ -44,7 +61,7 @@ fn control(file: &File, command: libc::c_int, argument: libc::c_int) -> io::Resu
 }
 
 /// NFS and SMB refuse every lease for which they hold no delegation, writers or not.
-fn is_remote(file: &File) -> bool {
+fn is_remote(file: &File) -> io::Result<bool> {
     const REMOTE: [u32; 3] = [0x6969, 0xFF53_4D42, 0xFE53_4D42];
-    rustix::fs::fstatfs(file).is_ok_and(|stat| REMOTE.contains(&(stat.f_type as u32)))
+    Ok(REMOTE.contains(&(rustix::fs::fstatfs(file)?.f_type as u32)))
 }

@@ -7,57 +7,52 @@ mod claims;
 mod filter;
 mod handle;
 mod lease;
+mod locks;
+mod maps;
 mod stamp;
 mod table_format;
 mod walk;
 pub mod xattr;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::io;
 use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::{Component, Path, PathBuf};
-use std::sync::atomic::AtomicU64;
-use std::sync::{Arc, OnceLock};
+use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
-use parking_lot::{Mutex, RwLock, RwLockWriteGuard};
-use rustix::fs::{FileType, Mode, OFlags, Stat, fstat, openat};
+use parking_lot::Mutex;
+use rustix::fs::{AtFlags, FileType, Mode, OFlags, Stat, fstat, openat, statat};
+use rustix::io::Errno;
 
 pub use claims::Claim;
 pub use filter::Filter;
 pub use handle::handle_hash;
 pub use lease::Lease;
+pub use locks::{LockKey, Locked, Locks};
+pub use maps::{FileMap, Mapped};
 pub use stamp::{FileId, Stamp, Time};
-pub use walk::Found;
+pub use walk::{Found, Unlisted};
 
 use self::claims::Claims;
-use crate::cache::{BoundedCache, bounded};
+use self::maps::Maps;
 use crate::device::reopen;
-use crate::format::{self, ColumnMap, Outline, Unmapped};
+use crate::memory::MemoryLimits;
 
-/// The memory for column maps of files that are not open.
-const CACHED_MAP_BYTES: usize = 96 << 20;
 /// The most files whose reason for being left alone is remembered.
 const MAX_LEFT_ALONE: usize = 1000;
 const LISTING_PATIENCE: Duration = Duration::from_millis(500);
 
-type Mapped = Result<Arc<ColumnMap>, Unmapped>;
-
 pub struct Source {
     pub filter: Filter,
-    /// Held from the first step of an in-place swap to its last. It comes before `steady`.
-    pub swapping: Mutex<()>,
-    /// Written while a swap changes what a name leads to, and read by whatever relies on that.
-    pub steady: RwLock<()>,
+    pub locks: Locks,
     root: OwnedFd,
     device: u64,
     hidden: OnceLock<FileId>,
-    maps: BoundedCache<(FileId, Stamp), Mapped>,
+    maps: Maps,
     left_alone: Mutex<BTreeMap<PathBuf, String>>,
-    listing_errors: AtomicU64,
-    unlisted: Mutex<BTreeSet<PathBuf>>,
     /// Handles open for writing through the mount.
     writers: Claims,
     /// Directories that are being read through the mount.
@@ -70,20 +65,19 @@ impl Source {
         let root = rustix::fs::open(path, flags, Mode::empty())?;
         Ok(Self {
             filter: Filter::default(),
-            swapping: Mutex::default(),
-            steady: RwLock::default(),
-            unlisted: Mutex::default(),
+            locks: Locks::default(),
             device: fstat(&root)?.st_dev,
             root,
             hidden: OnceLock::new(),
-            maps: bounded(CACHED_MAP_BYTES, |map: &Mapped| {
-                1024 + map.as_ref().map_or(0, |map| map.heap_bytes())
-            }),
-            listing_errors: AtomicU64::new(0),
+            maps: Maps::new(&MemoryLimits::default()),
             left_alone: Mutex::default(),
             writers: Claims::default(),
             listings: Claims::default(),
         })
+    }
+
+    pub fn limit_memory(&mut self, limits: &MemoryLimits) {
+        self.maps = Maps::new(limits);
     }
 
     pub fn root(&self) -> BorrowedFd<'_> {
@@ -121,7 +115,10 @@ impl Source {
         }
         // Only the owner may ask for the access time to be left alone.
         let flags = OFlags::RDONLY | OFlags::NONBLOCK;
-        let file = reopen(&fd, flags | OFlags::NOATIME).or_else(|_| reopen(&fd, flags))?;
+        let file = match reopen(&fd, flags | OFlags::NOATIME) {
+            Err(error) if error.kind() == io::ErrorKind::PermissionDenied => reopen(&fd, flags),
+            opened => opened,
+        }?;
         Ok((file, Found { path: path.into(), id: self.id(&stat), stamp: Stamp::from(&stat) }))
     }
 
@@ -133,63 +130,21 @@ impl Source {
         })
     }
 
-    /// The column map of one version of a file. `read` is called only if it is not yet known.
-    pub fn map(&self, file: &Found, read: impl FnMut(Range<u64>) -> io::Result<Vec<u8>>) -> Mapped {
-        // This may take long, so it leaves nothing in the cache for others to wait on.
-        self.known_map(file.id, file.stamp).unwrap_or_else(|| {
-            let map = self.settle_map(file, format::map_columns(file.stamp.size, read))?;
-            self.maps.insert((file.id, file.stamp), map.clone());
-            map
-        })
-    }
-
-    /// Like [`Self::map`], but gives up unless the ranges that it needs beyond the tail are
-    /// `quick` to read. Callers at the same time share the work.
-    pub fn map_if(
-        &self,
-        file: &Found,
-        mut read: impl FnMut(Range<u64>) -> io::Result<Vec<u8>>,
-        quick: impl FnOnce(&[Range<u64>]) -> bool,
-    ) -> Option<Mapped> {
-        let parse = || match Outline::read(file.stamp.size, &mut read) {
-            Ok(outline) if !quick(&outline.still_needs()) => Err(None),
-            outline => self.settle_map(file, outline.and_then(|o| o.finish(read))).map_err(Some),
-        };
-        let map = self.maps.get_or_insert_with(&(file.id, file.stamp), parse);
-        map.map_or_else(|failure| failure.map(Err), Some)
-    }
-
-    /// What to remember of a file. A failed read says nothing about it.
-    fn settle_map(
-        &self,
-        file: &Found,
-        map: Result<ColumnMap, Unmapped>,
-    ) -> Result<Mapped, Unmapped> {
-        self.note_left_alone(&file.path, map.as_ref().err().map(Unmapped::to_string));
-        match map {
-            Err(failure @ Unmapped::Unreadable(_)) => Err(failure),
-            map => Ok(map.map(Arc::new)),
-        }
-    }
-
-    pub fn known_map(&self, id: FileId, stamp: Stamp) -> Option<Mapped> {
-        self.maps.get(&(id, stamp))
-    }
-
-    /// Records why a file is served unchanged, or that it no longer is.
-    pub fn note_left_alone(&self, path: &Path, reason: Option<String>) {
+    /// Records why a file is served unchanged, or that it no longer is. Returns whether that is news.
+    pub fn note_left_alone(&self, path: &Path, reason: Option<String>) -> bool {
         let mut left_alone = self.left_alone.lock();
-        left_alone.remove(path);
+        let is_news = left_alone.remove(path) != reason;
         if let Some(reason) = reason.filter(|_| left_alone.len() < MAX_LEFT_ALONE) {
             left_alone.insert(path.into(), reason);
         }
+        is_news
     }
 
     /// The files that are served unchanged, with the reason for each.
     pub fn left_alone(&self) -> BTreeMap<PathBuf, String> {
         let mut noted = self.left_alone.lock().clone();
-        let gone = noted.extract_if(.., |path, _| self.resolve(path).is_err());
-        gone.for_each(|(path, _)| self.note_left_alone(&path, None));
+        let gone = noted.extract_if(.., |path, _| self.resolve(path).is_err_and(|e| is_gone(&e)));
+        gone.for_each(|(path, _)| _ = self.note_left_alone(&path, None));
         noted
     }
 
@@ -198,33 +153,55 @@ impl Source {
         self.writers.add(id)
     }
 
+    pub fn is_written_through_mount(&self, id: FileId) -> bool {
+        self.writers.has(id)
+    }
+
     pub fn add_listing(&self, dir: FileId) -> Claim {
         self.listings.add(dir)
     }
 
-    /// Holds [`Self::steady`] for renaming in `dir`. An entry that moves during a listing may be
-    /// missed or seen twice, so this waits a while for those to end, and says whether they did.
-    pub fn hold(&self, dir: &File) -> io::Result<(RwLockWriteGuard<'_, ()>, bool)> {
-        let (id, started) = (self.id(&fstat(dir)?), Instant::now());
-        let mut steady = self.steady.write();
-        while self.listings.has(id) && started.elapsed() < LISTING_PATIENCE {
-            RwLockWriteGuard::unlocked(&mut steady, || std::thread::sleep(LISTING_PATIENCE / 100));
+    /// Locks `keys` and the listing of `dir`, for renaming there. An entry that moves during a
+    /// listing may be missed or seen twice, so this waits a while for those to end, and says
+    /// whether they did.
+    pub fn lock_for_renaming(&self, dir: FileId, keys: &[LockKey]) -> (Locked<'_>, bool) {
+        let (keys, started) = ([keys, &[LockKey::Listing(dir)]].concat(), Instant::now());
+        loop {
+            let locked = self.locks.exclusive(&keys);
+            let is_quiet = !self.listings.has(dir);
+            if is_quiet || started.elapsed() > LISTING_PATIENCE {
+                return (locked, is_quiet);
+            }
+            drop(locked);
+            std::thread::sleep(LISTING_PATIENCE / 100);
         }
-        Ok((steady, !self.listings.has(id)))
     }
 
     /// Whether anyone is known to have the file open for writing, or mapped writable.
     ///
     /// A store to a dirty mapped page moves no timestamp, so stamps alone cannot tell. A read
     /// lease can, where this process may take one.
-    pub fn has_writers(&self, id: FileId, file: &File) -> bool {
-        matches!(Lease::take(file), Ok(None)) || self.writers.has(id)
+    pub fn has_writers(&self, id: FileId, file: &File) -> io::Result<bool> {
+        Ok(matches!(Lease::take(file)?, Lease::Refused) || self.writers.has(id))
     }
 }
 
 /// A descriptor that names a directory entry itself, even a symlink, without opening it.
 pub fn open_entry(dir: impl AsFd, name: &std::ffi::OsStr) -> rustix::io::Result<OwnedFd> {
     openat(dir, name, OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty())
+}
+
+/// The attributes of a directory entry itself, or `None` if there is none of this name.
+pub fn stat_entry(dir: impl AsFd, name: impl AsRef<std::ffi::OsStr>) -> io::Result<Option<Stat>> {
+    match statat(dir, name.as_ref(), AtFlags::SYMLINK_NOFOLLOW) {
+        Err(Errno::NOENT | Errno::NOTDIR | Errno::NAMETOOLONG) => Ok(None),
+        stat => Ok(Some(stat?)),
+    }
+}
+
+/// Whether an error shows that nothing is at a path, rather than that it could not be reached.
+pub fn is_gone(error: &io::Error) -> bool {
+    matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::NotADirectory)
 }
 
 /// Reads exactly `bytes` of a file.

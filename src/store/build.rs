@@ -10,7 +10,7 @@ use rustix::fs::{Advice, OFlags, fadvise};
 use super::catalog::name_of;
 use super::disk::SET_ASIDE;
 use super::header::{encode_index, page_checksum};
-use super::{Header, Layout, Original, PageMap, Segment, Store};
+use super::{Header, Layout, Original, PageMap, Segment, Store, is_damage};
 use crate::device::{self, PAGE};
 use crate::format::Unmapped;
 use crate::source::{Found, Source, Stamp};
@@ -130,28 +130,29 @@ impl Store {
         (file, found): (&File, &Found),
         mut pace: impl FnMut(Work) -> io::Result<()>,
     ) -> Result<(), BuildError> {
-        let Some(layout) = self.layout(found.id) else { return Ok(()) };
+        let Some(layout) = self.layout(found.id)? else { return Ok(()) };
         quiesce(source, file, found)?;
         let mut matches = layout.header.source.resembles(&found.stamp);
         if matches {
             // Comparing goes in the layout's order, so both are first fetched in their own.
             let copies =
                 layout.pages.segments().iter().map(|segment| (file, segment.source.clone()));
-            for (file, range) in copies.chain([(&layout.file, layout.pages.data())]) {
+            for (file, range) in copies.chain([(&*layout.file, layout.pages.data())]) {
                 for start in range.clone().step_by(STEP_BYTES as usize) {
                     let step = start..range.end.min(start + STEP_BYTES);
                     device::fetch(file, &step);
                     pace(Work { bytes: step.end - step.start, seeks: 0 })?;
                 }
             }
-            matches = layout
-                .matches(Some(Original::Plain(file, found.stamp.size)), |_| Ok(()))
-                .unwrap_or(false);
+            let original = Original::Plain(file, found.stamp.size);
+            matches = match layout.matches(Some(original), |_| Ok(())) {
+                Err(error) if is_damage(&error) => false,
+                compared => compared?,
+            };
         }
         unchanged(source, file, found)?;
         if !matches {
-            self.retire(found.id);
-            return Ok(());
+            return Ok(self.delete(found.id)?);
         }
         let header = Header { source: found.stamp, ..layout.header };
         let writable = device::reopen(&layout.file, OFlags::WRONLY)?;
@@ -230,7 +231,7 @@ pub fn quiesce(source: &Source, file: &File, found: &Found) -> Result<(), BuildE
 }
 
 pub fn unchanged(source: &Source, file: &File, found: &Found) -> Result<(), BuildError> {
-    if source.has_writers(found.id, file) {
+    if source.has_writers(found.id, file)? {
         return Err(BuildError::Busy);
     }
     if Stamp::of(file)? == found.stamp { Ok(()) } else { Err(BuildError::Changed) }

@@ -11,6 +11,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::{Duration, Instant};
 
 use dashmap::DashMap;
 use parking_lot::Mutex;
@@ -20,15 +21,18 @@ use tracing::warn;
 use super::disk::{Disk, Draft, SET_ASIDE};
 use super::in_place::Marker;
 use super::layout::read_header;
-use super::{Header, Layout, OpenError};
+use super::{Header, Layout, OpenError, is_damage};
 use crate::cache::{BoundedCache, bounded};
 use crate::device::PAGE;
+use crate::memory::MemoryLimits;
 use crate::source::{FileId, Stamp};
 
-/// The memory for the indexes of open layouts, and the least that each is charged, which bounds
-/// their descriptors.
-const OPEN_BYTES: usize = 96 << 20;
-const MIN_WEIGHT: usize = OPEN_BYTES / 512;
+/// The least that an open layout is charged, which bounds their descriptors too.
+const MIN_WEIGHT: usize = 128 << 10;
+/// A layout that could not be read rests this long, and twice as long after each further failure.
+/// A bad sector would otherwise delay every read that its source can serve.
+const REST: Duration = Duration::from_secs(1);
+const MAX_DOUBLINGS: u32 = 10;
 
 /// A layout, and the file that it belongs to.
 #[derive(Clone, Copy, Debug)]
@@ -43,14 +47,23 @@ struct Entry {
     serial: u64,
     /// Read on first use, so that mounting costs no seek for each layout.
     header: Option<Header>,
+    /// How often reading it has failed, and when it may serve again.
+    failures: Option<(u32, Instant)>,
+}
+
+/// An open layout's place in the cache.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Key {
+    /// In the store, by its [`Entry::serial`].
+    Stored(FileId, u64),
+    /// Inside this version of a replacement.
+    Embedded(FileId, Stamp),
 }
 
 pub struct Store {
     pub(super) disk: Disk,
     entries: DashMap<FileId, Entry>,
-    open: BoundedCache<(FileId, u64), Arc<Layout>>,
-    /// Those inside replacements, by the version of the file.
-    embedded: BoundedCache<(FileId, Stamp), Arc<Layout>>,
+    open: BoundedCache<Key, Arc<Layout>>,
     serials: AtomicU64,
     /// Held to change a layout's file and its entry as one.
     changes: Mutex<()>,
@@ -69,16 +82,20 @@ impl Store {
 
     fn new(disk: Disk) -> Result<Self, OpenError> {
         let names = disk.names()?;
-        let weigh = |layout: &Arc<Layout>| layout.heap_bytes().max(MIN_WEIGHT);
         let ids = names.iter().filter_map(|name| id_of(name));
         Ok(Self {
-            entries: ids.map(|id| (id, Entry { serial: 0, header: None })).collect(),
+            entries: ids
+                .map(|id| (id, Entry { serial: 0, header: None, failures: None }))
+                .collect(),
             disk,
-            open: bounded(OPEN_BYTES, weigh),
-            embedded: bounded(OPEN_BYTES, weigh),
+            open: layout_cache(&MemoryLimits::default()),
             serials: AtomicU64::new(1),
             changes: Mutex::new(()),
         })
+    }
+
+    pub fn limit_memory(&mut self, limits: &MemoryLimits) {
+        self.open = layout_cache(limits);
     }
 
     pub fn dir(&self) -> BorrowedFd<'_> {
@@ -90,6 +107,11 @@ impl Store {
         let _changes = self.changes.lock();
         self.entries.clear();
         self.disk.unlock();
+    }
+
+    /// Whether this daemon still has it, and may write to it.
+    pub fn is_open(&self) -> bool {
+        self.disk.is_locked()
     }
 
     /// Opens the daemon's log for appending.
@@ -104,56 +126,73 @@ impl Store {
     /// The layout that may serve this version of a file.
     pub fn serving(&self, id: FileId, stamp: &Stamp) -> Option<Arc<Layout>> {
         let entry = *self.entries.get(&id)?;
-        if entry.header.is_some_and(|header| header.source != *stamp) {
+        if entry.header.is_some_and(|header| header.source != *stamp)
+            || entry.failures.is_some_and(|(_, until)| Instant::now() < until)
+        {
             return None;
         }
-        self.load(id, entry).filter(|layout| layout.header.source == *stamp)
+        // The failure has been logged, and the source serves.
+        self.load(id, entry).ok()?.filter(|layout| layout.header.source == *stamp)
     }
 
     /// The layout inside a file that has this `marker`.
     pub fn embedded(
         &self,
-        file: &File,
-        key: (FileId, Stamp),
+        file: &Arc<File>,
+        (id, stamp): (FileId, Stamp),
         marker: &Marker,
     ) -> io::Result<Arc<Layout>> {
-        self.embedded.get_or_insert_with(&key, || marker.open(file).map(Arc::new))
+        self.open.get_or_insert_with(&Key::Embedded(id, stamp), || marker.open(file).map(Arc::new))
     }
 
     /// Lets go of deleted replacements, and so of their space. To be called about once a second.
     pub fn tick(&self) {
         let is_deleted =
             |layout: &Layout| layout.file.metadata().is_ok_and(|meta| meta.nlink() == 0);
-        let open: Vec<_> = self.embedded.iter().collect();
-        open.iter()
-            .filter(|(_, layout)| is_deleted(layout))
-            .for_each(|(key, _)| _ = self.embedded.remove(key));
-    }
-
-    /// A file's layout, whichever version it was made from.
-    pub fn layout(&self, id: FileId) -> Option<Arc<Layout>> {
-        let entry = *self.entries.get(&id)?;
-        self.load(id, entry)
-    }
-
-    fn load(&self, id: FileId, entry: Entry) -> Option<Arc<Layout>> {
-        let open = || self.disk.open(&name_of(id), OFlags::RDONLY).and_then(Layout::open);
-        let layout = self.open.get_or_insert_with(&(id, entry.serial), || open().map(Arc::new));
-        let layout = layout.inspect_err(|error| self.failed(id, entry.serial, error)).ok()?;
-        if entry.header.is_none() {
-            self.remember(id, entry.serial, layout.header);
+        let embedded = self.open.iter().filter(|(_, layout)| layout.is_whole);
+        for (key, _) in Vec::from_iter(embedded).iter().filter(|(_, layout)| is_deleted(layout)) {
+            self.open.remove(key);
         }
-        Some(layout)
     }
 
-    pub fn header(&self, id: FileId) -> Option<Header> {
-        let entry = *self.entries.get(&id)?;
-        entry.header.or_else(|| {
-            let header = self.disk.open(&name_of(id), OFlags::RDONLY).and_then(|f| read_header(&f));
-            let header = header.inspect_err(|error| self.failed(id, entry.serial, error)).ok()?;
-            self.remember(id, entry.serial, header);
-            Some(header)
-        })
+    /// A file's layout, whichever version it was made from. A damaged one is set aside.
+    pub fn layout(&self, id: FileId) -> io::Result<Option<Arc<Layout>>> {
+        self.entry(id).map_or(Ok(None), |entry| self.load(id, entry))
+    }
+
+    fn entry(&self, id: FileId) -> Option<Entry> {
+        self.entries.get(&id).map(|entry| *entry)
+    }
+
+    fn load(&self, id: FileId, entry: Entry) -> io::Result<Option<Arc<Layout>>> {
+        let open = || self.disk.open(&name_of(id), OFlags::RDONLY).and_then(Layout::open);
+        let key = Key::Stored(id, entry.serial);
+        match self.open.get_or_insert_with(&key, || open().map(Arc::new)) {
+            Ok(layout) => {
+                if entry.header.is_none() {
+                    self.remember(id, entry.serial, layout.header);
+                }
+                Ok(Some(layout))
+            }
+            Err(error) if self.failed(id, entry.serial, &error) => Ok(None),
+            Err(error) => Err(error),
+        }
+    }
+
+    /// The header of a file's layout. A damaged one is set aside.
+    pub fn header(&self, id: FileId) -> io::Result<Option<Header>> {
+        let Some(entry) = self.entry(id) else { return Ok(None) };
+        if entry.header.is_some() {
+            return Ok(entry.header);
+        }
+        match self.disk.open(&name_of(id), OFlags::RDONLY).and_then(|file| read_header(&file)) {
+            Ok(header) => {
+                self.remember(id, entry.serial, header);
+                Ok(Some(header))
+            }
+            Err(error) if self.failed(id, entry.serial, &error) => Ok(None),
+            Err(error) => Err(error),
+        }
     }
 
     fn remember(&self, id: FileId, serial: u64, header: Header) {
@@ -162,9 +201,11 @@ impl Store {
         }
     }
 
-    pub fn summaries(&self) -> Vec<Summary> {
+    /// Every layout, or the error that kept its header from being read.
+    pub fn summaries(&self) -> Vec<io::Result<Summary>> {
         let ids: Vec<FileId> = self.entries.iter().map(|entry| *entry.key()).collect();
-        ids.into_iter().filter_map(|id| Some(Summary { id, header: self.header(id)? })).collect()
+        let summary = |id| Ok(self.header(id)?.map(|header| Summary { id, header }));
+        ids.into_iter().map(summary).filter_map(Result::transpose).collect()
     }
 
     /// Swaps in a synced file, or with none, announces that the header was rewritten.
@@ -180,51 +221,82 @@ impl Store {
             None if !self.has(id) => return Ok(()),
             None => {}
         }
-        let entry = Entry { serial: self.serials.fetch_add(1, Relaxed), header: Some(header) };
+        let serial = self.serials.fetch_add(1, Relaxed);
+        let entry = Entry { serial, header: Some(header), failures: None };
         if let Some(old) = self.entries.insert(id, entry) {
-            self.open.remove(&(id, old.serial));
+            self.open.remove(&Key::Stored(id, old.serial));
         }
         Ok(())
     }
 
-    /// Deletes a file's layout, if it has one.
-    pub fn retire(&self, id: FileId) {
+    /// Deletes a file's layout, if it has one. If that fails, it can be tried again.
+    pub fn delete(&self, id: FileId) -> io::Result<()> {
         if !self.has(id) {
-            return;
+            return Ok(());
         }
         let _changes = self.changes.lock();
-        if let Some((_, entry)) = self.entries.remove(&id) {
-            self.open.remove(&(id, entry.serial));
-            if let Err(error) = self.disk.remove(&name_of(id)) {
-                warn!(layout = name_of(id), %error, "cannot delete a layout");
-            }
+        if let Some(entry) = self.entry(id) {
+            self.disk.remove(&name_of(id))?;
+            self.entries.remove(&id);
+            self.open.remove(&Key::Stored(id, entry.serial));
+        }
+        Ok(())
+    }
+
+    /// Stops a file's layout from ever serving again, and deletes it if that can be done.
+    pub fn retire(&self, id: FileId) {
+        if let Err(error) = self.delete(id) {
+            warn!(layout = name_of(id), %error, "cannot delete a layout; the next mount will");
+            self.entries.remove(&id);
         }
     }
 
-    /// Stops using a layout that could not be read, unless it has been replaced already.
+    /// Deals with a layout that could not be read, unless it has been replaced already.
     pub fn report_failure(&self, id: FileId, layout: &Layout, error: &io::Error) {
-        let entry = self.entries.get(&id).map(|entry| *entry).filter(|_| !layout.is_whole);
+        let entry = self.entry(id).filter(|_| !layout.is_whole);
         if let Some(entry) = entry.filter(|entry| entry.header == Some(layout.header)) {
             self.failed(id, entry.serial, error);
         }
     }
 
-    fn failed(&self, id: FileId, serial: u64, error: &io::Error) {
-        let passing =
-            matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE | libc::ENOMEM));
-        let _changes = self.changes.lock();
-        if passing || self.entries.remove_if(&id, |_, entry| entry.serial == serial).is_none() {
-            return;
+    /// Sets a layout aside if it is damaged, and rests it after any other error. Returns whether
+    /// it is gone for good.
+    fn failed(&self, id: FileId, serial: u64, error: &io::Error) -> bool {
+        let (name, is_missing) = (name_of(id), error.kind() == io::ErrorKind::NotFound);
+        if !is_damage(error) && !is_missing {
+            let now = Instant::now();
+            if let Some(mut entry) = self.entries.get_mut(&id).filter(|e| e.serial == serial)
+                && let (count, until) = entry.failures.unwrap_or((0, now))
+                && until <= now
+            {
+                entry.failures = Some((count + 1, now + REST * (1 << count.min(MAX_DOUBLINGS))));
+                warn!(layout = name, %error, "cannot read a layout; its source serves for a while");
+            }
+            return false;
         }
-        self.open.remove(&(id, serial));
-        let name = name_of(id);
+        let _changes = self.changes.lock();
+        if self.entries.remove_if(&id, |_, entry| entry.serial == serial).is_none() {
+            return true;
+        }
+        self.open.remove(&Key::Stored(id, serial));
+        if is_missing {
+            warn!(layout = name, "a layout has been deleted; its source serves instead");
+            return true;
+        }
         warn!(layout = name, %error, "set a damaged layout aside; its source serves instead");
         // Its header stays as evidence, and its space is given back.
         let aside = format!("{name}{SET_ASIDE}");
         let file =
             self.disk.rename(&name, &aside).and_then(|()| self.disk.open(&aside, OFlags::WRONLY));
-        let _ = file.and_then(|file| file.set_len(PAGE));
+        if let Err(error) = file.and_then(|file| file.set_len(PAGE)) {
+            warn!(layout = name, %error, "cannot give a damaged layout's space back");
+        }
+        true
     }
+}
+
+fn layout_cache(limits: &MemoryLimits) -> BoundedCache<Key, Arc<Layout>> {
+    bounded(limits.layouts, |layout| layout.heap_bytes().max(MIN_WEIGHT))
 }
 
 pub(super) fn name_of(id: FileId) -> String {

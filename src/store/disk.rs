@@ -96,6 +96,10 @@ impl Disk {
         self.lock.lock().take();
     }
 
+    pub fn is_locked(&self) -> bool {
+        self.lock.lock().is_some()
+    }
+
     pub fn dir(&self) -> BorrowedFd<'_> {
         self.dir.as_fd()
     }
@@ -196,7 +200,10 @@ impl Draft<'_> {
 
 impl Drop for Draft<'_> {
     fn drop(&mut self) {
-        // If this fails too, the next mount removes it.
-        let _ = self.temporary.take().map(|temporary| self.disk.remove(&temporary));
+        if let Some(file) = self.temporary.take()
+            && let Err(error) = self.disk.remove(&file)
+        {
+            tracing::warn!(file, %error, "cannot delete an unfinished file; the next mount will");
+        }
     }
 }

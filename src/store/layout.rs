@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
+use std::sync::Arc;
 
 use rustix::fs::{Advice, fadvise};
 
@@ -17,7 +18,7 @@ const COMPARE_BYTES: u64 = 1 << 20;
 
 #[derive(Debug)]
 pub struct Layout {
-    pub file: File,
+    pub file: Arc<File>,
     pub cache: PageCache,
     pub header: Header,
     pub pages: PageMap,
@@ -29,11 +30,11 @@ pub struct Layout {
 impl Layout {
     pub fn open(file: File) -> io::Result<Self> {
         let header = read_header(&file)?;
-        Self::with_header(file, header, 0)
+        Self::with_header(file.into(), header, 0)
     }
 
     /// Opens the layout that starts at `origin` of a replacement.
-    pub(super) fn open_whole(file: File, origin: u64) -> io::Result<Self> {
+    pub(super) fn open_whole(file: Arc<File>, origin: u64) -> io::Result<Self> {
         let mut bytes = [0; HEADER_BYTES];
         file.read_exact_at(&mut bytes, origin)?;
         let header = Header::decode(&bytes)?;
@@ -47,7 +48,7 @@ impl Layout {
         if layout.pages.covers(size) { Ok(layout) } else { Err(damaged("it lacks a page")) }
     }
 
-    fn with_header(file: File, header: Header, origin: u64) -> io::Result<Self> {
+    fn with_header(file: Arc<File>, header: Header, origin: u64) -> io::Result<Self> {
         // The kernel's readahead knows nothing of the plan. Prefetch takes its place.
         let _ = fadvise(&file, 0, None, Advice::Random);
         let index = read_range(&file, origin + header.index().start..origin + header.index().end)?;

@@ -1,7 +1,7 @@
 //! Layout files and saved state, in a directory private to one daemon.
 //!
 //! Nothing in it is the only copy of anything but what was learned, so the answer to any damage is
-//! to set the file aside and carry on. `docs/store.md` gives the formats. [`in_place`] is the
+//! to set the file aside and carry on. Any other error may pass, and costs nothing stored. `docs/store.md` gives the formats. [`in_place`] is the
 //! exception: it keeps a layout in the source, instead of the file.
 
 mod arrange;
@@ -34,4 +34,11 @@ pub const DEFAULT_NAME: &str = ".colfs";
 
 fn damaged(what: &'static str) -> std::io::Error {
     std::io::Error::new(std::io::ErrorKind::InvalidData, what)
+}
+
+/// Whether an error shows that a file's bytes are wrong or cut short. A failure to read them, be
+/// it `EIO` or a lack of descriptors or memory, shows nothing about them.
+pub fn is_damage(error: &std::io::Error) -> bool {
+    use std::io::ErrorKind::{InvalidData, UnexpectedEof};
+    error.raw_os_error().is_none() && matches!(error.kind(), InvalidData | UnexpectedEof)
 }

@@ -1,6 +1,7 @@
 //! Saved state: JSON behind a version and a checksum, replaced atomically.
 
 use std::io::{self, Read};
+use std::time::Duration;
 
 use bytes::{Buf, BufMut};
 use rustix::fs::OFlags;
@@ -9,12 +10,15 @@ use serde::de::DeserializeOwned;
 use tracing::warn;
 
 use super::disk::SET_ASIDE;
-use super::{Store, damaged};
+use super::{Store, damaged, is_damage};
 
 pub(super) const SUFFIX: &str = ".state";
 const MAGIC: &[u8; 8] = b"COLFSSTA";
 const VERSION: u32 = 1;
 const MAX_BYTES: u64 = 256 << 20;
+/// How often reading a state file is tried, and the pause between tries.
+const TRIES: usize = 3;
+const PAUSE: Duration = Duration::from_millis(200);
 
 impl Store {
     pub fn save(&self, key: &str, value: &impl Serialize) -> io::Result<()> {
@@ -33,19 +37,26 @@ impl Store {
         self.disk.sync(self.disk.dir())
     }
 
-    /// Every saved value whose key starts with `prefix`. Damaged ones are set aside.
+    /// Every saved value whose key starts with `prefix`. Damaged ones are set aside. One that
+    /// cannot be read is an error, since carrying on without it would soon overwrite it.
     pub fn load_all<T: DeserializeOwned>(&self, prefix: &str) -> io::Result<Vec<T>> {
-        let mut names = self.disk.names()?;
+        let mut names = persistently(|| self.disk.names())?;
         names.retain(|name| name.starts_with(prefix) && name.ends_with(SUFFIX));
-        let load = |name: &String| {
-            let value = self.read_state(name).and_then(|body| Ok(serde_json::from_slice(&body)?));
-            let set_aside = |error: &io::Error| {
-                warn!(file = name, %error, "set a damaged state file aside; it will be learned again");
-                let _ = self.disk.rename(name, &format!("{name}{SET_ASIDE}"));
-            };
-            value.inspect_err(set_aside).ok()
-        };
-        Ok(names.iter().filter_map(load).collect())
+        let mut values = Vec::new();
+        for name in names {
+            let body = persistently(|| self.read_state(&name));
+            match body.and_then(|body| Ok(serde_json::from_slice(&body)?)) {
+                Ok(value) => values.push(value),
+                Err(error) if is_damage(&error) => {
+                    warn!(file = name, %error, "set a damaged state file aside; it will be learned again");
+                    if let Err(error) = self.disk.rename(&name, &format!("{name}{SET_ASIDE}")) {
+                        warn!(file = name, %error, "cannot rename a damaged state file");
+                    }
+                }
+                Err(error) => return Err(io::Error::new(error.kind(), format!("{name}: {error}"))),
+            }
+        }
+        Ok(values)
     }
 
     pub fn forget(&self, key: &str) -> io::Result<()> {
@@ -57,6 +68,16 @@ impl Store {
         self.disk.open(name, OFlags::RDONLY)?.take(MAX_BYTES).read_to_end(&mut bytes)?;
         decode_state(&bytes).map(Vec::from)
     }
+}
+
+fn persistently<T>(mut read: impl FnMut() -> io::Result<T>) -> io::Result<T> {
+    let mut result = read();
+    for _ in 1..TRIES {
+        let Some(error) = result.as_ref().err().filter(|error| !is_damage(error)) else { break };
+        std::thread::sleep(PAUSE);
+        result = read().inspect(|_| warn!(%error, "read the store after a failure"));
+    }
+    result
 }
 
 /// The JSON inside a state file.

@@ -130,7 +130,7 @@ fn every_flipped_bit_is_found() {
     let fixture = Fixture::new();
     fixture.build(1, || ()).unwrap();
     fixture.store.save("k", &[1, 2, 3]).unwrap();
-    let index_end = fixture.store.summaries()[0].header.index().end;
+    let index_end = fixture.store.summaries().remove(0).unwrap().header.index().end;
     let layout = (0..index_end).chain((PAGE..8 * PAGE).step_by(509)).map(|at| (".layout", at));
     for (suffix, at) in layout.chain((0..23).map(|at| (".state", at))) {
         let file = File::options().read(true).write(true).open(&fixture.stored(suffix)[0]).unwrap();

@@ -2,16 +2,18 @@
 
 use std::collections::{HashMap, HashSet};
 use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use rustix::fs::OFlags;
 use serde::{Deserialize, Serialize};
 
 use super::catalog::id_of;
 use super::disk::SET_ASIDE;
-use super::in_place::{self, Marker};
-use super::{Layout, Original, Store, state};
+use super::in_place;
+use super::{Layout, Original, Store, is_damage, state};
 use crate::device;
-use crate::source::{FileId, Found, Source, Stamp};
+use crate::source::{FileId, Found, Source, Stamp, Unlisted, is_gone};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -22,6 +24,8 @@ pub enum Verdict {
     Damaged,
     /// A mount found it damaged and stopped using it.
     SetAside,
+    /// It could not be listed or read, so nothing is known of it.
+    Unchecked,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -35,6 +39,17 @@ pub struct Finding {
     pub in_place: bool,
 }
 
+impl Finding {
+    fn new(file: String, checked: io::Result<Verdict>) -> Self {
+        let (verdict, reason) = match checked {
+            Ok(verdict) => (verdict, None),
+            Err(error) if is_damage(&error) => (Verdict::Damaged, Some(error.to_string())),
+            Err(error) => (Verdict::Unchecked, Some(error.to_string())),
+        };
+        Self { file, source: None, verdict, reason, in_place: false }
+    }
+}
+
 /// One finding for each layout, and for each state file that is not sound. `progress` is told how
 /// many files are done, of how many.
 pub fn verify(
@@ -46,9 +61,11 @@ pub fn verify(
     names.sort();
     let id = |name: &str| id_of(name.trim_end_matches(SET_ASIDE));
     let wanted: HashSet<FileId> = names.iter().filter_map(|name| id(name)).collect();
-    let found = source.walk(|_| true).filter(|found| wanted.contains(&found.id));
-    let sources: HashMap<FileId, Found> =
-        found.take_while(|_| !wanted.is_empty()).map(|f| (f.id, f)).collect();
+    let (mut sources, mut saw_everything) = (HashMap::new(), true);
+    for found in source.walk(|_| true).take_while(|_| !wanted.is_empty()) {
+        saw_everything &= found.is_ok();
+        sources.extend(found.ok().filter(|f| wanted.contains(&f.id)).map(|f| (f.id, f)));
+    }
 
     let mut findings = Vec::new();
     for (done, name) in names.iter().enumerate() {
@@ -60,36 +77,62 @@ pub fn verify(
             _ if id_of(name).is_some() => check_layout(source, store, name, found).map(Some),
             _ => Ok(None),
         };
-        let (verdict, reason) = match checked {
-            Ok(Some(verdict)) => (verdict, None),
-            Err(error) if error.kind() != io::ErrorKind::NotFound => {
-                (Verdict::Damaged, Some(error.to_string()))
+        let checked = match checked {
+            Ok(Some(Verdict::Stale)) if found.is_none() && !saw_everything => {
+                Err(io::Error::other("its source may be in a directory that cannot be listed"))
             }
+            Ok(Some(verdict)) => Ok(verdict),
+            Err(error) if !is_gone(&error) => Err(error),
             // A running daemon may have just removed it.
             Ok(None) | Err(_) => continue,
         };
         let source = found.map(|found| found.path.to_string_lossy().into_owned());
-        findings.push(Finding { file: name.clone(), source, verdict, reason, in_place: false });
+        findings.push(Finding { source, ..Finding::new(name.clone(), checked) });
     }
     Ok(findings)
 }
 
-/// One finding for each file that was reordered in place.
+/// One finding for each file that was reordered in place, and for whatever could hide one.
 pub fn verify_in_place(source: &Source, mut progress: impl FnMut(usize, usize)) -> Vec<Finding> {
-    let files: Vec<_> = source.walk(|_| true).filter(|f| Marker::is_possible(&f.stamp)).collect();
-    let check = |(done, listed): (usize, &Found)| {
-        progress(done, files.len());
-        let (file, found) = source.open_file(&listed.path).ok()?;
-        let marker = Marker::of(&file, &found.stamp).ok()??;
-        device::evict(&file);
-        let layout = marker.open(&file).and_then(|layout| in_place::check(&file).map(|_| layout));
-        let reason = layout.and_then(|layout| layout.matches(None, |_| Ok(()))).err();
-        let path = found.path.to_string_lossy().into_owned();
-        let verdict = if reason.is_some() { Verdict::Damaged } else { Verdict::Ok };
-        let reason = reason.map(|error| error.to_string());
-        Some(Finding { file: path, source: None, verdict, reason, in_place: true })
+    let (mut marked, mut failed) = (Vec::new(), Vec::new());
+    for found in source.walk(|_| true) {
+        match found {
+            Ok(Found { path, .. }) => match source.resolve(&path).and_then(in_place::is_marked) {
+                Ok(is_marked) => marked.extend(is_marked.then_some(path)),
+                Err(error) => failed.push((path, Err(error))),
+            },
+            Err(Unlisted { path, error }) => failed.push((Path::new(".").join(path), Err(error))),
+        }
+    }
+    let total = marked.len();
+    let checked = marked.into_iter().enumerate().filter_map(|(done, path)| {
+        progress(done, total);
+        let verdict = check_replacement(source, &path).transpose()?;
+        Some((path, verdict))
+    });
+    let finding = |(path, checked): (PathBuf, _)| Finding {
+        in_place: true,
+        ..Finding::new(path.to_string_lossy().into(), checked)
     };
-    files.iter().enumerate().filter_map(check).collect()
+    checked.chain(failed).filter(|(_, c)| !c.as_ref().is_err_and(is_gone)).map(finding).collect()
+}
+
+/// `None` for a file that has been rewritten beneath the mount, and has only kept the mark.
+fn check_replacement(source: &Source, path: &Path) -> io::Result<Option<Verdict>> {
+    let (file, found) = source.open_file(path)?;
+    if found.stamp.size < in_place::PROLOGUE_BYTES {
+        return match in_place::starts_as_replacement(&file, found.stamp.size)? {
+            true => Err(super::damaged(in_place::CUT_SHORT)),
+            false => Ok(None),
+        };
+    }
+    let marker = in_place::Marker::of_open(&file, &found.stamp)?;
+    let file = Arc::new(file);
+    device::evict(&file);
+    marker.map(|marker| marker.open(&file)).transpose()?;
+    let Some((_, layout)) = in_place::check(&file)? else { return Ok(None) };
+    layout.matches(None, |_| Ok(()))?;
+    Ok(Some(Verdict::Ok))
 }
 
 fn check_layout(
@@ -104,16 +147,17 @@ fn check_layout(
     device::fetch(&layout.file, &layout.pages.data());
     layout.matches(None, |_| Ok(()))?;
 
-    let Some((file, _)) = found.and_then(|found| source.open_file(&found.path).ok()) else {
-        return Ok(Verdict::Stale);
+    let file = match found.map(|found| source.open_file(&found.path)) {
+        Some(Ok((file, _))) => file,
+        Some(Err(error)) if !is_gone(&error) => return Err(error),
+        _ => return Ok(Verdict::Stale),
     };
-    let is_current = || Stamp::of(&file).is_ok_and(|stamp| stamp == layout.header.source);
-    match is_current().then(|| {
-        layout.matches(Some(Original::Plain(&file, layout.header.source.size)), |_| Ok(()))
-    }) {
+    let is_current = || Stamp::of(&file).map(|stamp| stamp == layout.header.source);
+    let original = Original::Plain(&file, layout.header.source.size);
+    match is_current()?.then(|| layout.matches(Some(original), |_| Ok(()))) {
         Some(Ok(true)) => Ok(Verdict::Ok),
-        Some(Ok(false)) if is_current() => Err(super::damaged("it differs from its source")),
-        Some(Err(error)) if is_current() => Err(error),
+        Some(Ok(false)) if is_current()? => Err(super::damaged("it differs from its source")),
+        Some(Err(error)) if is_current()? => Err(error),
         _ => Ok(Verdict::Stale),
     }
 }

@@ -59,7 +59,7 @@ impl Listing {
     pub fn of_plain_table(path: &Path) -> Result<Self> {
         let mut listing = Self::of(path)?;
         for dir in listing.partitions.keys().map(PathBuf::as_path).chain([Path::new("")]) {
-            if let Some(format) = listing.table_format(dir) {
+            if let Some(format) = listing.table_format(dir)? {
                 bail!(
                     "{} is in {format} table, whose metadata names its files; use that format's own tools",
                     listing.root.join(dir).display()
@@ -77,8 +77,10 @@ impl Listing {
     }
 
     /// The format of the table that a partition is in, with its article, if that has metadata.
-    pub fn table_format(&self, partition: &Path) -> Option<&'static str> {
-        Source::open(&self.root.join(partition)).ok()?.table_format(Path::new("")).ok()?
+    pub fn table_format(&self, partition: &Path) -> Result<Option<&'static str>> {
+        let dir = self.root.join(partition);
+        let format = Source::open(&dir).and_then(|source| source.table_format(Path::new("")));
+        format.with_context(|| format!("cannot tell what kind of table {} is in", dir.display()))
     }
 
     pub fn files(&self) -> impl Iterator<Item = &DataFile> {

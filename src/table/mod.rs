@@ -4,7 +4,6 @@ mod advise;
 mod compact;
 mod generate;
 mod listing;
-mod memory;
 mod order;
 mod partition;
 mod rewrite;

@@ -10,12 +10,12 @@ use arrow_array::RecordBatch;
 use parking_lot::Mutex;
 use serde::Serialize;
 
-use super::memory::trim_above;
 use super::order::{Keys, Order, Runs, Sorter};
 use super::partition::Partitioner;
 use super::rows::{Codec, Output, TableSchema, read};
 use super::staging::Staging;
 use super::{DataFile, Listing};
+use crate::memory::trim_above;
 
 /// The least memory that a job is started with beside others.
 const JOB_BYTES: u64 = 128 << 20;

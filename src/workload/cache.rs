@@ -10,7 +10,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use twox_hash::XxHash3_64;
 
-use super::{ColumnSet, Seconds};
+use super::{ColumnId, ColumnSet, Seconds};
 
 /// The most patterns kept for a table.
 pub const MAX_PATTERNS: usize = 10_000;
@@ -95,7 +95,7 @@ impl PatternCache {
                 }
                 self.patterns.insert(place, Pattern { columns, weight, heat, last_used: now });
                 self.updates += usize::from(heat > 0.0);
-                self.keep_within_bounds(now, lifetime);
+                self.keep_within_bounds(now, adaptation);
             }
         }
     }
@@ -159,15 +159,36 @@ impl PatternCache {
         self.stretched.clamp(lifetime, MAX_STRETCH * lifetime)
     }
 
-    /// Drops the coldest quarter at a time, so that a stream of new patterns sorts only rarely.
-    fn keep_within_bounds(&mut self, now: Seconds, lifetime: Seconds) {
-        let entries: usize = self.patterns.iter().map(|pattern| pattern.columns.len()).sum();
-        if self.patterns.len() <= MAX_PATTERNS && entries <= MAX_ENTRIES {
-            return;
+    /// Drops a quarter at a time, so that a stream of new patterns sorts only rarely.
+    fn keep_within_bounds(&mut self, now: Seconds, adaptation: &Adaptation) {
+        if self.patterns.len() > MAX_PATTERNS || self.entries() > MAX_ENTRIES {
+            self.drop_coldest(now, adaptation);
         }
+    }
+
+    fn entries(&self) -> usize {
+        self.patterns.iter().map(|pattern| pattern.columns.len()).sum()
+    }
+
+    pub fn heap_bytes(&self) -> usize {
+        // Each set of columns is an allocation of its own.
+        self.patterns.capacity() * (size_of::<Pattern>() + 32)
+            + self.entries() * size_of::<ColumnId>()
+            + self.evicted.capacity() * size_of::<(u64, Seconds)>()
+    }
+
+    /// When a pattern was last used, if there is any.
+    pub fn last_used(&self) -> Option<Seconds> {
+        self.patterns.iter().map(|pattern| pattern.last_used).max_by(f64::total_cmp)
+    }
+
+    /// Forgets the coldest quarter of the patterns, but never the last.
+    pub fn drop_coldest(&mut self, now: Seconds, adaptation: &Adaptation) {
+        let lifetime = self.lifetime(adaptation);
         let heat = |pattern: &Pattern| pattern.heat_at(now, lifetime);
         self.patterns.sort_by(|a, b| heat(b).total_cmp(&heat(a)));
-        self.patterns.truncate(self.patterns.len() * 3 / 4);
+        self.patterns.truncate((self.patterns.len() * 3 / 4).max(1));
+        self.patterns.shrink_to_fit();
         self.patterns.sort_by(|a, b| a.columns.cmp(&b.columns));
     }
 }

@@ -6,8 +6,8 @@
 
 use std::collections::HashMap;
 use std::fmt::Write;
+use std::io;
 use std::path::{Path, PathBuf};
-use std::{fs, io};
 
 use super::{ColumnId, ColumnSet};
 
@@ -75,8 +75,8 @@ pub fn format_workload(queries: &[Query], schema: &[Column]) -> String {
 }
 
 fn read<T>(path: &Path, parse: impl FnOnce(&str) -> Result<T, Fault>) -> Result<T, FileError> {
-    let bytes =
-        fs::read(path).map_err(|error| FileError::Unreadable { path: path.into(), error })?;
+    let bytes = crate::input::read(path)
+        .map_err(|error| FileError::Unreadable { path: path.into(), error })?;
     let (text, _, malformed) = encoding_rs::UTF_8.decode(&bytes);
     let parsed = match text.lines().position(|line| malformed && line.contains('\u{fffd}')) {
         Some(index) => {
@@ -203,6 +203,8 @@ fn is_heading(field: &str) -> bool {
 
 #[cfg(test)]
 mod tests {
+    use std::fs;
+
     use super::*;
 
     const SCHEMA: &str = "id\tint\t10\nName\tdecimal(9,2)\t2.5\n";

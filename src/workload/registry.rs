@@ -1,23 +1,25 @@
 //! Sorts files into tables.
 
-use std::collections::BTreeMap;
-use std::ffi::OsStr;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Instant;
 
 use parking_lot::RwLock;
 use serde::{Deserialize, Serialize};
 
-use super::{Adaptation, Binding, Learned, Seconds, Table};
+use super::{Adaptation, Binding, Learned, Seconds, Table, table_dir};
 use crate::cache::{BoundedCache, bounded};
 use crate::format::ColumnMap;
+use crate::memory::MemoryLimits;
 
 /// The most tables that a mount learns about.
 const MAX_TABLES: usize = 10_000;
 /// The most tables in one directory.
 const MAX_SCHEMAS: usize = 256;
-const CACHED_BINDING_BYTES: usize = 16 << 20;
+/// The share of the memory for tables that goes to the cache of their bindings.
+const BINDING_SHARE: usize = 16;
 
 /// A pattern as `colfs patterns --json` prints it and `colfs optimize --workload` takes it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -35,12 +37,59 @@ pub struct Workload {
     tables: RwLock<BTreeMap<String, Vec<Arc<Table>>>>,
     /// By directory and schema.
     bindings: BoundedCache<(String, u64), Arc<Binding>>,
+    /// The most memory for tables, and what they took when last counted or added to.
+    limit: usize,
+    used: AtomicUsize,
+    count: AtomicUsize,
 }
 
 impl Workload {
-    pub fn new(adaptation: Adaptation) -> Self {
-        let bindings = bounded(CACHED_BINDING_BYTES, |binding: &Arc<Binding>| binding.heap_bytes());
-        Self { adaptation, epoch: Instant::now(), tables: RwLock::default(), bindings }
+    pub fn new(adaptation: Adaptation, memory: &MemoryLimits) -> Self {
+        let for_bindings = memory.tables / BINDING_SHARE;
+        Self {
+            adaptation,
+            epoch: Instant::now(),
+            tables: RwLock::default(),
+            bindings: bounded(for_bindings, |binding: &Arc<Binding>| binding.heap_bytes()),
+            limit: memory.tables - for_bindings,
+            used: AtomicUsize::new(0),
+            count: AtomicUsize::new(0),
+        }
+    }
+
+    /// How full the tables are, where 1 is the limit on their number or their memory, and no more
+    /// are taken.
+    pub fn fullness(&self) -> f64 {
+        let count = self.count.load(Relaxed) as f64 / MAX_TABLES as f64;
+        count.max(self.used.load(Relaxed) as f64 / self.limit as f64)
+    }
+
+    /// Whether the tables take more than this `share` of their memory.
+    pub fn is_short_of_memory(&self, share: f64) -> bool {
+        self.used.load(Relaxed) as f64 > share * self.limit as f64
+    }
+
+    /// Takes a fresh count of the memory that tables hold, here and elsewhere.
+    pub fn set_used(&self, bytes: usize) {
+        self.used.store(bytes, Relaxed);
+    }
+
+    /// Forgets a table that holds this many `bytes`. A file of it that is read again starts a new one.
+    pub fn forget(&self, table: &Table, bytes: usize) {
+        let mut tables = self.tables.write();
+        let Some(siblings) = tables.get_mut(table.dir()) else { return };
+        siblings.retain(|sibling| sibling.name() != table.name());
+        if siblings.is_empty() {
+            tables.remove(table.dir());
+        }
+        table.set_forgotten();
+        self.count.fetch_sub(1, Relaxed);
+        self.used.store(self.used.load(Relaxed).saturating_sub(bytes), Relaxed);
+    }
+
+    /// Lets go of what is cached of forgotten tables.
+    pub fn drop_bindings(&self) {
+        self.bindings.retain(|_, binding| !binding.table().is_forgotten());
     }
 
     pub fn now(&self) -> Seconds {
@@ -57,14 +106,21 @@ impl Workload {
 
     /// Brings back a saved table.
     pub fn restore(&self, name: String, dir: String, learned: Learned) {
-        let table = Table::new(name, dir.clone(), learned, self.adaptation);
-        self.tables.write().entry(dir).or_default().push(Arc::new(table));
+        self.add(&mut self.tables.write(), Table::new(name, dir, learned, self.adaptation));
+    }
+
+    fn add(&self, tables: &mut BTreeMap<String, Vec<Arc<Table>>>, table: Table) -> Arc<Table> {
+        self.count.fetch_add(1, Relaxed);
+        self.used.fetch_add(table.heap_bytes(), Relaxed);
+        let table = Arc::new(table);
+        tables.entry(table.dir().into()).or_default().push(table.clone());
+        table
     }
 
     /// The table of the file at `path`. Files in staging directories have none.
     pub fn bind(&self, path: &Path, map: &ColumnMap) -> Option<Arc<Binding>> {
         let key = (table_dir(path)?, map.schema_hash());
-        self.bindings.get(&key).or_else(|| {
+        self.bindings.get(&key).filter(|binding| !binding.table().is_forgotten()).or_else(|| {
             let binding =
                 Arc::new(Binding::new(self.table_for(&key.0, map.columns())?, map.columns()));
             self.bindings.insert(key, binding.clone());
@@ -73,7 +129,8 @@ impl Workload {
     }
 
     /// Adds patterns that were learned elsewhere: all of them, or none if any has no table here.
-    pub fn import(&self, patterns: &[NamedPattern]) -> Result<(), String> {
+    /// Returns the columns that were left out because no file of their table has them.
+    pub fn import(&self, patterns: &[NamedPattern]) -> Result<BTreeSet<String>, String> {
         let tables = self.tables();
         let resolve = |pattern: &NamedPattern| {
             if !(pattern.weight > 0.0 && pattern.weight < 1e15) || pattern.columns.is_empty() {
@@ -94,11 +151,17 @@ impl Workload {
             })
         };
         let resolved = patterns.iter().map(resolve).collect::<Result<Vec<_>, _>>()?;
+        let mut unknown = BTreeSet::new();
         for (table, pattern) in resolved.into_iter().zip(patterns) {
-            let columns = table.intern(&pattern.columns).into_iter().collect();
+            let find = |name: &String| {
+                let id = table.learned().columns.id(name);
+                unknown.extend(id.is_none().then(|| format!("{}: {name}", table.name())));
+                id
+            };
+            let columns = pattern.columns.iter().filter_map(find).collect();
             table.cache_mut().add(columns, pattern.weight, self.now(), &self.adaptation);
         }
-        Ok(())
+        Ok(unknown)
     }
 
     /// Every pattern, by table and then by falling weight.
@@ -108,8 +171,7 @@ impl Workload {
             let learned = table.learned();
             named.extend(learned.cache.reported().map(|pattern| NamedPattern {
                 table: table.name().to_owned(),
-                columns:
-                    pattern.columns.iter().map(|&c| learned.columns[c as usize].clone()).collect(),
+                columns: pattern.columns.iter().map(|&c| learned.columns.name(c).into()).collect(),
                 weight: pattern.weight,
             }));
         }
@@ -122,65 +184,20 @@ impl Workload {
         if let Some(table) = tables.get(dir).into_iter().flatten().find(|t| t.admits(columns)) {
             return Some(table.clone());
         }
-        let is_full = |tables: &BTreeMap<_, Vec<_>>| {
-            tables.values().map(Vec::len).sum::<usize>() >= MAX_TABLES
-        };
-        if is_full(&tables) {
-            let in_use = |table: &Arc<Table>| !table.learned().cache.patterns().is_empty();
-            tables.values_mut().for_each(|siblings| siblings.retain(in_use));
-            tables.retain(|_, siblings| !siblings.is_empty());
-            self.bindings.clear();
-        }
-        if is_full(&tables) {
+        if self.fullness() >= 1.0 {
             return None;
         }
-        let is_free =
-            |name: &String| tables.get(dir).into_iter().flatten().all(|t| t.name() != name);
+        // A directory may itself be named as another's second schema is.
+        let is_free = |name: &String| {
+            let dirs = [&**name, name.rsplit_once('#').map_or(dir, |(dir, _)| dir)];
+            dirs.iter().filter_map(|&dir| tables.get(dir)).flatten().all(|t| t.name() != name)
+        };
         let numbered = (2..=MAX_SCHEMAS).map(|number| format!("{dir}#{number}"));
         let name = [dir.to_owned()].into_iter().chain(numbered).find(is_free)?;
-        let learned = Learned::default();
-        let table = Arc::new(Table::new(name, dir.to_owned(), learned, self.adaptation));
+        let table = Table::new(name, dir.to_owned(), Learned::default(), self.adaptation);
         table.intern(columns);
-        tables.entry(dir.to_owned()).or_default().push(table.clone());
-        Some(table)
+        Some(self.add(&mut tables, table))
     }
-}
-
-/// Whether a directory is a `key=value` level of a partitioned table.
-pub fn is_partition(name: &OsStr) -> bool {
-    name.as_encoded_bytes().iter().skip(1).any(|&byte| byte == b'=')
-}
-
-/// Whether a directory is one that Hive makes inside a table for a transaction or a union.
-fn is_hive_level(name: &OsStr) -> bool {
-    let name = name.as_encoded_bytes();
-    let numbered = |prefix: &str, digits: usize| {
-        name.strip_prefix(prefix.as_bytes()).is_some_and(|rest| {
-            rest.get(..digits).is_some_and(|first| first.iter().all(u8::is_ascii_digit))
-                && rest.iter().all(|byte| byte.is_ascii_digit() || b"_v".contains(byte))
-        })
-    };
-    numbered("base_", 7) || numbered("delta_", 7) || numbered("HIVE_UNION_SUBDIR_", 1)
-}
-
-/// Whether Hadoop's readers skip this name, as they do `_temporary` and `.hive-staging`.
-pub fn is_hidden(name: &OsStr) -> bool {
-    match name.as_encoded_bytes() {
-        [b'.', ..] => true,
-        [b'_', ..] => !is_partition(name),
-        _ => false,
-    }
-}
-
-/// The directory of the table that the file at `path` belongs to: its own, without partition
-/// levels, or `.` at the top. `None` for a hidden file or one in a staging directory.
-pub fn table_dir(path: &Path) -> Option<String> {
-    if path.iter().any(is_hidden) {
-        return None;
-    }
-    let levels = path.parent()?.iter().filter(|name| !is_partition(name) && !is_hive_level(name));
-    let levels: Vec<_> = levels.map(OsStr::to_string_lossy).collect();
-    Some(if levels.is_empty() { ".".into() } else { levels.join("/") })
 }
 
 #[cfg(test)]
@@ -190,24 +207,13 @@ mod tests {
     use super::*;
 
     fn workload() -> Workload {
-        Workload::new(Adaptation { lifetime: Duration::from_secs(60), threshold: 0.1 })
+        let adaptation = Adaptation { lifetime: Duration::from_secs(60), threshold: 0.1 };
+        Workload::new(adaptation, &MemoryLimits::default())
     }
 
     fn bind(workload: &Workload, path: &str, columns: &str) -> Arc<Binding> {
         let map = ColumnMap::new(columns.split(' ').map(Into::into).collect(), Vec::new(), 0..0);
         workload.bind(Path::new(path), &map).unwrap()
-    }
-
-    #[test]
-    fn partitions_are_ignored_and_staging_has_no_table() {
-        let dir = |path| table_dir(Path::new(path));
-        assert_eq!(dir("db/t/day=1/_h=2/000000_0").unwrap(), "db/t");
-        assert_eq!(dir("t/k=1/delta_0000002_0000002_0000/bucket_00000").unwrap(), "t");
-        assert_eq!(dir("t/base_0000005_v0000012/bucket_00000").unwrap(), "t");
-        assert_eq!(dir("db/base_2024/a").unwrap(), "db/base_2024");
-        assert_eq!(dir("a.parquet").unwrap(), ".");
-        assert_eq!(dir("t/_temporary/0/a.parquet"), None);
-        assert_eq!(dir("t/.hive-staging_1/a"), None);
     }
 
     #[test]
@@ -218,6 +224,9 @@ mod tests {
         assert_eq!((new.table().name(), new.id(2), new.id(0)), ("t", old.id(0), 3));
         assert_eq!(old.index(3), None);
         assert_eq!(bind(&workload, "t/c", "x p q r").table().name(), "t#2");
+        assert_eq!(bind(&workload, "t#2/c", "x p q r").table().name(), "t#2#2");
+        assert_eq!(bind(&workload, "t#3/c", "x").table().name(), "t#3");
+        assert_eq!(bind(&workload, "t/d", "k l m").table().name(), "t#4");
     }
 
     #[test]

@@ -43,7 +43,7 @@ impl Scans {
         landmarks: &ColumnSet,
         now: Seconds,
     ) -> (ColumnSet, usize) {
-        self.0.retain(|scan| now - scan.last_moved < PATIENCE);
+        self.expire(now);
         let continued = self.0.iter().rposition(|scan| {
             scan.may_reach(process, place, now) && scan.resembles(columns, landmarks)
         });
@@ -71,6 +71,20 @@ impl Scans {
         let landmarks = landmarks.clone();
         self.0.push(Scan { process, columns: columns.clone(), landmarks, places, last_moved: now });
         (columns, neighbours)
+    }
+
+    /// Forgets the scans that are over.
+    pub fn expire(&mut self, now: Seconds) {
+        self.0.retain(|scan| now - scan.last_moved < PATIENCE);
+    }
+
+    pub fn heap_bytes(&self) -> usize {
+        let bytes = |Scan { columns, landmarks, places, .. }: &Scan| {
+            size_of_val(&**columns)
+                + size_of_val(&**landmarks)
+                + places.capacity() * size_of::<Place>()
+        };
+        self.0.capacity() * size_of::<Scan>() + self.0.iter().map(bytes).sum::<usize>()
     }
 
     /// The columns of each scan of `process` that has yet to read `place`.

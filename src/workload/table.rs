@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use parking_lot::{MappedRwLockReadGuard, MappedRwLockWriteGuard};
 use parking_lot::{RwLock, RwLockReadGuard, RwLockWriteGuard};
@@ -10,18 +11,20 @@ use serde::{Deserialize, Serialize};
 use super::predict::guess;
 use super::scans::Scans;
 use super::{
-    Adaptation, ColumnId, ColumnSet, Guess, PatternCache, Place, Process, Seconds, Seen, Visit,
+    Adaptation, ColumnId, ColumnNames, ColumnSet, Guess, PatternCache, Place, Process, Seconds,
+    Seen, Visit,
 };
 use crate::format::{ColumnMap, MAX_COLUMNS};
 
 /// Tail probes longer than this are not worth a copy.
 const MAX_TAIL_PROBE: u64 = 1 << 20;
+/// What a table takes beside its names and patterns, with its counters and its schedule.
+const TABLE_BYTES: usize = 2048;
 
 /// The part of a table that survives a remount.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Learned {
-    /// By [`ColumnId`]. It only grows.
-    pub columns: Vec<String>,
+    pub columns: ColumnNames,
     pub cache: PatternCache,
     /// The most bytes that a reader has taken from the end of a file to find its footer.
     pub tail_probe: u64,
@@ -41,7 +44,6 @@ impl Learned {
 #[derive(Debug, Default)]
 struct State {
     learned: Learned,
-    ids: HashMap<String, ColumnId>,
     scans: Scans,
 }
 
@@ -52,13 +54,34 @@ pub struct Table {
     dir: String,
     adaptation: Adaptation,
     state: RwLock<State>,
+    forgotten: AtomicBool,
 }
 
 impl Table {
     pub(super) fn new(name: String, dir: String, learned: Learned, adaptation: Adaptation) -> Self {
-        let ids = learned.columns.iter().cloned().zip(0..).collect();
-        let state = RwLock::new(State { learned, ids, scans: Scans::default() });
-        Self { name, dir, adaptation, state }
+        let state = RwLock::new(State { learned, scans: Scans::default() });
+        Self { name, dir, adaptation, state, forgotten: false.into() }
+    }
+
+    pub(super) fn set_forgotten(&self) {
+        self.forgotten.store(true, Relaxed);
+    }
+
+    pub fn is_forgotten(&self) -> bool {
+        self.forgotten.load(Relaxed)
+    }
+
+    /// About how much memory it holds.
+    pub fn heap_bytes(&self) -> usize {
+        let State { learned, scans } = &*self.state.read();
+        TABLE_BYTES + learned.columns.heap_bytes() + learned.cache.heap_bytes() + scans.heap_bytes()
+    }
+
+    /// Forgets the patterns that have outlived their lifetime, and the scans that are over.
+    pub fn expire(&self, now: Seconds) {
+        let State { learned, scans } = &mut *self.state.write();
+        learned.cache.expire(now, &self.adaptation);
+        scans.expire(now);
     }
 
     /// Its directory, with `#2`, `#3` and so on for further schemas in the same one.
@@ -88,22 +111,15 @@ impl Table {
     /// Whether at least half of `columns`, or of the table's own if those are fewer, are shared,
     /// and there is room for the rest.
     pub(super) fn admits(&self, columns: &[String]) -> bool {
-        let ids = &self.state.read().ids;
-        let shared = columns.iter().filter(|&name| ids.contains_key(name)).count();
+        let ids = &self.learned().columns;
+        let shared = columns.iter().filter(|&name| ids.id(name).is_some()).count();
         shared * 2 >= columns.len().min(ids.len())
             && ids.len() + columns.len() - shared <= MAX_COLUMNS
     }
 
     /// The id of each column, giving new columns the next free ones.
     pub(super) fn intern(&self, columns: &[String]) -> Vec<ColumnId> {
-        let State { learned, ids, .. } = &mut *self.state.write();
-        let id = |name: &String| {
-            *ids.entry(name.clone()).or_insert_with(|| {
-                learned.columns.push(name.clone());
-                learned.columns.len() as ColumnId - 1
-            })
-        };
-        columns.iter().map(id).collect()
+        self.state.write().learned.columns.intern(columns)
     }
 }
 

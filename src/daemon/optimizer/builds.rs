@@ -3,10 +3,11 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
-use tracing::{info, warn};
+use tracing::info;
 
+use super::models::assumed;
 use super::survey::{Member, Survey};
-use super::{Mode, Optimizer, Outcome};
+use super::{Mode, Optimizer};
 use crate::daemon::Standing;
 use crate::daemon::control::Progress;
 use crate::daemon::journal::{Building, Swap};
@@ -24,6 +25,9 @@ const STINT: Duration = Duration::from_secs(60);
 const RETRY: Duration = Duration::from_secs(60);
 /// `optimize` waits this long for a file that has only just changed.
 const MAX_WAIT: Duration = Duration::from_secs(3);
+
+/// A file whose device seeks this many times faster than the one planned for gets no layout.
+const FASTER_DEVICE: f64 = 4.0;
 
 /// A build that did not succeed, and need not be tried again yet.
 pub struct Setback {
@@ -61,6 +65,7 @@ impl Economy<'_> {
 struct Job<'a> {
     table: &'a Arc<Table>,
     plan: Arc<Plan>,
+    devices: Arc<Devices>,
     file: &'a Found,
     /// Only its ctime has moved, so its layout is compared rather than rebuilt.
     recheck: bool,
@@ -83,27 +88,27 @@ impl<'a> Optimizer<'a> {
         Economy { server: self.server, devices, heat, bytes, share }
     }
 
+    /// Returns how many layouts it built.
     pub(super) fn build_all(
         &mut self,
         survey: &Survey,
-        devices: &Devices,
         mode: Mode,
         progress: &mut dyn FnMut(Progress),
-    ) -> Outcome {
+    ) -> usize {
         let tables = self.server.workload.tables();
         let share = self.share(survey, &[]);
         let mut jobs: Vec<Job> =
-            tables.iter().flat_map(|t| self.jobs(t, survey, share, devices, mode)).collect();
+            tables.iter().flat_map(|t| self.jobs(t, survey, share, mode)).collect();
         jobs.sort_by(|a, b| b.payback.total_cmp(&a.payback));
 
-        let (started, mut outcome) = (Instant::now(), Outcome::default());
+        let (started, mut built) = (Instant::now(), 0);
         for (done, job) in jobs.iter().enumerate() {
             let orders = &self.daemon.orders;
             if orders.is_halted()
                 || (mode == Mode::Background && (orders.is_wanted() || started.elapsed() > STINT))
             {
                 self.next_survey = Instant::now();
-                return outcome;
+                return built;
             }
             progress(Progress { task: "building".into(), done, total: jobs.len() });
             *self.daemon.journal.building.lock() = Some(Building {
@@ -113,18 +118,16 @@ impl<'a> Optimizer<'a> {
             });
             // The first layout of a plan may have measured badly and ended it.
             if self.daemon.ledger.plan(job.table).is_some_and(|plan| plan.id == job.plan.id) {
-                self.attempt(job, share, devices, mode, &mut outcome);
+                built += usize::from(self.attempt(job, share, mode));
             }
         }
         // What is still to do decides each table's standing.
         if !jobs.is_empty() {
             // A swap in place makes a file another.
             let survey = if self.daemon.settings.in_place { &self.survey(&[]) } else { survey };
-            tables
-                .iter()
-                .for_each(|table| drop(self.jobs(table, survey, share, devices, Mode::Background)));
+            tables.iter().for_each(|table| drop(self.jobs(table, survey, share, Mode::Background)));
         }
-        outcome
+        built
     }
 
     /// What a table needs now. Also sets its standing by that.
@@ -133,7 +136,6 @@ impl<'a> Optimizer<'a> {
         table: &'j Arc<Table>,
         survey: &'j Survey,
         share: f64,
-        devices: &Devices,
         mode: Mode,
     ) -> Vec<Job<'j>> {
         let Some(plan) = self.daemon.ledger.plan(table) else { return Vec::new() };
@@ -142,6 +144,12 @@ impl<'a> Optimizer<'a> {
         if self.daemon.settings.in_place && !plan.in_place {
             return Vec::new();
         }
+        let asked = if plan.forced { Some(assumed()) } else { None };
+        let Some(devices) = self.devices_of_table(table, survey, Mode::Background).ok().or(asked)
+        else {
+            return Vec::new();
+        };
+        let devices = Arc::new(devices);
         let files: Vec<&Found> =
             survey.files_near(table).iter().filter(|f| self.may_belong(f, table)).collect();
         let bytes: f64 = files.iter().map(|file| file.stamp.size as f64).sum();
@@ -153,14 +161,18 @@ impl<'a> Optimizer<'a> {
             .map_or(plan.share, |o| o.bytes as f64 / bytes.max(1.0));
         let moves = plan.in_place && self.daemon.ledger.course(table).not_in_place.is_none();
         let economy =
-            self.economy(table, &files, devices, if moves { 1.0 } else { share.min(plan.share) });
+            self.economy(table, &files, &devices, if moves { 1.0 } else { share.min(plan.share) });
 
         let (mut jobs, mut standing) = (Vec::new(), Standing::Optimized);
         for &file in &files {
-            let layout =
-                self.server.store.header(file.id).filter(|h| h.source.resembles(&file.stamp));
+            // A layout that cannot be read is as good as none, and a build takes its place.
+            let layout = self.server.store.header(file.id).unwrap_or(None);
+            let layout = layout.filter(|header| header.source.resembles(&file.stamp));
             let marker = survey.replaced.get(&file.id);
-            if marker.is_some() && !self.daemon.settings.in_place {
+            let is_slow =
+                |own: Devices| FASTER_DEVICE * own.source.access_ms() >= devices.source.access_ms();
+            let may_gain = plan.forced || self.devices_of_file(file).is_some_and(is_slow);
+            if !may_gain || (marker.is_some() && !self.daemon.settings.in_place) {
                 continue;
             }
             let has_layout = layout.is_some() || marker.is_some();
@@ -185,7 +197,8 @@ impl<'a> Optimizer<'a> {
             {
                 standing = Standing::Settling;
             } else {
-                jobs.push(Job { table, plan: plan.clone(), file, recheck, payback });
+                let (plan, devices) = (plan.clone(), devices.clone());
+                jobs.push(Job { table, plan, devices, file, recheck, payback });
             }
         }
         let mut course = self.daemon.ledger.course(table);
@@ -204,15 +217,9 @@ impl<'a> Optimizer<'a> {
         })
     }
 
-    fn attempt(
-        &mut self,
-        job: &Job,
-        share: f64,
-        devices: &Devices,
-        mode: Mode,
-        outcome: &mut Outcome,
-    ) {
-        let Job { table, plan, file, .. } = job;
+    /// Returns whether it built a layout.
+    fn attempt(&mut self, job: &Job, share: f64, mode: Mode) -> bool {
+        let Job { table, plan, devices, file, .. } = job;
         let wait = file.stamp.time_to_settle(Duration::ZERO);
         std::thread::sleep(if wait < MAX_WAIT { wait } else { Duration::ZERO });
         let member = self.member(file, table).filter(|member| member.found == **file);
@@ -222,19 +229,20 @@ impl<'a> Optimizer<'a> {
             self.memory
                 .setbacks
                 .insert(file.id, Setback { stamp: file.stamp, plan: plan.id, retry });
-            return;
+            return false;
         };
 
         let (source, store) = (&self.server.source, &self.server.store);
         let budget = (share * member.original().size() as f64) as u64;
         let result = match job.recheck {
             true => store.recheck(source, (&member.file, file), self.pacer(devices, mode)),
-            false => self
-                .build(job, &member, budget, devices, mode)
-                .inspect(|()| outcome.files_built += 1),
+            false => self.build(job, &member, budget, devices, mode),
         };
-        if let Err(error) = &result {
-            source.note_left_alone(&file.path, Some(error.to_string()));
+        match &result {
+            Err(_) if self.daemon.orders.is_halted() => return false,
+            Err(error @ (BuildError::Io(_) | BuildError::NoRoom)) => self.report(&file.path, error),
+            Err(error) => _ = source.note_left_alone(&file.path, Some(error.to_string())),
+            Ok(()) => {}
         }
         let retry = match result {
             Ok(()) => {
@@ -242,21 +250,17 @@ impl<'a> Optimizer<'a> {
                 if self.memory.setbacks.remove(&file.id).is_some() && job.recheck {
                     source.note_left_alone(&file.path, None);
                 }
-                return;
+                return !job.recheck;
             }
             Err(BuildError::TooSmall | BuildError::Unsafe(_)) => None,
             Err(BuildError::Busy | BuildError::Listed | BuildError::Changed) => {
                 Some(self.daemon.settings.settle.max(Duration::from_secs(1)))
             }
-            Err(_) if self.daemon.orders.is_halted() => return,
-            Err(error) => {
-                warn!(path = ?file.path, %error, "cannot build a layout");
-                outcome.failures.push(format!("{}: {error}", file.path.display()));
-                Some(RETRY)
-            }
+            Err(BuildError::Io(_) | BuildError::NoRoom) => Some(RETRY),
         };
         let retry = retry.and_then(|retry| Instant::now().checked_add(retry));
         self.memory.setbacks.insert(file.id, Setback { stamp: file.stamp, plan: plan.id, retry });
+        false
     }
 
     fn build(
@@ -322,7 +326,7 @@ impl<'a> Optimizer<'a> {
         let recipe = Recipe { extents, span, table, plan: plan.id };
         store.build(&self.server.source, (file, found), recipe, self.pacer(devices, mode))?;
 
-        let Some(layout) = store.layout(found.id) else { return Ok(0) };
+        let Some(layout) = store.layout(found.id)? else { return Ok(0) };
         if !self.judge(plan, member, &layout, devices, mode) {
             store.retire(found.id);
         }

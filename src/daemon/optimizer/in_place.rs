@@ -3,23 +3,27 @@
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
-use tracing::{info, warn};
+use tracing::info;
 
+use super::models::assumed;
 use super::survey::{Member, Survey};
-use super::{Mode, Optimizer, Outcome};
+use super::{Mode, Optimizer};
 use crate::daemon::ledger::{Plan, table_id};
 use crate::device::Devices;
-use crate::source::{FileId, Found};
+use crate::source::{FileId, Found, Unlisted, is_gone};
 use crate::store::BuildError;
 use crate::store::in_place::{Marker, Order, examine};
+use crate::workload::Table;
 
 const RETRY: Duration = Duration::from_secs(600);
 
 impl Optimizer<'_> {
-    /// The markers of those among `files` that have been replaced.
+    /// The markers of those among `files` that have been replaced. Those that cannot be asked are
+    /// added to `unlisted`.
     pub(super) fn markers<'f>(
         &mut self,
         files: impl Iterator<Item = &'f Found>,
+        unlisted: &mut Vec<Unlisted>,
     ) -> HashMap<FileId, Marker> {
         let known = std::mem::take(&mut self.memory.markers);
         for found in files.filter(|found| Marker::is_possible(&found.stamp)) {
@@ -28,7 +32,14 @@ impl Optimizer<'_> {
                 Some(&(stamp, marker)) if stamp == found.stamp => Ok(marker),
                 _ => read(),
             };
-            self.memory.markers.extend(marker.map(|marker| (found.id, (found.stamp, marker))));
+            match marker {
+                Ok(marker) => _ = self.memory.markers.insert(found.id, (found.stamp, marker)),
+                Err(error) if is_gone(&error) => {}
+                Err(error) => {
+                    self.report_unreadable(&found.path, &error);
+                    unlisted.push(Unlisted { path: found.path.clone(), error });
+                }
+            }
         }
         self.memory.markers.iter().filter_map(|(&id, &(_, marker))| Some((id, marker?))).collect()
     }
@@ -37,7 +48,10 @@ impl Optimizer<'_> {
     pub(super) fn objection_to_replacing(&self, sample: &[Member]) -> Option<String> {
         let objection = |member: &Member| {
             let Member { file, found, map, .. } = member;
-            examine(&self.server.source, (file, found), member.original(), map).err()
+            examine(&self.server.source, (file, found), member.original(), map)
+                .err()
+                // Any other error is reported when it stops a build.
+                .filter(|error| matches!(error, BuildError::Unsafe(_)))
         };
         let objections: Vec<_> = sample.iter().filter_map(objection).collect();
         objections
@@ -71,56 +85,66 @@ impl Optimizer<'_> {
         // Afterwards there is no original to measure against.
         let approve =
             |layout: &_| embedded.is_some() || self.judge(plan, member, layout, devices, mode);
-        self.daemon
-            .fs
-            .swapper(|s| s.replace((file, found), &order, self.pacer(devices, mode), approve))
+        self.daemon.fs.swapper().replace((file, found), &order, self.pacer(devices, mode), approve)
     }
 
     /// Restores the files of the tables that have lost their plans.
-    pub(super) fn restore_abandoned(
-        &mut self,
-        survey: &Survey,
-        devices: &Devices,
-        mode: Mode,
-    ) -> Outcome {
-        let mut outcome = Outcome::default();
+    pub(super) fn restore_abandoned(&mut self, survey: &Survey, mode: Mode) {
+        if mode == Mode::Background && Instant::now() < self.next_restore {
+            return;
+        }
         for table in self.server.workload.tables() {
-            let is_due = mode != Mode::Background || Instant::now() >= self.next_restore;
-            if !is_due || !self.daemon.ledger.course(&table).to_restore {
-                continue;
+            if self.daemon.ledger.course(&table).to_restore {
+                self.restore_table(&table, survey, mode);
             }
-            let mut left = (0, 0);
-            for listed in survey.files_near(&table) {
-                let Some(marker) = survey.replaced.get(&listed.id) else { continue };
-                // One that cannot be opened may be this table's.
-                let is_ours =
-                    self.member(listed, &table).is_some() || self.may_belong(listed, &table);
-                match is_ours.then(|| self.restore(listed, devices, mode)) {
-                    None | Some(Ok(())) => {}
-                    Some(Err(_)) if self.daemon.orders.is_halted() => return outcome,
-                    Some(Err(error)) => {
-                        warn!(path = ?listed.path, %error, "cannot restore; it stays reordered");
-                        outcome.failures.push(format!("{}: {error}", listed.path.display()));
-                        left = (left.0 + 1, left.1 + marker.extra_bytes());
-                    }
-                }
-            }
-            let mut course = self.daemon.ledger.course(&table);
-            (course.to_restore, course.replaced) = (left.0 > 0, left);
-            drop(course);
-            self.daemon.ledger.save(self.server, &table);
         }
-        if !outcome.failures.is_empty() {
-            self.next_restore = Instant::now() + RETRY;
-        }
-        outcome
     }
 
-    fn restore(&self, listed: &Found, devices: &Devices, mode: Mode) -> Result<(), BuildError> {
+    /// Returns how many files stay reordered.
+    pub(super) fn restore_table(&mut self, table: &Table, survey: &Survey, mode: Mode) -> usize {
+        let mut left = self.replacements_of(table, survey);
+        left.retain(|(listed, _)| match self.restore(listed, mode) {
+            Ok(()) => false,
+            Err(_) if self.daemon.orders.is_halted() => true,
+            Err(error) => {
+                self.report(&listed.path, format!("cannot be restored: {error}"));
+                true
+            }
+        });
+        let is_unfinished = !left.is_empty() || survey.unlisted_near(table).next().is_some();
+        if is_unfinished && !self.daemon.orders.is_halted() {
+            self.next_restore = Instant::now() + RETRY;
+        }
+        let mut course = self.daemon.ledger.course(table);
+        course.to_restore = is_unfinished;
+        course.replaced = (left.len(), left.iter().map(|(_, marker)| marker.extra_bytes()).sum());
+        drop(course);
+        self.daemon.ledger.save(self.server, table);
+        left.len()
+    }
+
+    /// The files of a table that are reordered in place.
+    pub(super) fn replacements_of<'s>(
+        &mut self,
+        table: &Table,
+        survey: &'s Survey,
+    ) -> Vec<(&'s Found, &'s Marker)> {
+        let marked = |file: &'s Found| Some((file, survey.replaced.get(&file.id)?));
+        let mut files: Vec<_> = survey.files_near(table).iter().filter_map(marked).collect();
+        // One that cannot be opened may be this table's.
+        files
+            .retain(|(file, _)| self.member(file, table).is_some() || self.may_belong(file, table));
+        files
+    }
+
+    fn restore(&self, listed: &Found, mode: Mode) -> Result<(), BuildError> {
+        if self.daemon.orders.is_halted() {
+            return Err(BuildError::Io(std::io::ErrorKind::Interrupted.into()));
+        }
         let (file, found) = self.server.source.open_file(&listed.path)?;
-        self.daemon
-            .fs
-            .swapper(|swapper| swapper.restore((&file, &found), self.pacer(devices, mode)))?;
+        let devices = self.devices_of_file(&found).unwrap_or_else(assumed);
+        self.daemon.fs.swapper().restore((&file, &found), self.pacer(&devices, mode))?;
+        self.server.source.note_left_alone(&found.path, None);
         info!(path = ?found.path, "restored");
         Ok(())
     }

@@ -4,7 +4,7 @@ use std::io;
 use std::ops::Range;
 use std::sync::Arc;
 
-use tracing::{debug, info, warn};
+use tracing::{info, warn};
 
 use super::survey::Member;
 use super::{Mode, Optimizer};
@@ -50,8 +50,9 @@ impl Optimizer<'_> {
             .and_then(|first| if is_worse(&first) { measure() } else { Ok(first) })
         {
             Ok(measured) if measured.source_ms > 0.0 => measured,
-            other => {
-                debug!(table = ?table.name(), ?other, "cannot measure");
+            Ok(_) => return true,
+            Err(error) => {
+                info!(table = ?table.name(), %error, "cannot measure its layout");
                 return true;
             }
         };

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::io;
 use std::time::Duration;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use crossbeam_channel::{Sender, unbounded};
 use parking_lot::{Condvar, Mutex};
 use serde::{Deserialize, Serialize};
@@ -16,8 +16,11 @@ use crate::workload::NamedPattern;
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Outcome {
     pub files_built: usize,
-    /// Builds that ended in an error, each with its path.
+    /// What could not be read, planned or built, each with its path.
     pub failures: Vec<String>,
+    /// Columns of `--workload` that were left out, each after its table.
+    #[serde(default)]
+    pub unknown_columns: Vec<String>,
 }
 
 enum Update {
@@ -74,7 +77,10 @@ impl Orders {
     /// Has the optimizer do a task now, and waits for it.
     pub fn give(&self, task: Task, progress: &mut dyn FnMut(Progress)) -> Result<Outcome> {
         let (updates, inbox) = unbounded();
-        self.queue.lock().orders.push_back(Order { task, updates });
+        let mut queue = self.queue.lock();
+        ensure!(!queue.stopping, "MNT has been unmounted, and its daemon only serves what is left");
+        queue.orders.push_back(Order { task, updates });
+        drop(queue);
         self.changed.notify_all();
         for update in inbox {
             match update {
@@ -89,7 +95,9 @@ impl Orders {
     }
 
     pub fn stop(&self) {
-        self.queue.lock().stopping = true;
+        let mut queue = self.queue.lock();
+        queue.stopping = true;
+        queue.orders.drain(..).for_each(|order| order.finish(Ok(Outcome::default())));
         self.changed.notify_all();
     }
 

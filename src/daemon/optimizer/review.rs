@@ -1,10 +1,11 @@
 //! Drafts a plan for a table, and decides whether it replaces the old one.
 
 use std::collections::HashMap;
+use std::io;
 use std::sync::Arc;
 use std::time::{Instant, SystemTime};
 
-use tracing::{debug, info};
+use tracing::{debug, info, warn};
 
 use super::schedule::SAME_BUDGET;
 use super::survey::{Member, Survey};
@@ -14,7 +15,7 @@ use crate::daemon::ledger::{Outlook, Plan};
 use crate::device::Devices;
 use crate::plan::{self, Blueprint, Costs, Shape};
 use crate::source::Found;
-use crate::store::metadata_to_copy;
+use crate::store::{Summary, metadata_to_copy};
 use crate::workload::{ColumnId, ColumnSet, Table};
 
 /// The rise in cost under the current plan that calls for a new one.
@@ -45,13 +46,25 @@ impl Optimizer<'_> {
 
     /// Ends a table's plan, and deletes its layouts.
     pub(super) fn abandon(&self, table: &Table, standing: Standing) {
+        if let Err(error) = self.try_abandon(table, standing) {
+            warn!(table = ?table.name(), %error, "cannot drop all its layouts yet");
+        }
+    }
+
+    /// Does as much as it can, and returns the first error.
+    pub(super) fn try_abandon(&self, table: &Table, standing: Standing) -> io::Result<()> {
         let mut course = self.daemon.ledger.course(table);
         (course.plan, course.previous, course.standing) = (None, None, standing);
         course.to_restore = self.daemon.settings.in_place;
         drop(course);
-        self.daemon.ledger.save(self.server, table);
+        let mut result = self.daemon.ledger.try_save(self.server, table);
         let (store, id) = (&self.server.store, crate::daemon::ledger::table_id(table));
-        store.summaries().iter().filter(|l| l.header.table == id).for_each(|l| store.retire(l.id));
+        for layout in store.summaries() {
+            let delete =
+                |l: Summary| if l.header.table == id { store.delete(l.id) } else { Ok(()) };
+            result = result.and(layout.and_then(delete));
+        }
+        result
     }
 
     pub(super) fn review(
@@ -67,6 +80,7 @@ impl Optimizer<'_> {
             return self.postpone(table, Standing::Learning);
         };
         self.daemon.ledger.course(table).shape = Some(Arc::new(shape.clone()));
+        self.daemon.ledger.course(table).devices = Some(Arc::new(devices.clone()));
         let devices = &*devices.for_layouts(shape.in_place);
         let triggered = table.learned().cache.has_triggered(self.server.workload.adaptation());
         let patterns = table.heats(self.server.workload.now());
@@ -96,8 +110,13 @@ impl Optimizer<'_> {
         let bytes = (share * files.iter().map(|found| found.stamp.size as f64).sum::<f64>()) as u64;
         let outlook = Some(Outlook { gain: costs.gain(), bytes });
 
-        // A plan for a larger budget has had pieces cut from it, and is not what it was priced as.
-        let current = current.filter(|(plan, _)| plan.share <= review.share * SAME_BUDGET);
+        // A plan that outgrows the budget has pieces cut from it, and is not what it was priced as.
+        let fits = |plan: &Plan| {
+            let needed = plan.blueprint.bytes(&review.shape) / review.shape.file_bytes();
+            needed.min(plan.share) <= review.share * SAME_BUDGET
+        };
+        let is_outgrown = current.is_some_and(|(plan, _)| !fits(plan));
+        let current = current.filter(|_| !is_outgrown);
         let previous_ms = current.map_or(costs.source_ms, |(_, costs)| costs.layout_ms);
         let economy = self.economy(
             table,
@@ -136,6 +155,8 @@ impl Optimizer<'_> {
             (Some(_), Some((plan, costs))) if plan.forced || costs.gain() > DRIFT => {
                 course.outlook = course.outlook.map(|old| Outlook { gain: costs.gain(), ..old });
             }
+            // Its layouts serve on, as far as the budget lets them, until smaller ones would repay.
+            (Some(Standing::NotRepaid), _) if is_outgrown => {}
             (Some(standing), _) => {
                 (course.outlook, course.standing) = (outlook, standing);
                 if course.plan.is_some() {

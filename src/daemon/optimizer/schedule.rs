@@ -8,7 +8,7 @@ use crate::daemon::ledger::Plan;
 use crate::workload::Table;
 
 /// The visits that make a first plan worth drafting.
-const FIRST_VISITS: f64 = 8.0;
+pub const FIRST_VISITS: f64 = 8.0;
 /// A table is looked at again once new visits amount to this share of its heat.
 const FRESH_SHARE: f64 = 0.25;
 /// The least time between reviews of a table, and the most of all time that they may take.

@@ -2,14 +2,16 @@
 
 use std::collections::{HashMap, HashSet};
 use std::fs::File;
+use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Instant;
 
 use super::Optimizer;
 use crate::daemon::Budget;
 use crate::daemon::ledger::table_id;
-use crate::format::{ColumnMap, Unmapped};
-use crate::source::{FileId, Found, Stamp};
+use crate::format::Unmapped;
+use crate::source::{FileId, FileMap, Found, Stamp, Unlisted, is_gone};
 use crate::store::in_place::Marker;
 use crate::store::{Layout, Original};
 use crate::workload::{Binding, Table, is_hidden, table_dir};
@@ -27,8 +29,8 @@ pub struct Survey {
     pub linked: HashSet<FileId>,
     /// Files that have been reordered in place.
     pub replaced: HashMap<FileId, Marker>,
-    /// [`crate::source::Source::listing_errors`] beforehand.
-    pub errors: u64,
+    /// What could not be read, and may hide more files of these tables.
+    pub unlisted: Vec<Unlisted>,
 }
 
 impl Survey {
@@ -37,8 +39,37 @@ impl Survey {
     }
 
     pub fn files_near(&self, table: &Table) -> &[Found] {
-        self.files.get(table.dir()).map_or(&[], Vec::as_slice)
+        self.files_in(table.dir())
     }
+
+    pub fn files_in(&self, dir: &str) -> &[Found] {
+        self.files.get(dir).map_or(&[], Vec::as_slice)
+    }
+
+    /// What could not be read, and may hide more files of `table`.
+    pub fn unlisted_near(&self, table: &Table) -> impl Iterator<Item = &Unlisted> {
+        let dirs = HashSet::from([table.dir().to_owned()]);
+        self.unlisted
+            .iter()
+            .filter(move |unlisted| may_hide(&unlisted.path, &dirs, leads_to(&dirs)))
+    }
+}
+
+/// Tells whether a directory is one of some table directories, or on the way to one.
+pub fn leads_to(dirs: &HashSet<String>) -> impl Fn(&Path) -> bool + Clone {
+    let ancestors = dirs.iter().flat_map(|dir| Path::new(dir).ancestors());
+    let on_the_way: HashSet<_> = ancestors.filter_map(Path::to_str).chain(["."]).collect();
+    move |dir| table_dir(&dir.join("file")).is_some_and(|dir| on_the_way.contains(&*dir))
+}
+
+/// Whether what is at `path`, be it a file or a directory, may belong to one of `dirs`.
+fn may_hide(path: &Path, dirs: &HashSet<String>, leads_there: impl Fn(&Path) -> bool) -> bool {
+    leads_there(path) || table_dir(path).is_some_and(|dir| dirs.contains(&dir))
+}
+
+/// Whether trying again later may get past an error, as it would not past a lack of rights.
+pub fn may_pass(error: &io::Error) -> bool {
+    error.kind() != io::ErrorKind::PermissionDenied
 }
 
 /// What is worth not finding out again.
@@ -50,15 +81,19 @@ pub struct Memory {
     pub markers: HashMap<FileId, (Stamp, Option<Marker>)>,
     /// Files with a layout that have moved out of their table's directories.
     pub strays: Vec<PathBuf>,
+    /// Files with a layout that the last search could not rule out, and when to search again.
+    pub unfound: Option<(HashSet<FileId>, Instant)>,
+    /// What `status` lists as unreadable, until a walk has read it.
+    unlisted: HashSet<PathBuf>,
     /// Files that could not be built for a plan, and when to try again, if ever.
     pub setbacks: HashMap<FileId, super::builds::Setback>,
 }
 
 /// An open file of a table.
 pub struct Member {
-    pub file: File,
+    pub file: Arc<File>,
     pub found: Found,
-    pub map: Arc<ColumnMap>,
+    pub map: Arc<FileMap>,
     pub binding: Arc<Binding>,
     /// The layout inside it, if it has been reordered in place.
     pub embedded: Option<Arc<Layout>>,
@@ -73,7 +108,6 @@ impl Member {
 impl Optimizer<'_> {
     /// Lists the tables that are `due` a review or have a plan.
     pub(super) fn survey(&mut self, due: &[Arc<Table>]) -> Survey {
-        let errors = self.server.source.listing_errors();
         let mut tables = [&self.planned(), due].concat();
         tables.extend(
             self.server
@@ -83,7 +117,9 @@ impl Optimizer<'_> {
                 .filter(|t| self.daemon.ledger.course(t).to_restore),
         );
         let mut files = HashMap::<String, Vec<Found>>::new();
-        for (dir, found) in self.list(tables.iter().map(|table| table.dir().into()).collect()) {
+        let (found, mut unlisted) =
+            self.list(&tables.iter().map(|table| table.dir().into()).collect());
+        for (dir, found) in found {
             files.entry(dir).or_default().push(found);
         }
 
@@ -104,8 +140,8 @@ impl Optimizer<'_> {
         }
         let size = |files: &[Found]| files.iter().map(|found| found.stamp.size as f64).sum();
         let bytes = files.iter().map(|(dir, files)| (dir.clone(), size(files))).collect();
-        let replaced = self.markers(files.values().flatten());
-        Survey { files, bytes, linked, replaced, errors }
+        let replaced = self.markers(files.values().flatten(), &mut unlisted);
+        Survey { files, bytes, linked, replaced, unlisted }
     }
 
     pub(super) fn planned(&self) -> Vec<Arc<Table>> {
@@ -127,39 +163,76 @@ impl Optimizer<'_> {
         }
     }
 
-    /// The files of these table directories, each with the one that it is in.
-    fn list(&self, dirs: HashSet<String>) -> Vec<(String, Found)> {
-        if dirs.is_empty() {
-            return Vec::new();
+    /// Gives `each` the files under the directories that `enter` accepts. Reports and returns what
+    /// could not be read, of that which `matters`.
+    pub(super) fn walk(
+        &mut self,
+        enter: impl Fn(&Path) -> bool,
+        matters: impl Fn(&Path) -> bool,
+        mut each: impl FnMut(Found),
+    ) -> Vec<Unlisted> {
+        let (source, mut unlisted) = (&self.server.source, Vec::new());
+        for found in source.walk(&enter) {
+            match found {
+                Ok(found) if source.filter.admits(&found.path) => each(found),
+                Err(error) if matters(&error.path) => unlisted.push(error),
+                _ => {}
+            }
         }
-        let ancestors = dirs.iter().flat_map(|dir| Path::new(dir).ancestors());
-        let on_the_way: HashSet<_> = ancestors.filter_map(Path::to_str).chain(["."]).collect();
-        let enter =
-            |dir: &Path| table_dir(&dir.join("file")).is_some_and(|dir| on_the_way.contains(&*dir));
-        let with_dir =
-            |found: Found| Some((table_dir(&found.path).filter(|dir| dirs.contains(dir))?, found));
-        let source = &self.server.source;
-        source
-            .walk(enter)
-            .filter(|found| source.filter.admits(&found.path))
-            .filter_map(with_dir)
-            .collect()
+        self.memory.unlisted.retain(|path| {
+            let is_read = matters(path) && unlisted.iter().all(|error| error.path != *path);
+            if is_read {
+                source.note_left_alone(path, None);
+            }
+            !is_read
+        });
+        for Unlisted { path, error } in &unlisted {
+            self.memory.unlisted.insert(path.clone());
+            self.report_unreadable(path, error);
+        }
+        unlisted
+    }
+
+    /// A lack of rights is no failure of the work, so only `status` hears of it.
+    pub(super) fn report_unreadable(&mut self, path: &Path, error: &io::Error) {
+        if !may_pass(error) {
+            self.server.source.note_left_alone(path, Some(error.to_string()));
+        } else if !is_gone(error) {
+            self.report(path, error);
+        }
+    }
+
+    /// The files of these table directories, each with the one that it is in.
+    fn list(&mut self, dirs: &HashSet<String>) -> (Vec<(String, Found)>, Vec<Unlisted>) {
+        let (enter, mut files) = (leads_to(dirs), Vec::new());
+        if dirs.is_empty() {
+            return (files, Vec::new());
+        }
+        let add = |found: Found| {
+            files.extend(table_dir(&found.path).filter(|dir| dirs.contains(dir)).zip(Some(found)));
+        };
+        let unlisted = self.walk(&enter, |path| may_hide(path, dirs, &enter), add);
+        (files, unlisted)
     }
 
     /// Maps every file in `dirs`, or with none, in the whole source, so that their tables exist.
     pub(super) fn discover(&mut self, dirs: Option<HashSet<String>>) {
-        let files: Vec<Found> = match dirs {
-            Some(dirs) => self.list(dirs).into_iter().map(|(_, found)| found).collect(),
-            None => self.server.source.walk(|dir| !dir.iter().any(is_hidden)).collect(),
-        };
-        for found in files
-            .iter()
-            .filter(|f| table_dir(&f.path).is_some() && self.server.source.filter.admits(&f.path))
-        {
+        let mut files = Vec::new();
+        let is_visible = |path: &Path| !path.iter().any(is_hidden);
+        match dirs {
+            Some(dirs) => files.extend(self.list(&dirs).0.into_iter().map(|(_, found)| found)),
+            None => _ = self.walk(is_visible, is_visible, |found| files.push(found)),
+        }
+        for found in files.iter().filter(|found| is_visible(&found.path)) {
             if !self.daemon.orders.is_halted() && self.known_table(found).is_none() {
                 self.open(found);
             }
         }
+    }
+
+    /// After tables have been forgotten, their files have to be sorted into tables again.
+    pub(super) fn forget_tables_of_files(&mut self) {
+        self.memory.tables.clear();
     }
 
     fn known_table(&self, found: &Found) -> Option<Option<u64>> {
@@ -182,25 +255,33 @@ impl Optimizer<'_> {
     }
 
     fn open(&mut self, listed: &Found) -> Option<Member> {
+        self.try_open(listed)
+            .inspect_err(|error| self.report_unreadable(&listed.path, error))
+            .ok()?
+    }
+
+    fn try_open(&mut self, listed: &Found) -> io::Result<Option<Member>> {
         let source = &self.server.source;
-        let opened = source.open_file(&listed.path);
-        let refused =
-            |error: &std::io::Error| source.note_left_alone(&listed.path, Some(error.to_string()));
-        let (file, found) = opened.inspect_err(refused).ok()?;
-        let marker = Marker::of(&file, &found.stamp).inspect_err(refused).ok()?;
-        let embedded =
-            marker.map(|m| self.server.store.embedded(&file, (found.id, found.stamp), &m));
-        let embedded = embedded.transpose().inspect_err(refused).ok()?;
+        let (file, found) = source.open_file(&listed.path)?;
+        let file = Arc::new(file);
+        let embedded = Marker::of_open(&file, &found.stamp)?
+            .map(|marker| self.server.store.embedded(&file, (found.id, found.stamp), &marker))
+            .transpose()?;
         let original = Original::of(&file, found.stamp.size, embedded.as_deref());
         let shown =
             Found { stamp: Stamp { size: original.size(), ..found.stamp }, ..found.clone() };
         let map = match source.map(&shown, |bytes| original.read(bytes)) {
-            Err(Unmapped::Unreadable(_)) => return None,
+            // `status` says so, and there may be room later.
+            Err(Unmapped::Unreadable(io::ErrorKind::OutOfMemory)) => return Ok(None),
+            Err(why @ Unmapped::Unreadable(_)) => return Err(io::Error::other(why)),
             map => map.ok(),
         };
-        let bound = map.and_then(|map| Some((self.server.bind(&found.path, &map)?, map)));
-        let table = bound.as_ref().map(|(binding, _)| table_id(binding.table()));
-        self.memory.tables.insert(found.id, (found.stamp, table));
-        bound.map(|(binding, map)| Member { file, found, map, binding, embedded })
+        let Some(map) = map else {
+            self.memory.tables.insert(found.id, (found.stamp, None));
+            return Ok(None);
+        };
+        let Some(binding) = self.server.bind(&found.path, &map) else { return Ok(None) };
+        self.memory.tables.insert(found.id, (found.stamp, Some(table_id(binding.table()))));
+        Ok(Some(Member { file, found, map, binding, embedded }))
     }
 }

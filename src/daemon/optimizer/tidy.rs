@@ -1,22 +1,29 @@
 //! Removes the layouts that should no longer exist.
 
 use std::collections::{HashMap, HashSet};
+use std::time::{Duration, Instant};
 
-use super::survey::{GROWTH_ROOM, Survey};
+use tracing::debug;
+
+use super::models::assumed;
+use super::survey::{Survey, may_pass};
 use super::{Mode, Optimizer};
 use crate::daemon::Budget;
 use crate::daemon::ledger::table_id;
-use crate::device::Devices;
 use crate::source::{FileId, Found, Stamp};
 use crate::store::Summary;
+
+/// A search of the whole source that met an error is repeated after this long.
+const SEARCH_RETRY: Duration = Duration::from_secs(600);
 
 impl Optimizer<'_> {
     /// Deletes the layouts whose file is gone or changed, whose table has no plan, or which are
     /// over the budget.
-    pub(super) fn tidy(&mut self, survey: &Survey, devices: &Devices) {
-        let (store, settings) = (&self.server.store, &self.daemon.settings);
+    pub(super) fn tidy(&mut self, survey: &Survey) {
+        let store = &self.server.store;
         let planned: HashSet<u64> = self.planned().iter().map(|table| table_id(table)).collect();
-        let mut layouts = store.summaries();
+        // One that cannot be read now has been logged, and is judged when it can be.
+        let mut layouts: Vec<Summary> = store.summaries().into_iter().flatten().collect();
         layouts
             .extract_if(.., |l| !planned.contains(&l.header.table))
             .for_each(|l| store.retire(l.id));
@@ -24,57 +31,77 @@ impl Optimizer<'_> {
         let mut stamps: HashMap<FileId, Stamp> =
             survey.files().map(|found| (found.id, found.stamp)).collect();
         let missing = layouts.iter().map(|layout| layout.id).filter(|id| !stamps.contains_key(id));
-        let strays = self.find_strays(missing.collect(), devices);
+        let (strays, saw_everything) = self.find_strays(missing.collect(), survey);
         stamps.extend(strays.iter().map(|found| (found.id, found.stamp)));
-        let saw_everything = self.server.source.listing_errors() == survey.errors;
-
-        let (share, mut room) = match settings.budget {
-            _ if settings.observe => (f64::INFINITY, u64::MAX),
-            Budget::Share(share) => (share, u64::MAX),
-            Budget::Total(total) => (self.share(survey, &[]) / GROWTH_ROOM, total),
+        let is_current = |Summary { id, header }: &Summary| {
+            stamps.get(id).map_or(!saw_everything, |stamp| stamp.resembles(&header.source))
         };
-        for Summary { id, header } in layouts {
-            let bytes = header.file_bytes();
-            let is_current =
-                stamps.get(&id).map_or(!saw_everything, |stamp| stamp.resembles(&header.source));
-            if is_current && bytes <= room && bytes as f64 <= share * header.source.size as f64 {
-                room -= bytes;
-            } else {
-                store.retire(id);
-            }
+        layouts.extract_if(.., |layout| !is_current(layout)).for_each(|l| store.retire(l.id));
+        if !self.daemon.settings.observe {
+            self.keep_to_budget(layouts, survey);
+        }
+    }
+
+    /// A total budget takes back only as much as it needs, to give each file its share.
+    fn keep_to_budget(&self, mut layouts: Vec<Summary>, survey: &Survey) {
+        let (store, share) = (&self.server.store, self.share(survey, &[]));
+        let excess =
+            |l: &Summary| l.header.file_bytes() as f64 - share * l.header.source.size as f64;
+        layouts.sort_by(|a, b| excess(a).total_cmp(&excess(b)));
+        let Budget::Total(total) = self.daemon.settings.budget else {
+            return layouts.iter().filter(|l| excess(l) > 0.0).for_each(|l| store.retire(l.id));
+        };
+        let planned: HashSet<_> = self.planned().iter().map(|t| t.dir().to_owned()).collect();
+        let unbuilt =
+            planned.iter().flat_map(|dir| survey.files_in(dir)).filter(|f| !store.has(f.id));
+        let mut used: f64 = layouts.iter().map(|layout| layout.header.file_bytes() as f64).sum();
+        let mut wanted = used + unbuilt.map(|file| share * file.stamp.size as f64).sum::<f64>();
+        while let Some(layout) =
+            layouts.pop_if(|l| used > total as f64 || (wanted > total as f64 && excess(l) > 0.0))
+        {
+            store.retire(layout.id);
+            used -= layout.header.file_bytes() as f64;
+            wanted -= excess(&layout);
         }
     }
 
     /// Finds files that have left their table's directories, and lets their layouts serve again.
-    /// Only one that is not where it was last seen costs a walk of the whole source.
-    fn find_strays(&mut self, mut missing: HashSet<FileId>, devices: &Devices) -> Vec<Found> {
+    /// Only one that is not where it was last seen costs a walk of the whole source. Also returns
+    /// whether those that were not found are known to be gone.
+    fn find_strays(&mut self, mut missing: HashSet<FileId>, survey: &Survey) -> (Vec<Found>, bool) {
         let (store, source) = (&self.server.store, &self.server.source);
         let remembered =
             self.memory.strays.iter().filter_map(|path| Some(source.open_file(path).ok()?.1));
         let mut strays: Vec<Found> = remembered.filter(|found| missing.remove(&found.id)).collect();
-        if !missing.is_empty() {
-            strays.extend(
-                source
-                    .walk(|_| true)
-                    .filter(|f| source.filter.admits(&f.path) && missing.remove(&f.id)),
-            );
+        let was_searched =
+            self.memory.unfound.as_ref().is_some_and(|(unfound, retry)| {
+                missing.is_subset(unfound) && Instant::now() < *retry
+            });
+        let mut saw_everything = false;
+        if !missing.is_empty() && !was_searched {
+            let find = |found: Found| strays.extend(missing.remove(&found.id).then_some(found));
+            let unlisted = self.walk(|_| true, |_| true, find);
+            saw_everything = !unlisted.iter().chain(&survey.unlisted).any(|u| may_pass(&u.error));
+            self.memory.unfound =
+                (!saw_everything).then(|| (missing, Instant::now() + SEARCH_RETRY));
         }
         self.memory.strays = strays.iter().map(|found| found.path.clone()).collect();
 
         for found in &strays {
             let has_moved =
-                store.header(found.id).is_some_and(|header| header.source != found.stamp);
+                matches!(store.header(found.id), Ok(Some(h)) if h.source != found.stamp);
             let has_settled = found.stamp.time_to_settle(self.daemon.settings.settle).is_zero();
             if has_moved
                 && has_settled
                 && let Ok((file, now)) = source.open_file(&found.path)
                 && now == *found
+                && let devices = self.devices_of_file(found).unwrap_or_else(assumed)
+                && let pace = self.pacer(&devices, Mode::Background)
+                && let Err(error) = store.recheck(source, (&file, found), pace)
             {
-                // A failure leaves the source serving, and the next round tries again.
-                let _ =
-                    store.recheck(source, (&file, found), self.pacer(devices, Mode::Background));
+                debug!(path = ?found.path, %error, "its source serves, until the next round");
             }
         }
-        strays
+        (strays, saw_everything)
     }
 }

@@ -21,6 +21,8 @@ const MOUNT: &[Metric<Status>] = &[
     ("opens_passed_through_total", "Opens that the kernel served by itself.", |s| {
         Some(s.opens_passed_through? as f64)
     }),
+    ("memory_bytes", "Memory that the daemon holds.", |s| Some(s.memory_bytes? as f64)),
+    ("memory_limit_bytes", "The limit on it.", |s| Some(s.memory_limit_bytes as f64)),
 ];
 
 const READS: &[Metric<Counters>] = &[
@@ -95,12 +97,18 @@ pub fn render(status: &Status) -> String {
     let mut text = String::new();
     let tables = || status.tables.iter().map(|table| (label("table", &table.table), table));
     let devices = || {
-        let labels =
-            |d: &DeviceStatus| format!("{},{}", label("role", &d.role), label("device", d.name()));
+        let labels = |d: &DeviceStatus| {
+            let path = d.path.iter().map(|path| label("path", path));
+            Vec::from_iter(
+                [label("role", &d.role), label("device", d.name())].into_iter().chain(path),
+            )
+            .join(",")
+        };
         status.devices.iter().map(move |device| (labels(device), device))
     };
     let in_tables = status.tables.iter().map(|table| table.counters);
-    let other = in_tables.fold(status.counters, |rest, table| rest.zip(&table, |a, b| a - b));
+    let other = in_tables
+        .fold(status.counters, |rest, table| rest.zip(&table, |a, b| a.saturating_sub(*b)));
     let counters = tables().map(|(labels, table)| (labels, &table.counters));
     let states =
         tables().map(|(labels, t)| (format!("{labels},{}", label("state", &t.state.name())), &()));
@@ -142,5 +150,22 @@ fn add<'a, T: 'a>(
 }
 
 fn label(name: &str, value: &str) -> String {
-    format!("{name}=\"{}\"", printable(value).replace('\\', "\\\\").replace('"', "\\\""))
+    format!("{name}=\"{}\"", distinct(value).replace('\\', "\\\\").replace('"', "\\\""))
+}
+
+/// `name` with its control characters as escapes. So is a backslash of its own that would read as
+/// the start of one, so that no two names give the same label.
+fn distinct(name: &str) -> String {
+    let escape =
+        |name: String, rest| name.replace(&format!("\\{rest}"), &format!("\\u{{5c}}{rest}"));
+    printable(&["u{", "n", "r", "t"].into_iter().fold(name.to_owned(), escape))
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_control_character_and_its_spelling_get_different_labels() {
+        let labels = ["a\nb", r"a\nb", "a\\\nb", r"a\b"].map(super::distinct);
+        assert_eq!(labels, [r"a\nb", r"a\u{5c}nb", r"a\\nb", r"a\b"]);
+    }
 }

@@ -69,11 +69,11 @@ function seekCurve({ model, live }) {
 }
 
 function deviceSection(device) {
-  const { role, kernel, model, live } = device;
+  const { role, path, kernel, model, live } = device;
   const rate = (value) => `${Math.round(value / 1e6)} MB/s`;
   const both = (timed, modelled, show) => `${or(timed, show)} / ${or(modelled, show)}`;
   return html("section", { class: "device" },
-    html("h2", {}, `Device of the ${role}${kernel ? `: ${kernel.name}` : ""}`),
+    html("h2", {}, `Device of ${path ?? `the ${role}`}${kernel ? `: ${kernel.name}` : ""}`),
     figures([
       ["Backward seek, live / model", both(live.backward?.ms, model?.backward_ms, ms)],
       ["Bandwidth, live / model", both(live.bytes_per_second, model?.bytes_per_second, rate)],

@@ -6,7 +6,7 @@
 use std::io;
 use std::ops::Range;
 
-use super::{MAGIC_BYTES, TRAILER_BYTES};
+use super::{MAGIC_BYTES, TRAILER_BYTES, references};
 use crate::format::thrift::{Cursor, Kind, encode_integer};
 use crate::format::{ColumnMap, MAX_FOOTER_BYTES, Read, Result, Unmapped, explained};
 
@@ -58,6 +58,7 @@ impl Relocation {
             return Err(Unmapped::Immovable("it is ORC"));
         }
         footer.truncate(footer.len() - TRAILER_BYTES as usize);
+        let numbers = references::check(&footer)?;
         let mut this = Self { data_end: map.footer().start, ..Self::default() };
         Cursor::new(&footer).fields(|cursor, id, kind| match (id, kind) {
             (4, Kind::List) => cursor.structs(|cursor| this.row_group(cursor, read)),
@@ -68,6 +69,14 @@ impl Relocation {
         this.parts.sort_by_key(|part| part.start);
         if !this.parts.is_sorted_by(|a, b| a.end <= b.start) {
             return Err(ODD);
+        }
+        // An offset into a chunk would be of no use to anyone, so such a number is a coincidence.
+        let is_unclaimed = |&offset: &u64| {
+            let next = this.parts.get(this.parts.partition_point(|part| part.end <= offset));
+            next.is_some_and(|part| offset < part.start)
+        };
+        if numbers.iter().any(is_unclaimed) {
+            return Err(Unmapped::Immovable("its metadata points to bytes between its columns"));
         }
         let ends = this.parts[1..].iter().map(|next| next.start).chain([map.footer().end]);
         let blocks = this.parts.iter().zip(ends).map(|(part, end)| part.start..end).collect();

@@ -118,3 +118,11 @@ proptest! {
         }
     }
 }
+
+#[test]
+fn a_column_whose_values_may_be_offsets_cannot_be_relocated() {
+    // A schema of one element, whose logical type is the union's member 18 or 19.
+    let footer = |member: u8| [0x29, 0x1c, 0xac, 0x0c, member << 1, 0, 0, 0, 0];
+    assert_eq!(references::check(&footer(18)), Ok(vec![]));
+    assert!(matches!(references::check(&footer(19)), Err(Unmapped::Immovable(_))));
+}

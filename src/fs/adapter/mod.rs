@@ -2,8 +2,11 @@
 
 mod backings;
 mod crew;
+mod invalidate;
+mod lane;
 mod open;
 mod reply;
+mod slow;
 
 use std::ffi::OsStr;
 use std::io;
@@ -18,24 +21,32 @@ use tracing::warn;
 
 use self::backings::Backings;
 pub use self::crew::Crew;
+pub use self::invalidate::invalidate;
 use self::reply::errno;
+use self::slow::Lanes;
 use super::Filesystem;
 use super::attributes::Changes;
 use super::creator::{Caller, Creator};
 use super::files::Write;
-use super::swaps::Steady;
+use super::originals::Change;
 use crate::serve;
+use crate::store::in_place::name_key;
 
 const MAX_REQUEST_BYTES: u32 = 1 << 20;
 /// More readahead than this makes unwanted columns look read.
 const PAGE_CACHE_READAHEAD: u32 = 16 << 10;
 const MAX_BACKGROUND_REQUESTS: u16 = 64;
+/// The most writes that wait with a copy of their data.
+const MAX_QUEUED_WRITES: usize = 16;
+/// The kernel passes `syncfs` on to a daemon with root that asks for it. fuser has no name for it.
+const FUSE_HAS_SYNCFS: InitFlags = InitFlags::from_bits_retain(1 << 43);
 
 pub struct Adapter {
     fs: Arc<Filesystem>,
     modes: Modes,
     crew: Arc<Crew>,
     backings: Backings,
+    lanes: Lanes,
     /// A stack hands each request the buffer that is still in the processor's cache.
     buffers: Mutex<Vec<Vec<u8>>>,
 }
@@ -52,12 +63,10 @@ pub struct Modes {
 }
 
 impl Adapter {
-    pub fn new(fs: Arc<Filesystem>, modes: Modes, crew: Arc<Crew>) -> Self {
-        Self { fs, modes, crew, backings: Backings::default(), buffers: Mutex::default() }
-    }
-
-    fn for_change(&self, id: INodeNo, writes: bool) -> io::Result<Steady<'_>> {
-        if writes { self.fs.restored(id.0, fs::Access::WRITE_OK) } else { Ok(self.fs.steady()) }
+    /// `threads` is how many take requests.
+    pub fn new(fs: Arc<Filesystem>, modes: Modes, crew: Arc<Crew>, threads: usize) -> Self {
+        let (backings, buffers) = Default::default();
+        Self { fs, modes, crew, backings, lanes: Lanes::new(threads), buffers }
     }
 }
 
@@ -78,7 +87,11 @@ impl fuser::Filesystem for Adapter {
         let mut wanted = InitFlags::FUSE_DONT_MASK
             | InitFlags::FUSE_PARALLEL_DIROPS
             | InitFlags::FUSE_AUTO_INVAL_DATA
-            | InitFlags::FUSE_DIRECT_IO_ALLOW_MMAP;
+            | InitFlags::FUSE_DIRECT_IO_ALLOW_MMAP
+            | InitFlags::FUSE_ATOMIC_O_TRUNC
+            // An NFS client's handle outlives the kernel's inode, and a node does not.
+            | InitFlags::FUSE_NO_EXPORT_SUPPORT
+            | FUSE_HAS_SYNCFS;
         wanted.set(InitFlags::FUSE_POSIX_ACL, self.modes.shared);
         wanted.set(InitFlags::FUSE_PASSTHROUGH, self.modes.passthrough);
         let offered = wanted & config.capabilities();
@@ -99,7 +112,7 @@ impl fuser::Filesystem for Adapter {
 
     fn lookup(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
         let _shift = self.crew.shift(request.pid());
-        reply::entry(reply, self.fs.steady().lookup((parent.0, name)));
+        reply::entry(reply, self.fs.lock_name(name).lookup((parent.0, name)));
     }
 
     fn forget(&self, request: &Request, id: INodeNo, lookups: u64) {
@@ -115,7 +128,7 @@ impl fuser::Filesystem for Adapter {
 
     fn getattr(&self, request: &Request, id: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {
         let _shift = self.crew.shift(request.pid());
-        reply::attr(reply, id, self.fs.steady().stat(id.0));
+        reply::attr(reply, id, self.fs.lock_node(id.0).stat(id.0));
     }
 
     fn setattr(
@@ -144,21 +157,26 @@ impl fuser::Filesystem for Adapter {
         });
         let changes =
             Changes { mode, uid, gid, size, times, handle: handle.map(|handle| handle.0) };
-        let fs = self.for_change(id, size.is_some() && handle.is_none());
-        reply::attr(reply, id, fs.and_then(|fs| fs.set_attributes(id.0, changes)));
+        let change = match size {
+            Some(0) => Change::Discards,
+            Some(_) => Change::Keeps(fs::Access::WRITE_OK),
+            None => Change::None,
+        };
+        let set = move |fs: &Filesystem| fs.set_attributes(id.0, changes);
+        self.change((id.0, None), change, set, move |_, stat| reply::attr(reply, id, stat));
     }
 
     fn access(&self, request: &Request, id: INodeNo, mask: AccessFlags, reply: ReplyEmpty) {
         let _shift = self.crew.shift(request.pid());
         reply::empty(
             reply,
-            self.fs.steady().access(id.0, fs::Access::from_bits_retain(mask.bits() as _)),
+            self.fs.lock_node(id.0).access(id.0, fs::Access::from_bits_retain(mask.bits() as _)),
         );
     }
 
     fn readlink(&self, request: &Request, id: INodeNo, reply: ReplyData) {
         let _shift = self.crew.shift(request.pid());
-        match self.fs.steady().readlink(id.0) {
+        match self.fs.lock_node(id.0).readlink(id.0) {
             Ok(target) => reply.data(target.as_bytes()),
             Err(error) => reply.error(errno(error)),
         }
@@ -178,7 +196,7 @@ impl fuser::Filesystem for Adapter {
         let _shift = self.crew.shift(request.pid());
         reply::entry(
             reply,
-            self.fs.steady().mknod((parent.0, name), mode, device, creator(owner, umask)),
+            self.fs.lock_name(name).mknod((parent.0, name), mode, device, creator(owner, umask)),
         );
     }
 
@@ -193,17 +211,32 @@ impl fuser::Filesystem for Adapter {
         reply: ReplyEntry,
     ) {
         let _shift = self.crew.shift(request.pid());
-        reply::entry(reply, self.fs.steady().mkdir((parent.0, name), mode, creator(owner, umask)));
+        reply::entry(
+            reply,
+            self.fs.lock_name(name).mkdir((parent.0, name), mode, creator(owner, umask)),
+        );
     }
 
     fn unlink(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
         let _shift = self.crew.shift(request.pid());
-        reply::empty(reply, self.fs.steady().remove((parent.0, name), AtFlags::empty()));
+        let (leftovers, name) = (self.fs.with_leftovers(&[(parent.0, name)]), name.to_owned());
+        self.after_clearing(leftovers, reply, move |fs| {
+            fs.lock_name(&name).remove((parent.0, &name), AtFlags::empty())
+        });
     }
 
     fn rmdir(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
         let _shift = self.crew.shift(request.pid());
-        reply::empty(reply, self.fs.settled().remove((parent.0, name), AtFlags::REMOVEDIR));
+        let owned = name.to_owned();
+        let remove = move |fs: &Filesystem| fs.remove((parent.0, &owned), AtFlags::REMOVEDIR);
+        match remove(&self.fs) {
+            // If it cannot be listed, that it is not empty is the better answer.
+            Err(error) if error.kind() == io::ErrorKind::DirectoryNotEmpty => {
+                let leftovers = self.fs.leftovers_in((parent.0, name)).unwrap_or_default();
+                self.after_clearing(Ok(leftovers), reply, remove);
+            }
+            removed => reply::empty(reply, removed),
+        }
     }
 
     fn symlink(
@@ -216,7 +249,10 @@ impl fuser::Filesystem for Adapter {
         reply: ReplyEntry,
     ) {
         let _shift = self.crew.shift(request.pid());
-        reply::entry(reply, self.fs.steady().symlink((parent.0, name), target, creator(owner, 0)));
+        reply::entry(
+            reply,
+            self.fs.lock_name(name).symlink((parent.0, name), target, creator(owner, 0)),
+        );
     }
 
     fn rename(
@@ -232,10 +268,12 @@ impl fuser::Filesystem for Adapter {
     ) {
         let _shift = self.crew.shift(request.pid());
         let flags = fs::RenameFlags::from_bits_retain(flags.bits());
-        reply::empty(
-            reply,
-            self.fs.steady().rename((parent.0, name), (new_parent.0, new_name), flags),
-        );
+        let leftovers = self.fs.with_leftovers(&[(parent.0, name), (new_parent.0, new_name)]);
+        let (from, to) = (name.to_owned(), new_name.to_owned());
+        self.after_clearing(leftovers, reply, move |fs| {
+            let fs = fs.lock(&[name_key(&from), name_key(&to)]);
+            fs.rename((parent.0, &from), (new_parent.0, &to), flags)
+        });
     }
 
     fn link(
@@ -247,17 +285,25 @@ impl fuser::Filesystem for Adapter {
         reply: ReplyEntry,
     ) {
         let _shift = self.crew.shift(request.pid());
-        let fs = self.fs.restored(id.0, fs::Access::EXISTS);
-        reply::entry(reply, fs.and_then(|fs| fs.link(id.0, (parent.0, name))));
+        let (key, name) = (name_key(name), name.to_owned());
+        let link = move |fs: &Filesystem| fs.link(id.0, (parent.0, &name));
+        let change = Change::Keeps(fs::Access::EXISTS);
+        self.change((id.0, Some(key)), change, link, |_, entry| reply::entry(reply, entry));
     }
 
     fn open(&self, request: &Request, id: INodeNo, flags: OpenFlags, _: bool, reply: ReplyOpen) {
         let _shift = self.crew.shift(request.pid());
-        let fs = self.for_change(id, flags.0 & libc::O_ACCMODE != libc::O_RDONLY);
-        match fs.and_then(|fs| fs.open(id.0, oflags(flags.0))) {
-            Ok(handle) => self.opened(reply, id.0, handle),
+        let (flags, caller) = (oflags(flags.0), caller(request));
+        let change = match flags & OFlags::RWMODE {
+            _ if flags.contains(OFlags::TRUNC) => Change::Discards,
+            OFlags::RDONLY => Change::None,
+            _ => Change::Keeps(fs::Access::WRITE_OK),
+        };
+        let open = move |fs: &Filesystem| fs.open(id.0, flags, caller);
+        self.change((id.0, None), change, open, move |this, handle| match handle {
+            Ok(handle) => this.opened(reply, id.0, handle),
             Err(error) => reply.error(errno(error)),
-        }
+        });
     }
 
     fn create(
@@ -273,8 +319,12 @@ impl fuser::Filesystem for Adapter {
         reply: ReplyCreate,
     ) {
         let _shift = self.crew.shift(request.pid());
-        match self.fs.steady().create((parent.0, name), mode, oflags(flags), creator(owner, umask))
-        {
+        match self.fs.lock_name(name).create(
+            (parent.0, name),
+            mode,
+            oflags(flags),
+            creator(owner, umask),
+        ) {
             Ok((entry, handle)) => self.created(reply, &entry, handle),
             Err(error) => reply.error(errno(error)),
         }
@@ -293,12 +343,14 @@ impl fuser::Filesystem for Adapter {
     ) {
         let _shift = self.crew.shift(request.pid());
         let request = serve::Request { offset, length, process: owner.map(|owner| owner.0) };
-        let mut buffer = self.buffers.lock().pop().unwrap_or_default();
-        match self.fs.read(handle.0, request, &mut buffer) {
-            Ok(data) => reply.data(data),
-            Err(error) => reply.error(errno(error)),
-        }
-        self.buffers.lock().push(buffer);
+        self.lanes.reads.run(self, move |this| {
+            let mut buffer = this.buffers.lock().pop().unwrap_or_default();
+            match this.fs.read(handle.0, request, &mut buffer) {
+                Ok(data) => reply.data(data),
+                Err(error) => reply.error(errno(error)),
+            }
+            this.buffers.lock().push(buffer);
+        });
     }
 
     fn write(
@@ -316,10 +368,37 @@ impl fuser::Filesystem for Adapter {
         let _shift = self.crew.shift(request.pid());
         let append = flags.0 & libc::O_APPEND != 0 && !how.contains(WriteFlags::FUSE_WRITE_CACHE);
         let drop_privileges = how.contains(WriteFlags::FUSE_WRITE_KILL_SUIDGID);
-        match self.fs.write(handle.0, data, Write { offset, append, drop_privileges }) {
-            Ok(length) => reply.written(length as u32),
-            Err(error) => reply.error(errno(error)),
+        let write = Write { offset, append, drop_privileges };
+        if let Some(_turn) = self.lanes.writes.enter(self, MAX_QUEUED_WRITES) {
+            return reply::written(reply, self.fs.write(handle.0, data, write));
         }
+        let data = data.to_vec();
+        let write = move |this: &Self| reply::written(reply, this.fs.write(handle.0, &data, write));
+        self.lanes.writes.run(self, write);
+    }
+
+    fn copy_file_range(
+        &self,
+        request: &Request,
+        _: INodeNo,
+        from: FileHandle,
+        from_offset: u64,
+        _: INodeNo,
+        to: FileHandle,
+        to_offset: u64,
+        length: u64,
+        _: CopyFileRangeFlags,
+        reply: ReplyWrite,
+    ) {
+        let _shift = self.crew.shift(request.pid());
+        self.lanes.writes.run(self, move |this| {
+            reply::written(reply, this.fs.copy((from.0, from_offset), (to.0, to_offset), length));
+        });
+    }
+
+    fn syncfs(&self, request: &Request, _: INodeNo, reply: ReplyEmpty) {
+        let _shift = self.crew.shift(request.pid());
+        self.writing(reply, Filesystem::sync_volumes);
     }
 
     fn flush(
@@ -359,7 +438,7 @@ impl fuser::Filesystem for Adapter {
         reply: ReplyEmpty,
     ) {
         let _shift = self.crew.shift(request.pid());
-        reply::empty(reply, self.fs.sync(handle.0, data_only));
+        self.writing(reply, move |fs| fs.sync(handle.0, data_only));
     }
 
     fn fallocate(
@@ -374,7 +453,7 @@ impl fuser::Filesystem for Adapter {
     ) {
         let _shift = self.crew.shift(request.pid());
         let mode = fs::FallocateFlags::from_bits_retain(mode as u32);
-        reply::empty(reply, self.fs.allocate(handle.0, mode, offset, length));
+        self.writing(reply, move |fs| fs.allocate(handle.0, mode, offset, length));
     }
 
     fn lseek(
@@ -397,7 +476,7 @@ impl fuser::Filesystem for Adapter {
 
     fn opendir(&self, request: &Request, id: INodeNo, _: OpenFlags, reply: ReplyOpen) {
         let _shift = self.crew.shift(request.pid());
-        match self.fs.steady().open_dir(id.0) {
+        match self.fs.lock_node(id.0).open_dir(id.0) {
             Ok(handle) => reply.opened(FileHandle(handle), FopenFlags::empty()),
             Err(error) => reply.error(errno(error)),
         }
@@ -414,7 +493,7 @@ impl fuser::Filesystem for Adapter {
         let _shift = self.crew.shift(request.pid());
         let add =
             |id, next, kind, name: &OsStr| reply.add(INodeNo(id), next, reply::kind(kind), name);
-        match self.fs.steady().list((id.0, handle.0), offset, add) {
+        match self.fs.list((id.0, handle.0), offset, add) {
             Ok(()) => reply.ok(),
             Err(error) => reply.error(errno(error)),
         }
@@ -442,12 +521,12 @@ impl fuser::Filesystem for Adapter {
         reply: ReplyEmpty,
     ) {
         let _shift = self.crew.shift(request.pid());
-        reply::empty(reply, self.fs.sync_dir(handle.0));
+        self.writing(reply, move |fs| fs.sync_dir(handle.0));
     }
 
     fn statfs(&self, request: &Request, id: INodeNo, reply: ReplyStatfs) {
         let _shift = self.crew.shift(request.pid());
-        match self.fs.steady().statfs(id.0) {
+        match self.fs.lock_node(id.0).statfs(id.0) {
             Ok(s) => {
                 let (block, name, fragment) =
                     (s.f_bsize as u32, s.f_namemax as u32, s.f_frsize as u32);
@@ -471,21 +550,24 @@ impl fuser::Filesystem for Adapter {
     ) {
         let _shift = self.crew.shift(request.pid());
         let flags = fs::XattrFlags::from_bits_retain(flags as u32);
-        reply::empty(reply, self.fs.steady().set_xattr(id.0, name, value, flags, caller(request)));
+        reply::empty(
+            reply,
+            self.fs.lock_node(id.0).set_xattr(id.0, name, value, flags, caller(request)),
+        );
     }
 
     fn getxattr(&self, request: &Request, id: INodeNo, name: &OsStr, room: u32, reply: ReplyXattr) {
         let _shift = self.crew.shift(request.pid());
-        reply::xattr(reply, room, self.fs.steady().xattr(id.0, name));
+        reply::xattr(reply, room, self.fs.lock_node(id.0).xattr(id.0, name));
     }
 
     fn listxattr(&self, request: &Request, id: INodeNo, room: u32, reply: ReplyXattr) {
         let _shift = self.crew.shift(request.pid());
-        reply::xattr(reply, room, self.fs.steady().xattr_names(id.0, caller(request)));
+        reply::xattr(reply, room, self.fs.lock_node(id.0).xattr_names(id.0, caller(request)));
     }
 
     fn removexattr(&self, request: &Request, id: INodeNo, name: &OsStr, reply: ReplyEmpty) {
         let _shift = self.crew.shift(request.pid());
-        reply::empty(reply, self.fs.steady().remove_xattr(id.0, name));
+        reply::empty(reply, self.fs.lock_node(id.0).remove_xattr(id.0, name));
     }
 }

@@ -4,7 +4,7 @@ use std::io;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use fuser::{Errno, FileAttr, FileType, Generation, INodeNo, TimeOrNow};
-use fuser::{ReplyAttr, ReplyEmpty, ReplyEntry, ReplyXattr};
+use fuser::{ReplyAttr, ReplyEmpty, ReplyEntry, ReplyWrite, ReplyXattr};
 use rustix::fs::{self, Stat, Timespec, UTIME_NOW, UTIME_OMIT};
 use tracing::warn;
 
@@ -29,6 +29,13 @@ pub fn errno(error: io::Error) -> Errno {
 pub fn empty(reply: ReplyEmpty, result: io::Result<()>) {
     match result {
         Ok(()) => reply.ok(),
+        Err(error) => reply.error(errno(error)),
+    }
+}
+
+pub fn written(reply: ReplyWrite, result: io::Result<usize>) {
+    match result {
+        Ok(length) => reply.written(length as u32),
         Err(error) => reply.error(errno(error)),
     }
 }

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::fs::File;
-use std::io::{self, BufRead, BufReader};
+use std::io::{self, BufRead, BufReader, Read};
 use std::path::{Path, PathBuf};
 
 use super::{OLDER, Record};
@@ -50,9 +50,13 @@ impl Export {
         let mut export = Self::default();
         for path in [Path::new(&older)].into_iter().filter(|older| older.exists()).chain([path]) {
             let unreadable = |error| ExportError::Unreadable { path: path.into(), error };
-            let lines = BufReader::new(File::open(path).map_err(unreadable)?).split(b'\n');
-            for (number, line) in (1..).zip(lines) {
-                let line = line.map_err(unreadable)?;
+            let mut file = BufReader::new(File::open(path).map_err(unreadable)?);
+            for number in 1.. {
+                let mut line = Vec::new();
+                let mut rest = file.by_ref().take(crate::input::MAX_BYTES);
+                if rest.read_until(b'\n', &mut line).map_err(unreadable)? == 0 {
+                    break;
+                }
                 let line = line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&line).trim_ascii();
                 match serde_json::from_slice(line) {
                     Ok(record) => export.add(record),

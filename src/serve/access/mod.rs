@@ -22,8 +22,12 @@ use tracing::warn;
 pub use export::{Export, ExportError};
 
 use crate::format::ColumnMap;
+use crate::memory::{Pool, Reservation};
+use crate::source::FileMap;
 
+/// The most records that wait to be written, and the most memory for their columns.
 const QUEUE: usize = 16_384;
+const QUEUE_BYTES: usize = 16 << 20;
 /// Added to the name of the older file.
 const OLDER: &str = ".1";
 
@@ -55,13 +59,14 @@ pub enum Record {
 
 enum Message {
     /// A visit comes with the map of its file.
-    Line(Record, Option<Arc<ColumnMap>>),
+    Line(Record, Option<Arc<FileMap>>, Reservation),
     /// Dropped once all before it is written.
     Flush(Sender<()>),
 }
 
 pub struct AccessLog {
     queue: Sender<Message>,
+    memory: Arc<Pool>,
     dropped: Arc<AtomicU64>,
 }
 
@@ -84,7 +89,7 @@ impl AccessLog {
             schemas: HashSet::new(),
         };
         let (queue, inbox) = bounded(QUEUE);
-        let log = Self { queue, dropped: Arc::default() };
+        let log = Self { queue, memory: Pool::new(QUEUE_BYTES), dropped: Arc::default() };
         let dropped = log.dropped.clone();
         thread::Builder::new()
             .name("access log".into())
@@ -92,8 +97,11 @@ impl AccessLog {
         Ok(log)
     }
 
-    pub(super) fn add(&self, record: Record, map: Option<Arc<ColumnMap>>) {
-        if self.queue.try_send(Message::Line(record, map)).is_err() {
+    pub(super) fn add(&self, record: Record, map: Option<Arc<FileMap>>) {
+        let columns = if let Record::Visit { columns, .. } = &record { &columns[..] } else { &[] };
+        let bytes = columns.iter().map(|name| size_of::<String>() + name.len()).sum();
+        let line = self.memory.try_reserve(bytes).map(|memory| Message::Line(record, map, memory));
+        if line.is_none_or(|line| self.queue.try_send(line).is_err()) {
             self.dropped.fetch_add(1, Relaxed);
         }
     }
@@ -131,7 +139,7 @@ impl Writer {
     fn run(&mut self, inbox: &Receiver<Message>, dropped: &AtomicU64) {
         for message in inbox {
             let written = match &message {
-                Message::Line(record, map) => self.write(record, map.as_deref()),
+                Message::Line(record, map, _memory) => self.write(record, map.as_deref()),
                 Message::Flush(_mark) => self.file.flush(),
             };
             let flushed = if inbox.is_empty() { self.file.flush() } else { Ok(()) };
@@ -143,7 +151,7 @@ impl Writer {
         }
     }
 
-    fn write(&mut self, record: &Record, map: Option<&ColumnMap>) -> io::Result<()> {
+    fn write(&mut self, record: &Record, map: Option<&FileMap>) -> io::Result<()> {
         let schema = match (record, map) {
             (Record::Visit { table, .. }, Some(map)) => {
                 Some(((table.clone(), map.schema_hash()), map))

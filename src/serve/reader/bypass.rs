@@ -44,7 +44,7 @@ impl Bypass {
 impl Reader {
     /// Whether a layout or a prefetch could save its reads more than the daemon costs them.
     fn may_gain(&self, server: &Server, stamp: &Stamp) -> bool {
-        let seeks_matter = server.devices().is_none_or(|devices| devices.source.seeks_slowly())
+        let seeks_matter = self.volume.model().is_none_or(|model| model.seeks_slowly())
             || server.store.serving(self.id, stamp).is_some();
         seeks_matter && !self.cache.seems_to_hold_all(&self.file, stamp.size)
     }

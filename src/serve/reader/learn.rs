@@ -7,11 +7,10 @@ use parking_lot::MutexGuard;
 
 use super::miss::opening_sweep;
 use super::{Reader, Role, View};
-use crate::format::{ColumnMap, Unmapped};
 use crate::serve::Server;
 use crate::serve::access::{self, Record};
 use crate::serve::assemble::Copies;
-use crate::source::{Found, Stamp, read_range};
+use crate::source::{FileMap, Found, Mapped, Stamp, read_range};
 use crate::workload::{Origin, Process, Seconds, Tracker, Visit};
 
 /// A handle that reads nothing for this long has finished its visits.
@@ -125,12 +124,7 @@ impl Reader {
     }
 
     /// The map, unless it needs several ranges from the middle of the file that are not cached.
-    fn map_now(
-        &self,
-        copies: &Copies,
-        stamp: Stamp,
-        demand: &Range<u64>,
-    ) -> Option<Result<Arc<ColumnMap>, Unmapped>> {
+    fn map_now(&self, copies: &Copies, stamp: Stamp, demand: &Range<u64>) -> Option<Mapped> {
         let read = |bytes: Range<u64>| {
             let mut buffer = Vec::new();
             let found = copies.read_or_fetch(&bytes, &mut buffer, || {
@@ -166,7 +160,7 @@ impl Reader {
     }
 
     /// Starts on another version of the file.
-    fn adopt(&self, server: &Server, state: &mut State, stamp: Stamp, map: Option<Arc<ColumnMap>>) {
+    fn adopt(&self, server: &Server, state: &mut State, stamp: Stamp, map: Option<Arc<FileMap>>) {
         let visits = state.tracker.finish();
         self.report(server, state, visits);
         let view = map.and_then(|map| {
@@ -201,7 +195,7 @@ impl Reader {
     fn report(&self, server: &Server, state: &State, visits: Vec<Visit>) {
         let Some((_, Some(view))) = &state.view else { return };
         for visit in visits {
-            let file = (self.id.inode, &*view.map);
+            let file = (self.id.inode, &**view.map);
             view.binding.record(&visit, file, state.process, server.workload.now());
             *server.visits.entry(self.id).or_default() += 1;
             if let Some(log) = &server.access_log {

@@ -24,7 +24,7 @@ impl Reader {
     /// Starts a sweep that holds `bytes`, unless another read's has by now.
     pub(super) fn prefetch(&self, copies: &Copies, view: &View, bytes: &Range<u64>) -> Vec<Part> {
         let server = copies.server;
-        let Some(devices) = server.devices() else { return Vec::new() };
+        let Some(devices) = copies.devices() else { return Vec::new() };
         // Two threads advising the same range would take turns and shred it into tiny requests.
         let _turn = server.sweeping[self.id.inode as usize % server.sweeping.len()].lock();
         if let Some(parts) = copies.cached(bytes) {
@@ -34,12 +34,38 @@ impl Reader {
         if devices.source.seeks_slowly() && aim == Aim::Columns {
             std::thread::sleep(GATHER);
         }
+        copies.after(&self.sweep(copies, view, (bytes, aim), &devices), bytes)
+    }
+
+    /// Where the cache cannot be asked: starts a sweep if reading `bytes` `took` as long as a miss.
+    pub(super) fn prefetch_if_slow(
+        &self,
+        copies: &Copies,
+        view: &View,
+        bytes: &Range<u64>,
+        took: Duration,
+    ) {
+        let Some(devices) = copies.devices().filter(|d| d.source.seeks_slowly()) else { return };
+        let transfer_ms = devices.source.transfer_ms((bytes.end - bytes.start) as f64);
+        if took.as_secs_f64() * 1e3 > transfer_ms + devices.source.access_ms() / 2.0 {
+            let aim = Aim::of(&view.map, bytes, Origin::Direct);
+            copies.server.traffic.reading(|| self.sweep(copies, view, (bytes, aim), &devices));
+        }
+    }
+
+    fn sweep(
+        &self,
+        copies: &Copies,
+        view: &View,
+        (bytes, aim): (&Range<u64>, Aim),
+        devices: &Devices,
+    ) -> Sweep {
         let sweep =
             self.plan(copies, view, (bytes, aim), &devices.for_layouts(copies.whole().is_some()));
         trace!(path = ?self.path, ?bytes, ?sweep, "miss");
         copies.account.sweeps.fetch_add(1, Relaxed);
         copies.fetch(&sweep);
-        copies.after(&sweep, bytes)
+        sweep
     }
 
     fn plan(

@@ -23,10 +23,9 @@ use self::learn::State;
 use super::access::{self, Record};
 use super::assemble::Copies;
 use super::usage::Account;
-use super::{Server, Side, Sweep};
+use super::{Server, Side, Sweep, Volume};
 use crate::device::{PAGE, PageCache, bytes_requested, whole_pages};
-use crate::format::ColumnMap;
-use crate::source::{FileId, Stamp};
+use crate::source::{FileId, FileMap, Stamp};
 use crate::store::Layout;
 use crate::store::in_place::{Marker, is_sidecar};
 use crate::workload::{Binding, Process, table_dir};
@@ -55,19 +54,22 @@ enum Role {
 
 /// A version of a file that belongs to a table.
 struct View {
-    map: Arc<ColumnMap>,
+    map: Arc<FileMap>,
     binding: Arc<Binding>,
     account: Account,
 }
 
 pub struct Reader {
-    file: File,
+    file: Arc<File>,
     id: FileId,
     path: PathBuf,
     role: Role,
     cache: PageCache,
+    volume: Arc<Volume>,
     /// What the file was last found to be.
     marked: Mutex<Option<(Stamp, Option<Marker>)>>,
+    /// The layout inside it, if it is a replacement. The handle has nothing else to read.
+    embedded: Mutex<Option<(Marker, Arc<Layout>)>>,
     /// The latest reads, while each has run on from the one before.
     run: Mutex<Option<Range<u64>>>,
     state: Mutex<State>,
@@ -75,7 +77,7 @@ pub struct Reader {
 
 impl Reader {
     /// `path` is the one that it was opened by, or `None` to learn nothing from this handle.
-    pub fn new(server: &Server, file: File, id: FileId, path: Option<PathBuf>) -> Arc<Self> {
+    pub fn new(server: &Server, file: Arc<File>, id: FileId, path: Option<PathBuf>) -> Arc<Self> {
         let path = path.unwrap_or_default();
         let role = match path.file_name() {
             Some(name) if is_sidecar(name) => Role::Sidecar,
@@ -84,8 +86,11 @@ impl Reader {
         };
         let (run, state) = (Mutex::new(None), Mutex::new(State::new()));
         let (cache, marked) = (PageCache::of(&file), Mutex::new(None));
-        let reader = Arc::new(Self { cache, file, id, path, role, marked, run, state });
-        // Asking takes the right to read the file, which may be lost while it is open.
+        let (volume, embedded) = (server.volume_of(id, &path), Mutex::new(None));
+        let reader =
+            Arc::new(Self { cache, volume, file, id, path, role, marked, embedded, run, state });
+        // Asking takes the right to read the file, which may be lost while it is open. If it fails
+        // now, each read asks again.
         let _ = Stamp::of(&reader.file).and_then(|stamp| reader.marker(&stamp));
         reader
     }
@@ -104,16 +109,17 @@ impl Reader {
 
     /// Its marker, if this version of the file is a replacement.
     pub fn marker(&self, stamp: &Stamp) -> io::Result<Option<Marker>> {
-        if !Marker::is_possible(stamp) {
-            return Ok(None);
-        }
         let mut marked = self.marked.lock();
         let marker = match *marked {
             Some((known, marker)) if known == *stamp => marker,
-            known => match (Marker::of(&self.file, stamp), known) {
-                (Err(error), known) if error.kind() == io::ErrorKind::PermissionDenied => known
-                    .filter(|(known, _)| known.size == stamp.size)
-                    .and_then(|(_, marker)| marker),
+            Some((_, None)) if !Marker::is_possible(stamp) => None,
+            known => match (Marker::of_open(&self.file, stamp), known) {
+                (Err(error), Some((known, marker)))
+                    if error.kind() == io::ErrorKind::PermissionDenied
+                        && known.size == stamp.size =>
+                {
+                    marker
+                }
                 (marker, _) => marker?,
             },
         };
@@ -125,7 +131,15 @@ impl Reader {
     fn version(&self, server: &Server) -> io::Result<(Stamp, Option<Arc<Layout>>)> {
         let stamp = Stamp::of(&self.file)?;
         let Some(marker) = self.marker(&stamp)? else { return Ok((stamp, None)) };
-        let layout = server.store.embedded(&self.file, (self.id, stamp), &marker)?;
+        let held = self.embedded.lock().clone().filter(|(held, _)| *held == marker);
+        let layout = match held {
+            Some((_, layout)) => layout,
+            None => {
+                let layout = server.store.embedded(&self.file, (self.id, stamp), &marker)?;
+                *self.embedded.lock() = Some((marker, layout.clone()));
+                layout
+            }
+        };
         Ok((Stamp { size: layout.header.source.size, ..stamp }, Some(layout)))
     }
 
@@ -136,12 +150,28 @@ impl Reader {
         request: Request,
         buffer: &'a mut Vec<u8>,
     ) -> io::Result<&'a [u8]> {
+        let found = match self.try_read(server, request, buffer) {
+            // A replacement that is truncated under a read looks damaged to that read.
+            Err(error) if crate::store::is_damage(&error) => self.try_read(server, request, buffer),
+            found => found,
+        };
+        Ok(&buffer
+            [found.inspect_err(|error| error!(path = ?self.path, %error, "a read failed"))?])
+    }
+
+    /// Returns where in `buffer` the bytes lie.
+    fn try_read(
+        self: &Arc<Self>,
+        server: &Server,
+        request: Request,
+        buffer: &mut Vec<u8>,
+    ) -> io::Result<Range<usize>> {
         let (requested, started) = (bytes_requested(), Instant::now());
-        let (stamp, embedded) = self.version(server).inspect_err(|error| self.complain(error))?;
+        let (stamp, embedded) = self.version(server)?;
         let bytes =
             request.offset..stamp.size.min(request.offset.saturating_add(request.length.into()));
         if bytes.is_empty() {
-            return Ok(&[]);
+            return Ok(0..0);
         }
         let plain = Copies {
             server,
@@ -150,6 +180,7 @@ impl Reader {
             size: stamp.size,
             source: &self.file,
             source_cache: self.cache,
+            volume: &self.volume,
             layout: embedded.as_deref(),
         };
         let mut view = None;
@@ -173,8 +204,7 @@ impl Reader {
         let found = catch_unwind(attempt).unwrap_or_else(|_| {
             error!(path = ?self.path, "a read panicked; the source serves it");
             plain.read(&[], &bytes, buffer)
-        });
-        let found = found.inspect_err(|error| self.complain(error))?;
+        })?;
 
         let start = bytes.start - self.run_before(&bytes);
         *self.run.lock() = Some(start..bytes.end);
@@ -191,7 +221,7 @@ impl Reader {
                 None,
             );
         }
-        Ok(&buffer[found])
+        Ok(found)
     }
 
     /// How far the handle has read in one run up to `bytes`.
@@ -203,10 +233,6 @@ impl Reader {
             .map_or(0, |run| run.end - run.start)
     }
 
-    fn complain(&self, error: &io::Error) {
-        error!(path = ?self.path, %error, "a read failed");
-    }
-
     fn read_table(
         &self,
         copies: &Copies,
@@ -214,7 +240,12 @@ impl Reader {
         bytes: &Range<u64>,
         buffer: &mut Vec<u8>,
     ) -> io::Result<Range<usize>> {
-        copies.read_or_fetch(bytes, buffer, || self.prefetch(copies, view, bytes))
+        let started = Instant::now();
+        let found = copies.read_or_fetch(bytes, buffer, || self.prefetch(copies, view, bytes))?;
+        if copies.hides_misses() {
+            self.prefetch_if_slow(copies, view, bytes, started.elapsed());
+        }
+        Ok(found)
     }
 
     fn read_source(
@@ -230,7 +261,9 @@ impl Reader {
             return self.read_unplanned(plain, layout, bytes, buffer);
         }
         plain.server.traffic.reading(|| {
-            if self.role == Role::Sidecar {
+            // Where the cache cannot be asked, only the first read is taken for a miss.
+            let is_miss = self.cache.is_visible() || self.run.lock().is_none();
+            if self.role == Role::Sidecar && is_miss {
                 // Read as asked, it would add a seek for each chunk of its file.
                 let start = bytes.start / SIDECAR_WINDOW * SIDECAR_WINDOW;
                 let window = whole_pages(&(start..plain.size.min(start + SIDECAR_WINDOW)));
@@ -239,11 +272,9 @@ impl Reader {
             }
             // A read that runs on from the last is left to the kernel's readahead.
             let (requested, jumps) = (bytes_requested(), self.run_before(bytes) == 0);
-            let gauge = &plain.server.source_drive.gauge;
-            match plain.server.devices().filter(|_| jumps) {
-                Some(devices) => {
-                    _ = gauge.sample(&[(&self.file, whole_pages(bytes))], &devices.source)
-                }
+            let gauge = &self.volume.drive.gauge;
+            match self.volume.model().filter(|_| jumps && self.cache.is_visible()) {
+                Some(model) => _ = gauge.sample(&[(&self.file, whole_pages(bytes))], &model),
                 None => gauge.pass(),
             }
             let found = plain.read(&[], bytes, buffer);

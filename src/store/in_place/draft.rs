@@ -40,6 +40,7 @@ impl<'a> Draft<'a> {
         let (fd, name) = match create(".".as_ref(), OFlags::TMPFILE) {
             Err(Errno::NOTSUP) => {
                 let name = site.beside(DRAFT);
+                site.remove(&name)?;
                 (create(&name, OFlags::CREATE | OFlags::EXCL), Some(name))
             }
             fd => (fd, None),
@@ -95,7 +96,10 @@ impl<'a> Draft<'a> {
             listed => listed?,
         };
         // It may have inherited one from its directory.
-        let _ = fs::fremovexattr(&self.file, ACL);
+        match fs::fremovexattr(&self.file, ACL) {
+            Ok(()) | Err(Errno::NODATA | Errno::NOTSUP) => {}
+            Err(errno) => return Err(errno.into()),
+        }
         // An ACL sets the mode, which may forbid the rest.
         names.sort_by_key(|name| name == ACL);
         for name in names.iter().filter(|&name| name != XATTR) {
@@ -112,7 +116,9 @@ impl<'a> Draft<'a> {
 
 impl Drop for Draft<'_> {
     fn drop(&mut self) {
-        let _ = self.name.take().map(|name| self.site.remove(&name));
+        if let Some(Err(error)) = self.name.take().map(|name| self.site.remove(&name)) {
+            tracing::warn!(path = ?self.site.path, %error, "cannot delete the draft beside a file");
+        }
     }
 }
 

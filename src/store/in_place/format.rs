@@ -3,9 +3,10 @@
 use std::fs::File;
 use std::io;
 use std::os::fd::AsFd;
+use std::sync::Arc;
 
 use bytes::{Buf, BufMut};
-use rustix::fs::{OFlags, getxattr};
+use rustix::fs::{OFlags, fgetxattr, getxattr};
 use rustix::io::Errno;
 use twox_hash::XxHash3_64;
 
@@ -20,6 +21,9 @@ const MAGIC: &[u8; 12] = b"PAR1COLFSREP";
 const VERSION: u32 = 1;
 pub const PROLOGUE_BYTES: u64 = 40;
 const MARKER_BYTES: usize = 44;
+/// How every Parquet file starts and ends.
+const PARQUET_MAGIC: &[u8; 4] = b"PAR1";
+pub const CUT_SHORT: &str = "it was cut short after it was reordered";
 
 /// What comes before a replacement's layout.
 #[derive(Clone, Copy, Debug)]
@@ -92,24 +96,60 @@ impl Marker {
     }
 
     /// That of the regular file behind `fd`, which may be an `O_PATH` descriptor.
+    /// It finds only a whole replacement, and is cheap enough for every `stat`.
     pub fn of(fd: impl AsFd, stamp: &Stamp) -> io::Result<Option<Self>> {
+        if !Self::is_possible(stamp) {
+            return Ok(None);
+        }
+        let Some(marker) = Self::read(&fd, |value| getxattr(path_of(&fd), XATTR, value))? else {
+            return Ok(None);
+        };
+        let holds = marker.size == stamp.size
+            && (marker.mtime == stamp.mtime || seal(&reopen(&fd, OFlags::RDONLY)?)? == marker.seal);
+        Ok(holds.then_some(marker))
+    }
+
+    /// That of a file that is about to be read. It takes no descriptor, and fails for a
+    /// replacement that was cut short, whose bytes are no version of the file.
+    pub fn of_open(file: &File, stamp: &Stamp) -> io::Result<Option<Self>> {
+        let is_cut_short = || {
+            let size = stamp.size;
+            // A program that edits footers leaves a whole Parquet file.
+            io::Result::Ok(
+                size > PARQUET_MAGIC.len() as u64
+                    && starts_as_replacement(file, size)?
+                    && read_range(file, size - PARQUET_MAGIC.len() as u64..size)? != PARQUET_MAGIC,
+            )
+        };
+        match Self::read(file, |value| fgetxattr(file, XATTR, value)) {
+            Ok(Some(marker)) if stamp.size == marker.size => {
+                Ok((marker.mtime == stamp.mtime || seal(file)? == marker.seal).then_some(marker))
+            }
+            Ok(Some(marker)) if stamp.size < marker.size && is_cut_short()? => {
+                Err(damaged(CUT_SHORT))
+            }
+            // A filesystem whose attributes fail must still be able to serve ordinary files.
+            Err(error) if starts_as_replacement(file, stamp.size).unwrap_or(true) => Err(error),
+            _ => Ok(None),
+        }
+    }
+
+    /// The attribute as `get` gives it, whether or not it still fits the file.
+    fn read(
+        fd: impl AsFd,
+        get: impl FnOnce(&mut [u8; MARKER_BYTES]) -> rustix::io::Result<usize>,
+    ) -> io::Result<Option<Self>> {
         let mut bytes = [0; MARKER_BYTES];
-        match Self::is_possible(stamp).then(|| getxattr(path_of(&fd), XATTR, &mut bytes)) {
-            Some(Ok(MARKER_BYTES)) => {}
-            None | Some(Ok(_) | Err(Errno::NODATA | Errno::NOTSUP | Errno::RANGE)) => {
-                return Ok(None);
-            }
-            Some(Err(Errno::ACCESS)) if !xattr::names(&fd)?.contains(&XATTR.into()) => {
-                return Ok(None);
-            }
-            Some(Err(errno)) => return Err(errno.into()),
+        match get(&mut bytes) {
+            Ok(MARKER_BYTES) => {}
+            Ok(_) | Err(Errno::NODATA | Errno::NOTSUP | Errno::RANGE) => return Ok(None),
+            Err(Errno::ACCESS) if !is_marked(fd)? => return Ok(None),
+            Err(errno) => return Err(errno.into()),
         }
         let mut rest = &bytes[..];
-        let [original_size, plan, size, seal_then] = [(); 4].map(|()| rest.get_u64_le());
+        let [original_size, plan, size, seal] = [(); 4].map(|()| rest.get_u64_le());
         let mtime = Time { seconds: rest.get_i64_le(), nanos: rest.get_u32_le() };
-        let holds = size == stamp.size
-            && (mtime == stamp.mtime || seal(&reopen(&fd, OFlags::RDONLY)?)? == seal_then);
-        Ok(holds.then_some(Self { original_size, plan, size, mtime, seal: seal_then }))
+        Ok(Some(Self { original_size, plan, size, mtime, seal }))
     }
 
     pub(super) fn encode(&self) -> Vec<u8> {
@@ -127,9 +167,9 @@ impl Marker {
     }
 
     /// The layout of the file that this is on.
-    pub(in crate::store) fn open(&self, file: &File) -> io::Result<Layout> {
+    pub(in crate::store) fn open(&self, file: &Arc<File>) -> io::Result<Layout> {
         match seal(file)? == self.seal {
-            true => open_layout(file),
+            true => Layout::open_whole(file.clone(), PROLOGUE_BYTES),
             false => Err(damaged("its first bytes have changed")),
         }
     }
@@ -139,8 +179,17 @@ fn seal(file: &File) -> io::Result<u64> {
     Ok(XxHash3_64::oneshot(&read_range(file, 0..PROLOGUE_BYTES + HEADER_BYTES as u64)?))
 }
 
-pub fn open_layout(file: &File) -> io::Result<Layout> {
-    Layout::open_whole(file.try_clone()?, PROLOGUE_BYTES)
+/// Whether the file behind `fd` has the attribute, which may have outlasted a rewrite.
+pub fn is_marked(fd: impl AsFd) -> io::Result<bool> {
+    match xattr::names(fd) {
+        Err(Errno::NOTSUP) => Ok(false),
+        names => Ok(names?.contains(&XATTR.into())),
+    }
+}
+
+/// Whether a file of `size` bytes, however few, agrees with the start of a replacement.
+pub fn starts_as_replacement(file: &File, size: u64) -> io::Result<bool> {
+    Ok(MAGIC.starts_with(&read_range(file, 0..size.min(MAGIC.len() as u64))?))
 }
 
 /// The layout of a file that starts as a replacement does, if its length and its footer are still
@@ -151,7 +200,7 @@ pub fn check(file: &File) -> io::Result<Option<(Prologue, Layout)>> {
     if prologue.size != file.metadata()?.len() {
         return Err(changed());
     }
-    let layout = open_layout(file)?;
+    let layout = Layout::open_whole(file.try_clone()?.into(), PROLOGUE_BYTES)?;
     let mut checksum = crc32fast::Hasher::new();
     for start in (layout.pages.data().end..prologue.size).step_by(1 << 20) {
         checksum.update(&read_range(file, start..prologue.size.min(start + (1 << 20)))?);

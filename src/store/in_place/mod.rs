@@ -18,24 +18,40 @@ mod tests;
 
 use std::fs::File;
 
-pub use format::{Marker, XATTR, decode_prologue};
-pub use names::{is_reserved, is_sidecar, pair_of, shown_name, stash_of};
+pub use format::{Marker, XATTR, decode_prologue, is_marked};
+pub use names::{
+    has_leftover, is_reserved, is_sidecar, left_beside, name_key, pair_of, shown_name, stash_of,
+};
 pub use replace::Order;
 pub use restore::Restored;
 pub use safety::examine;
 
-pub(super) use format::check;
+pub(super) use format::{CUT_SHORT, PROLOGUE_BYTES, check, starts_as_replacement};
 
 use super::Store;
-use crate::source::Source;
+use crate::source::{LockKey, Source};
 
 /// Swaps the files of one source.
 pub struct Swapper<'a> {
     pub source: &'a Source,
     /// Where a swap under way is noted, so that the next mount can clear up after a crash.
     pub store: Option<&'a Store>,
-    /// Told that the second file has taken the first one's place, with [`Source::steady`] held.
-    pub follow: &'a dyn Fn(&File, &File),
+    /// The mount that serves the files, if there is one.
+    pub mount: Option<&'a dyn Follower>,
+}
+
+/// A mount, whose inode and open handles have to follow a file from one version to the other.
+pub trait Follower {
+    /// Takes all that following needs, so that nothing can fail once the files are exchanged.
+    fn prepare(&self, old: &File, new: &File) -> std::io::Result<Box<dyn Handover + '_>>;
+}
+
+/// A [`Follower`] that is ready for one swap.
+pub trait Handover {
+    /// What must be locked while the files are exchanged, beside their name.
+    fn key(&self) -> LockKey;
+    /// The files have been exchanged, or exchanged back.
+    fn follow(&mut self);
 }
 
 /// Comes before every change to the disk, so that tests can fail each in turn or race with it.

@@ -4,7 +4,13 @@
 //! the sidecar is stashed under another name, which the mount shows as the old one.
 
 use std::ffi::{OsStr, OsString};
+use std::io;
+use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStrExt;
+
+use twox_hash::XxHash3_64;
+
+use crate::source::{LockKey, stat_entry};
 
 pub(super) const SIDECAR: &str = ".crc";
 pub(super) const STASH: &str = ".crc.colfs";
@@ -49,4 +55,23 @@ pub fn shown_name(name: &OsStr) -> Option<OsString> {
 /// Whether the mount keeps a name to itself.
 pub fn is_reserved(name: &OsStr) -> bool {
     RESERVED.iter().any(|suffix| owner(name, suffix).is_some())
+}
+
+/// The file that `name` is the other version or the draft of, during a swap or after a crash.
+pub fn left_beside(name: &OsStr) -> Option<&OsStr> {
+    owner(name, SWAP).or_else(|| owner(name, DRAFT))
+}
+
+/// Whether a swap has left its other file beside `name`, or is under way.
+pub fn has_leftover(dir: impl AsFd, name: &OsStr) -> io::Result<bool> {
+    Ok(stat_entry(dir, beside(name, SWAP))?.is_some())
+}
+
+/// What an operation on `name` locks, to keep out a swap of that file or of its sidecar.
+pub fn name_key(name: &OsStr) -> LockKey {
+    LockKey::Name(XxHash3_64::oneshot(owner(name, SIDECAR).unwrap_or(name).as_bytes()))
+}
+
+pub(super) fn swap_key(name: &OsStr) -> LockKey {
+    LockKey::Swap(XxHash3_64::oneshot(name.as_bytes()))
 }

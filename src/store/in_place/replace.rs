@@ -1,7 +1,7 @@
 //! Writes a file's replacement, proves it, and swaps it in.
 
 use std::fs::File;
-use std::io::{self, Read};
+use std::io::{self, BufRead, BufReader};
 
 use super::arrange::{Arrangement, Arranger};
 use super::draft::Draft;
@@ -22,7 +22,6 @@ use crate::workload::ColumnId;
 
 /// The second copy lasts only until the swap, so it may use all but this much, or a hundredth.
 const RESERVE: (u64, u64) = (256 << 20, 100);
-const MAX_SIDECAR_BYTES: u64 = 256 << 20;
 
 /// What to make of a file.
 pub struct Order<'a> {
@@ -110,12 +109,18 @@ fn write(
 
 /// Enough to make the sidecar again, should the replacement be copied without its stash.
 fn describe_sidecar(site: &Site) -> io::Result<(u32, u32)> {
-    let mut bytes = Vec::new();
-    if let Some(file) = site.open(&site.beside(SIDECAR))?.or(site.open(&site.beside(STASH))?) {
-        file.take(MAX_SIDECAR_BYTES).read_to_end(&mut bytes)?;
+    let Some(file) = site.open(&site.beside(SIDECAR))?.or(site.open(&site.beside(STASH))?) else {
+        return Ok((0, 0));
+    };
+    let (mut file, mut checksum) = (BufReader::new(file), crc32fast::Hasher::new());
+    let Some(&block) = file.fill_buf()?.strip_prefix(b"crc\0").and_then(<[u8]>::first_chunk) else {
+        return Ok((0, 0));
+    };
+    while let bytes @ [_, ..] = file.fill_buf()? {
+        checksum.update(bytes);
+        file.consume(file.buffer().len());
     }
-    let block = bytes.strip_prefix(b"crc\0").and_then(<[u8]>::first_chunk);
-    Ok(block.map_or((0, 0), |&block| (u32::from_be_bytes(block), crc32fast::hash(&bytes))))
+    Ok((u32::from_be_bytes(block), checksum.finalize()))
 }
 
 /// Reads the new file back from the device. Its layout must give every byte of the original, and

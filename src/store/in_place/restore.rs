@@ -7,15 +7,15 @@ use std::path::{Path, PathBuf};
 
 use serde::Serialize;
 
-use super::Swapper;
 use super::draft::Draft;
-use super::format::{Prologue, check};
+use super::format::{CUT_SHORT, Prologue, check, is_marked, starts_as_replacement};
 use super::names::{RESERVED, SIDECAR, STASH, owner};
 use super::site::Site;
-use super::swap::{Way, clear_up};
+use super::swap::Way;
+use super::{PROLOGUE_BYTES, Swapper};
 use crate::device;
 use crate::format::sidecar_of;
-use crate::source::{Found, Source};
+use crate::source::{Found, Source, Unlisted, is_gone};
 use crate::store::build::{STEP_BYTES, quiesce, unchanged};
 use crate::store::{BuildError, Original, Work, damaged};
 
@@ -44,6 +44,10 @@ impl Swapper<'_> {
         remakes_sidecar: bool,
         mut pace: impl FnMut(Work) -> io::Result<()>,
     ) -> Result<bool, BuildError> {
+        let size = found.stamp.size;
+        if size < PROLOGUE_BYTES && starts_as_replacement(file, size)? && is_marked(file)? {
+            return Err(damaged(CUT_SHORT).into());
+        }
         let Some((prologue, layout)) = check(file)? else { return Ok(false) };
         let (original, site) = (Original::Held(&layout), Site::new(self.source, &found.path)?);
         quiesce(self.source, file, found)?;
@@ -76,14 +80,18 @@ impl Swapper<'_> {
         only: Option<&Path>,
         mut progress: impl FnMut(usize, usize),
     ) -> Restored {
-        let paths = paths_in(self.source, only);
-        let mut restored = Restored::default();
+        let (paths, unlisted) = match only {
+            Some(only) => ([only.into()].into(), Vec::new()),
+            None => paths_in(self.source),
+        };
+        let failures = unlisted.iter().map(Unlisted::to_string).collect();
+        let mut restored = Restored { files_restored: 0, failures };
         for (done, path) in paths.iter().enumerate() {
             progress(done, paths.len());
             let restore = || {
-                clear_up(self.source, path)?;
+                self.clear_up(path)?;
                 match self.source.open_file(path) {
-                    Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(false),
+                    Err(error) if is_gone(&error) => Ok(false),
                     opened => opened.map_err(Into::into).and_then(|(file, found)| {
                         self.restore_with((&file, &found), true, |_| Ok(()))
                     }),
@@ -94,22 +102,24 @@ impl Swapper<'_> {
                 Err(error) => restored.failures.push(format!("{}: {error}", path.display())),
             }
         }
-        let unlisted = self.source.unlisted().into_iter();
-        restored
-            .failures
-            .extend(unlisted.map(|dir| format!("{}: cannot be listed", dir.display())));
         restored
     }
 }
 
 /// Every file, and every name that has something of colfs's beside it.
-fn paths_in(source: &Source, only: Option<&Path>) -> BTreeSet<PathBuf> {
-    let owners = source.walk(|_| true).map(|Found { path, .. }| {
-        let name = path.file_name().unwrap_or_default();
-        let owner = RESERVED.iter().find_map(|suffix| owner(name, suffix));
-        owner.map_or_else(|| path.clone(), |owner| path.with_file_name(owner))
-    });
-    only.map_or_else(|| owners.collect(), |only| [only.into()].into())
+fn paths_in(source: &Source) -> (BTreeSet<PathBuf>, Vec<Unlisted>) {
+    let (mut paths, mut unlisted) = (BTreeSet::new(), Vec::new());
+    for found in source.walk(|_| true) {
+        match found {
+            Ok(Found { path, .. }) => {
+                let name = path.file_name().unwrap_or_default();
+                let owner = RESERVED.iter().find_map(|suffix| owner(name, suffix));
+                paths.insert(path.with_file_name(owner.unwrap_or(name)));
+            }
+            Err(error) => unlisted.push(error),
+        }
+    }
+    (paths, unlisted)
 }
 
 /// Makes the stash again for a replacement that was copied without it.
@@ -120,14 +130,13 @@ fn remake_sidecar(
     like: &File,
 ) -> Result<(), BuildError> {
     let ((block, checksum), stash) = (prologue.sidecar, site.beside(STASH));
-    if block < 8 || site.has(&stash) || site.has(&site.beside(SIDECAR)) {
+    if block < 8 || site.has(&stash)? || site.has(&site.beside(SIDECAR))? {
         return Ok(());
     }
     let bytes = sidecar_of(io::BufReader::new(original).by_ref(), block)?;
     // One that did not match its file is not worth having.
-    if crc32fast::hash(&bytes) == checksum
-        && let Ok(mut draft) = Draft::new(site, like, bytes.len() as u64)
-    {
+    if crc32fast::hash(&bytes) == checksum {
+        let mut draft = Draft::new(site, like, bytes.len() as u64)?;
         draft.write(&bytes, 0)?;
         draft.finish(like)?;
         draft.link(&stash)?;

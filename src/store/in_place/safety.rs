@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::os::unix::fs::MetadataExt;
 
-use super::format::Prologue;
+use super::format::starts_as_replacement;
 use super::names::SWAP;
 use crate::format::{ColumnMap, Relocation};
 use crate::source::{Found, Lease, Source, handle_hash};
@@ -11,6 +11,8 @@ use crate::store::arrange::MAX_LAYOUT_BYTES;
 use crate::store::{BuildError, Original};
 
 const MAX_NAME_BYTES: usize = 255;
+/// Replacing a file holds its footer, a list of the offsets in it, and the new footer and layout.
+const MEMORY_PER_FOOTER_BYTE: usize = 8;
 
 /// How the file's footer can be patched, unless something speaks against replacing it.
 pub fn examine(
@@ -20,7 +22,6 @@ pub fn examine(
     map: &ColumnMap,
 ) -> Result<Relocation, BuildError> {
     let refuse = |reason: &str| Err(BuildError::Unsafe(reason.into()));
-    let relocation = Relocation::read(map, |bytes| original.read(bytes))?;
     let dir = found.path.parent().unwrap_or(&found.path);
     if source.is_summarised(dir)? {
         return refuse("its table has a _metadata file, which holds its offsets");
@@ -28,16 +29,26 @@ pub fn examine(
     if let Some(format) = source.table_format(dir)? {
         return refuse(&format!("it is in {format} table, whose metadata holds its size"));
     }
+    if let Some(format) = source.likely_table_format(&found.path)? {
+        return refuse(&format!(
+            "it seems to be in {format} table, whose metadata may hold its size"
+        ));
+    }
+    let needed = MEMORY_PER_FOOTER_BYTE * (map.footer().end - map.footer().start) as usize;
+    if needed > source.footer_memory() {
+        return refuse("its footer is too large to patch within --memory");
+    }
+    let relocation = Relocation::read(map, |bytes| original.read(bytes))?;
     if file.metadata()?.nlink() > 1 {
         return refuse("it has hard links");
     }
-    if Lease::take(file).is_err() {
+    if matches!(Lease::take(file)?, Lease::Unavailable) {
         return refuse("no lease on it can be had, which takes its owner and a local filesystem");
     }
-    if handle_hash(file, c"").is_none() {
+    if handle_hash(file, c"")?.is_none() {
         return refuse("its filesystem has no file handles, so it could be taken for a later file");
     }
-    if matches!(original, Original::Plain(..)) && !matches!(Prologue::read(file), Ok(None)) {
+    if matches!(original, Original::Plain(..)) && starts_as_replacement(file, original.size())? {
         return refuse("it is a copy of a reordered file; `colfs restore` undoes that");
     }
     if found.path.file_name().is_none_or(|name| name.len() + 1 + SWAP.len() > MAX_NAME_BYTES) {

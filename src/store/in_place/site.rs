@@ -10,11 +10,11 @@ use rustix::io::Errno;
 use tracing::warn;
 
 use super::format::{Prologue, check};
-use super::names::{DRAFT, SIDECAR, STASH, SWAP, beside};
+use super::names::{DRAFT, SIDECAR, STASH, SWAP, beside, name_key, swap_key};
 use super::step;
 use crate::device::reopen;
-use crate::source::{Lease, Source, open_entry};
-use crate::store::Original;
+use crate::source::{FileId, Lease, LockKey, Locked, Source, open_entry, stat_entry};
+use crate::store::{Original, is_damage};
 
 const COMPARE_BYTES: u64 = 4 << 20;
 
@@ -22,6 +22,7 @@ pub struct Site<'a> {
     source: &'a Source,
     pub path: PathBuf,
     pub dir: File,
+    dir_id: FileId,
     pub name: OsString,
 }
 
@@ -29,7 +30,20 @@ impl<'a> Site<'a> {
     pub fn new(source: &'a Source, path: &Path) -> io::Result<Self> {
         let (dir, name) = path.parent().zip(path.file_name()).ok_or(io::ErrorKind::InvalidInput)?;
         let dir = reopen(source.resolve(dir)?, OFlags::RDONLY | OFlags::DIRECTORY)?;
-        Ok(Self { source, path: path.into(), dir, name: name.into() })
+        let dir_id = source.id(&fs::fstat(&dir)?);
+        Ok(Self { source, path: path.into(), dir, dir_id, name: name.into() })
+    }
+
+    /// To be held from the first step of a swap to its last, and for clearing up after one.
+    pub fn lock_for_swap(&self) -> Locked<'a> {
+        self.source.locks.exclusive(&[swap_key(&self.name)])
+    }
+
+    /// Holds back the mount's operations on the name, and on `node`. Also says whether the
+    /// directory is free of listings.
+    pub fn lock_for_renaming(&self, node: Option<LockKey>) -> (Locked<'a>, bool) {
+        let keys = Vec::from_iter(node.into_iter().chain([name_key(&self.name)]));
+        self.source.lock_for_renaming(self.dir_id, &keys)
     }
 
     pub fn beside(&self, suffix: &str) -> OsString {
@@ -46,15 +60,14 @@ impl<'a> Site<'a> {
         is_file.then(|| reopen(&entry, OFlags::RDONLY | OFlags::NONBLOCK)).transpose()
     }
 
-    pub fn has(&self, name: &OsStr) -> bool {
-        fs::statat(&self.dir, name, AtFlags::SYMLINK_NOFOLLOW).is_ok()
+    pub fn has(&self, name: &OsStr) -> io::Result<bool> {
+        Ok(stat_entry(&self.dir, name)?.is_some())
     }
 
     /// Whether `name` leads to `file`.
-    pub fn is(&self, name: &OsStr, file: &File) -> bool {
-        let (named, open) =
-            (fs::statat(&self.dir, name, AtFlags::SYMLINK_NOFOLLOW), fs::fstat(file));
-        named.is_ok_and(|a| open.is_ok_and(|b| (a.st_dev, a.st_ino) == (b.st_dev, b.st_ino)))
+    pub fn is(&self, name: &OsStr, file: &File) -> io::Result<bool> {
+        let (named, open) = (stat_entry(&self.dir, name)?, fs::fstat(file)?);
+        Ok(named.is_some_and(|named| (named.st_dev, named.st_ino) == (open.st_dev, open.st_ino)))
     }
 
     pub fn rename(&self, from: &OsStr, to: &OsStr, flags: RenameFlags) -> io::Result<()> {
@@ -62,9 +75,13 @@ impl<'a> Site<'a> {
         Ok(fs::renameat_with(&self.dir, from, &self.dir, to, flags)?)
     }
 
+    /// Removes a name, if it is still there.
     pub fn remove(&self, name: &OsStr) -> io::Result<()> {
         step()?;
-        Ok(fs::unlinkat(&self.dir, name, AtFlags::empty())?)
+        match fs::unlinkat(&self.dir, name, AtFlags::empty()) {
+            Err(Errno::NOENT) => Ok(()),
+            removed => Ok(removed?),
+        }
     }
 
     pub fn sync(&self) -> io::Result<()> {
@@ -75,30 +92,30 @@ impl<'a> Site<'a> {
     /// Durably takes the sidecar, if there is one, out of the sight of readers beneath the mount.
     /// While the directory is being listed it does nothing, and then neither does the swap.
     pub fn stash_sidecar(&self) -> io::Result<()> {
-        let (steady, is_quiet) = self.source.hold(&self.dir)?;
-        if !is_quiet || !self.has(&self.beside(SIDECAR)) {
+        let (locked, is_quiet) = self.lock_for_renaming(None);
+        if !is_quiet || !self.has(&self.beside(SIDECAR))? {
             return Ok(());
         }
         self.rename(&self.beside(SIDECAR), &self.beside(STASH), RenameFlags::empty())?;
-        drop(steady);
+        drop(locked);
         self.sync()
     }
 
     /// Deals with whatever a swap left beside the file, at whichever step it ended.
     pub fn clear_up(&self) -> io::Result<()> {
-        if self.has(&self.beside(DRAFT)) {
+        if self.has(&self.beside(DRAFT))? {
             self.remove(&self.beside(DRAFT))?;
         }
         self.clear_swap()?;
-        if !self.has(&self.beside(STASH)) {
+        if !self.has(&self.beside(STASH))? {
             return Ok(());
         }
         // Otherwise a power cut could bring the sidecar back beside the replacement.
         self.sync()?;
-        let _steady = self.source.hold(&self.dir)?;
+        let _locked = self.lock_for_renaming(None);
         match self.open(&self.name)? {
             Some(file) if Prologue::read(&file)?.is_some() => Ok(()),
-            _ if self.has(&self.beside(SIDECAR)) => self.remove(&self.beside(STASH)),
+            _ if self.has(&self.beside(SIDECAR))? => self.remove(&self.beside(STASH)),
             _ => self.rename(&self.beside(STASH), &self.beside(SIDECAR), RenameFlags::empty()),
         }
     }
@@ -106,13 +123,16 @@ impl<'a> Site<'a> {
     /// Deletes the other file of a swap if it is a mere copy, and otherwise gives it to the user.
     pub fn clear_swap(&self) -> io::Result<()> {
         let swap = self.beside(SWAP);
-        if !self.has(&swap) {
+        if !self.has(&swap)? {
             return Ok(());
         }
         if let Some((other, file)) = self.open(&swap)?.zip(self.open(&self.name)?) {
-            let lease = Lease::take(&other);
-            let is_copy = !matches!(lease, Ok(None)) && are_equal(&other, &file).unwrap_or(false);
-            if is_copy && !lease.is_ok_and(|lease| lease.is_some_and(|lease| lease.is_broken())) {
+            let lease = Lease::take(&other)?;
+            let is_copy = match are_equal(&other, &file) {
+                Err(error) if is_damage(&error) => false,
+                compared => compared?,
+            };
+            if is_copy && !lease.saw_writer()? {
                 self.sync()?;
                 return self.remove(&swap);
             }

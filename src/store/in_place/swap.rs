@@ -1,6 +1,6 @@
 //! Puts one file in another's place, without losing what anyone writes meanwhile.
 //!
-//! Users of the mount are held back by [`Source::steady`]. A writer beneath it is caught by a
+//! Users of the mount are held back by locks on the name and the inode. A writer beneath it is caught by a
 //! lease: it waits in its `open` of the old file while that gets its name back.
 
 use std::ffi::OsString;
@@ -15,11 +15,11 @@ use rustix::fs::RenameFlags;
 use tracing::warn;
 use twox_hash::XxHash3_64;
 
-use super::Swapper;
 use super::draft::{Draft, refused};
 use super::names::{SIDECAR, SWAP};
 use super::site::Site;
-use crate::source::{Found, Lease, Source, Stamp};
+use super::{Handover, Swapper};
+use crate::source::{Found, Lease, Stamp, is_gone};
 use crate::store::BuildError;
 
 /// A writer may have found the old file by its name, and have yet to reach the lease.
@@ -41,12 +41,14 @@ impl Swapper<'_> {
         draft: &Draft,
         way: Way,
     ) -> Result<(), BuildError> {
-        let _one_at_a_time = self.source.swapping.lock();
+        let _swapping = site.lock_for_swap();
         let path = site.path.as_os_str().as_encoded_bytes();
-        let note = format!("{NOTE}{:016x}", XxHash3_64::oneshot(path));
-        let noted = self.store.map_or(Ok(()), |store| store.save(&note, &path));
-        if way == Way::Replace {
-            noted?;
+        match self.store.map_or(Ok(()), |store| store.save(&note_of(path), &path)) {
+            // A writer is waiting, and a full store must not stop it.
+            Err(error) if way == Way::Restore => {
+                warn!(path = ?site.path, %error, "cannot note a swap in the store");
+            }
+            noted => noted?,
         }
         let prepared = site.clear_swap().and_then(|()| match way {
             Way::Replace => site.stash_sidecar(),
@@ -54,10 +56,15 @@ impl Swapper<'_> {
         });
         let swapped =
             prepared.map_err(Into::into).and_then(|()| self.exchange(site, old, draft, way));
-        let cleared = site.clear_up().and_then(|()| self.store.map_or(Ok(()), |s| s.forget(&note)));
+        // Once the file is written to, what is left beside it can no longer be shown to be a copy.
+        let cleared = self.finish(site).or_else(|error| {
+            warn!(path = ?site.path, %error, "cannot clear up after a swap; trying again");
+            self.finish(site)
+        });
         swapped.and(cleared.map_err(Into::into))
     }
 
+    /// Whichever step fails, the mount is on the file that has the name.
     fn exchange(
         &self,
         site: &Site,
@@ -66,38 +73,42 @@ impl Swapper<'_> {
         way: Way,
     ) -> Result<(), BuildError> {
         let (name, swap, new) = (&site.name, &site.beside(SWAP), &draft.file);
-        let exchange = || site.rename(swap, name, RenameFlags::EXCHANGE);
-        let discard = |file| if site.is(swap, file) { site.remove(swap) } else { Ok(()) };
+        let discard = |file| if site.is(swap, file)? { site.remove(swap) } else { Ok(()) };
+        let mut handover = self.mount.map(|mount| mount.prepare(old, new)).transpose()?;
+        let node = handover.as_deref().map(Handover::key);
+        let mut rename = |flags| {
+            site.rename(swap, name, flags)?;
+            handover.iter_mut().for_each(|handover| handover.follow());
+            io::Result::Ok(())
+        };
 
-        let (steady, is_quiet) = self.source.hold(&site.dir)?;
+        let (locked, is_quiet) = site.lock_for_renaming(node);
         if way == Way::Replace && !is_quiet {
             return Err(BuildError::Listed);
         }
-        let lease = match Lease::take(old) {
-            Ok(None) => return Err(BuildError::Busy),
-            Err(error) if way == Way::Replace => return Err(error.into()),
-            lease => lease.ok().flatten(),
+        let lease = match Lease::take(old)? {
+            Lease::Refused => return Err(BuildError::Busy),
+            Lease::Unavailable if way == Way::Replace => return Err(BuildError::Changed),
+            lease => lease,
         };
         let before = state_of(old)?;
         if Stamp::of(old)? != found.stamp
-            || !site.is(name, old)
-            || (way == Way::Replace && site.has(&site.beside(SIDECAR)))
+            || !site.is(name, old)?
+            || (way == Way::Replace && site.has(&site.beside(SIDECAR))?)
         {
             return Err(BuildError::Changed);
         }
         draft.link(swap)?;
-        match exchange() {
-            Ok(()) if site.is(swap, old) => (self.follow)(old, new),
+        match rename(RenameFlags::EXCHANGE) {
+            Ok(()) if site.is(swap, old)? => {}
             // Another file had just been renamed over it.
             Ok(()) => {
-                return exchange()
-                    .and_then(|()| discard(new))
-                    .map_err(Into::into)
-                    .and(Err(BuildError::Changed));
+                rename(RenameFlags::EXCHANGE)?;
+                discard(new)?;
+                return Err(BuildError::Changed);
             }
             Err(error) if way == Way::Restore && error.kind() == io::ErrorKind::InvalidInput => {
-                site.rename(swap, name, RenameFlags::empty())?;
-                (self.follow)(old, new);
+                rename(RenameFlags::empty())?;
                 return Ok(site.sync()?);
             }
             Err(error) => {
@@ -109,44 +120,58 @@ impl Swapper<'_> {
             }
         }
         let placed = Stamp::of(new)?;
-        drop(steady);
+        drop(locked);
 
         let synced = site.sync();
         std::thread::sleep(GRACE);
-        if !lease.as_ref().is_some_and(Lease::is_broken) && state_of(old)? == before {
+        if !lease.saw_writer()? && state_of(old)? == before {
             return Ok(synced.and_then(|()| discard(old))?);
         }
         // If the new file has been touched too, both are kept.
-        let _steady = self.source.hold(&site.dir)?;
-        let unwritten = Lease::take(new);
-        if !matches!(unwritten, Ok(None)) && site.is(name, new) && Stamp::of(new)? == placed {
-            exchange()?;
-            (self.follow)(new, old);
-            if !unwritten.is_ok_and(|lease| lease.is_some_and(|lease| lease.is_broken())) {
+        let _locked = site.lock_for_renaming(node);
+        let lease = Lease::take(new)?;
+        if !lease.saw_writer()? && site.is(name, new)? && Stamp::of(new)? == placed {
+            rename(RenameFlags::EXCHANGE)?;
+            if !lease.saw_writer()? {
                 discard(new)?;
             }
         }
         Err(BuildError::Busy)
     }
 
+    fn finish(&self, site: &Site) -> io::Result<()> {
+        site.clear_up()?;
+        let note = note_of(site.path.as_os_str().as_encoded_bytes());
+        self.store.map_or(Ok(()), |store| store.forget(&note))
+    }
+
+    /// Deals with whatever a swap left beside the file at `path`, once a swap under way is over.
+    pub fn clear_up(&self, path: &Path) -> io::Result<()> {
+        let site = Site::new(self.source, path)?;
+        let _swapping = site.lock_for_swap();
+        self.finish(&site)
+    }
+
     /// Clears up after the swaps that an earlier mount did not finish.
     pub fn recover(&self) -> io::Result<()> {
         let Some(store) = self.store else { return Ok(()) };
         for path in store.load_all::<Vec<u8>>(NOTE)? {
-            let note = format!("{NOTE}{:016x}", XxHash3_64::oneshot(&path));
-            match clear_up(self.source, OsString::from_vec(path).as_ref()) {
-                Err(error) if error.kind() != io::ErrorKind::NotFound => {
-                    warn!(%error, "cannot clear up after a swap; `colfs restore` will");
+            let (note, path) = (note_of(&path), OsString::from_vec(path));
+            match self.clear_up(path.as_ref()) {
+                Ok(()) => {}
+                Err(error) if is_gone(&error) => store.forget(&note)?,
+                Err(error) => {
+                    warn!(?path, %error, "cannot clear up after a swap; `colfs restore` will");
                 }
-                _ => store.forget(&note)?,
             }
         }
         Ok(())
     }
 }
 
-pub fn clear_up(source: &Source, path: &Path) -> io::Result<()> {
-    Site::new(source, path)?.clear_up()
+/// The key under which the store notes a swap under way.
+fn note_of(path: &[u8]) -> String {
+    format!("{NOTE}{:016x}", XxHash3_64::oneshot(path))
 }
 
 /// All that `stat` shows of a change, but for the ctime, which an exchange moves.

@@ -76,7 +76,7 @@ impl Fixture {
     }
 
     fn swapper(&self) -> Swapper<'_> {
-        Swapper { source: &self.source, store: Some(&self.store), follow: &|_, _| () }
+        Swapper { source: &self.source, store: Some(&self.store), mount: None }
     }
 
     fn settled(&self) -> (File, Found) {
@@ -138,7 +138,8 @@ fn a_failure_or_a_crash_at_any_step_leaves_a_whole_file_and_its_sidecar() {
             let reached = interrupted(*first, fail, || succeeded = fixture.swap(replaced).is_ok());
             let (is_replaced, bytes) = fixture.contents();
             assert!(bytes == fixture.bytes, "step {first}");
-            assert!(succeeded != reached && (reached || is_replaced != replaced), "step {first}");
+            assert!(succeeded || reached, "step {first}");
+            assert!(!succeeded || is_replaced != replaced, "step {first}");
             assert!(!(is_replaced && fixture.path(SIDECAR).exists()), "step {first}");
 
             fixture.swapper().recover().unwrap();

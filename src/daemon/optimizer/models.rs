@@ -1,0 +1,64 @@
+//! Finds the seek models that a table is planned and built by.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::survey::Survey;
+use super::{Mode, Optimizer};
+use crate::daemon::calibrate::calibrate;
+use crate::device::{Devices, SeekModel};
+use crate::serve::Volume;
+use crate::source::Found;
+use crate::workload::Table;
+
+/// A probe that failed is tried again after this long, or when someone asks.
+const PROBE_RETRY: Duration = Duration::from_secs(600);
+
+/// The models for work that goes ahead without a probe, because it was forced or is a restore.
+/// They are never a volume's own, so nothing is built unasked on their word.
+pub fn assumed() -> Devices {
+    Devices::same(SeekModel::hdd())
+}
+
+impl Optimizer<'_> {
+    /// Probes a volume and the store, unless they have models or have only just failed.
+    pub(super) fn calibrate(&mut self, volume: &Volume, mode: Mode) {
+        for volume in [volume, &self.server.volumes.store] {
+            let pause = if mode == Mode::Background { PROBE_RETRY } else { Duration::from_secs(1) };
+            let last = self.probed.get(&volume.role).filter(|_| volume.probe_error().is_some());
+            if volume.model().is_none() && last.is_none_or(|last| last.elapsed() > pause) {
+                calibrate(self.server, volume);
+                self.probed.insert(volume.role.clone(), Instant::now());
+            }
+        }
+    }
+
+    /// The models for the slowest device that a table has files on, or why there are none.
+    pub(super) fn devices_of_table(
+        &mut self,
+        table: &Table,
+        survey: &Survey,
+        mode: Mode,
+    ) -> Result<Devices, String> {
+        let server = self.server;
+        let files = survey.files_near(table).iter();
+        let mut volumes: Vec<_> = files.map(|file| server.volume_of(file.id, &file.path)).collect();
+        volumes.sort_by_key(Arc::as_ptr);
+        volumes.dedup_by(|a, b| Arc::ptr_eq(a, b));
+        if volumes.is_empty() {
+            volumes.push(server.volumes.source.clone());
+        }
+        volumes.iter().for_each(|volume| self.calibrate(volume, mode));
+        let known = volumes.iter().filter_map(|volume| server.volumes.devices(volume));
+        let slowest = known.max_by(|a, b| a.source.access_ms().total_cmp(&b.source.access_ms()));
+        slowest.or_else(|| (mode == Mode::Forced).then(assumed)).ok_or_else(|| {
+            let mut all = volumes.iter().chain([&server.volumes.store]);
+            all.find_map(|volume| volume.probe_error()).unwrap_or_default()
+        })
+    }
+
+    /// The models for the device that one file is on, if that has been probed.
+    pub(super) fn devices_of_file(&self, file: &Found) -> Option<Devices> {
+        self.server.volumes.devices(&self.server.volume_of(file.id, &file.path))
+    }
+}

@@ -1,0 +1,75 @@
+//! Fits the daemon's process to the limits that it runs under.
+
+use std::io;
+
+use anyhow::{Result, ensure};
+use bytesize::ByteSize;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
+
+use crate::memory::MemoryLimits;
+
+/// The threads that take requests: where nothing limits them, and the fewest that will do.
+const MOST_THREADS: u64 = 56;
+const FEWEST_THREADS: u64 = 8;
+/// The address space of one, nearly all untouched: fuser's buffer of 16 MiB, and a stack.
+const THREAD_SPACE: u64 = 19 << 20;
+/// The address space of the program and its other threads.
+const OTHER_SPACE: u64 = 128 << 20;
+/// What glibc maps to make each further arena.
+#[cfg(target_env = "gnu")]
+const ARENA_SPACE: u64 = 128 << 20;
+
+/// To be called before any thread starts. Returns how many may take requests.
+pub fn prepare(memory: &MemoryLimits) -> Result<usize> {
+    set_limits();
+    map_large_buffers();
+    let caps = [Resource::As, Resource::Data].map(|resource| getrlimit(resource).current);
+    let Some(cap) = caps.into_iter().flatten().min() else { return Ok(MOST_THREADS as usize) };
+    let room = cap.saturating_sub(memory.total.saturating_add(OTHER_SPACE));
+    let threads = MOST_THREADS.min(room / THREAD_SPACE);
+    ensure!(
+        threads >= FEWEST_THREADS,
+        "this process may map only {}, and needs {} more than --memory, which is {}; \
+         raise `ulimit -v` and `ulimit -d`, or lower --memory",
+        ByteSize(cap),
+        ByteSize(OTHER_SPACE + FEWEST_THREADS * THREAD_SPACE),
+        ByteSize(memory.total),
+    );
+    // SAFETY: it only changes where later allocations come from.
+    #[cfg(target_env = "gnu")]
+    unsafe {
+        let arenas = 1 + (room - threads * THREAD_SPACE) / ARENA_SPACE;
+        libc::mallopt(libc::M_ARENA_MAX, arenas.min(MOST_THREADS) as _)
+    };
+    Ok(threads as usize)
+}
+
+/// How many of the threads that take requests have started.
+pub fn running_threads() -> io::Result<usize> {
+    let is_fusers = |task: &std::fs::DirEntry| {
+        std::fs::read(task.path().join("comm")).is_ok_and(|name| name.starts_with(b"fuser-"))
+    };
+    Ok(std::fs::read_dir("/proc/self/task")?.flatten().filter(is_fusers).count())
+}
+
+/// Takes all the descriptors allowed, and gives up root's right to exceed quotas, which every
+/// user's writes would otherwise have. Threads started later inherit both.
+fn set_limits() {
+    let limit = getrlimit(Resource::Nofile).maximum;
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: limit, maximum: limit });
+    if let Ok(mut sets) = capabilities(None) {
+        sets.effective.remove(CapabilitySet::SYS_RESOURCE);
+        let _ = set_capabilities(None, sets);
+    }
+}
+
+/// Each FUSE thread has a zeroed buffer of 16 MiB, which costs nothing while it is a mapping of its
+/// own. Left to itself, glibc soon takes such buffers from the heap, and writes every page.
+fn map_large_buffers() {
+    #[cfg(target_env = "gnu")]
+    for parameter in [libc::M_MMAP_THRESHOLD, libc::M_TRIM_THRESHOLD] {
+        // SAFETY: it only changes where later allocations come from.
+        unsafe { libc::mallopt(parameter, 8 << 20) };
+    }
+}

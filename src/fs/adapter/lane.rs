@@ -1,0 +1,82 @@
+//! Bounds how many threads one kind of slow request can occupy.
+//!
+//! Without a bound, enough slow requests take every thread, and a `stat` waits behind them all.
+//! A request that finds its lane full is queued, and its thread goes back to the kernel. The
+//! threads that are in the lane work off the queue before they leave.
+
+use std::collections::VecDeque;
+
+use parking_lot::Mutex;
+
+type Job<C> = Box<dyn FnOnce(&C) + Send>;
+
+/// The requests of one kind. Each is given a `C` to work with.
+pub struct Lane<C> {
+    width: usize,
+    state: Mutex<State<C>>,
+}
+
+struct State<C> {
+    running: usize,
+    waiting: VecDeque<Job<C>>,
+}
+
+/// A place in a lane. Dropping it runs the requests that wait.
+pub struct Turn<'a, C>(&'a Lane<C>, &'a C);
+
+impl<C> Lane<C> {
+    pub fn new(width: usize) -> Self {
+        Self { width: width.max(1), state: State { running: 0, waiting: VecDeque::new() }.into() }
+    }
+
+    /// Runs `job` now, or leaves it to a thread that is in the lane.
+    pub fn run(&self, context: &C, job: impl FnOnce(&C) + Send + 'static) {
+        let mut state = self.state.lock();
+        if state.running >= self.width {
+            return state.waiting.push_back(Box::new(job));
+        }
+        state.running += 1;
+        drop(state);
+        let _turn = Turn(self, context);
+        job(context);
+    }
+
+    /// A place for a request that costs memory to queue. It gets one in a full lane too, once
+    /// `most_waiting` are queued.
+    pub fn enter<'a>(&'a self, context: &'a C, most_waiting: usize) -> Option<Turn<'a, C>> {
+        let mut state = self.state.lock();
+        (state.running < self.width || state.waiting.len() >= most_waiting).then(|| {
+            state.running += 1;
+            Turn(self, context)
+        })
+    }
+}
+
+impl<C> Drop for Turn<'_, C> {
+    fn drop(&mut self) {
+        let Self(lane, context) = *self;
+        loop {
+            let mut state = lane.state.lock();
+            let Some(job) = state.waiting.pop_front() else { return state.running -= 1 };
+            drop(state);
+            job(context);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_full_lane_queues_without_waiting_and_its_thread_works_the_queue_off() {
+        let (lane, done) = (Lane::<Mutex<Vec<u32>>>::new(1), Mutex::default());
+        let slow = lane.enter(&done, 2).unwrap();
+        assert!(lane.enter(&done, 2).is_none());
+        (1..3).for_each(|number| lane.run(&done, move |done| done.lock().push(number)));
+        assert_eq!(*done.lock(), [0; 0]);
+        drop(slow);
+        lane.run(&done, |done| done.lock().push(3));
+        assert_eq!(*done.lock(), [1, 2, 3]);
+    }
+}

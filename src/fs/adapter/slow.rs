@@ -1,0 +1,73 @@
+//! Sends the requests that may be slow to their lanes.
+
+use std::io;
+use std::path::PathBuf;
+
+use fuser::ReplyEmpty;
+
+use super::lane::Lane;
+use super::{Adapter, reply};
+use crate::fs::originals::Change;
+use crate::fs::{Filesystem, NodeId};
+use crate::source::LockKey;
+
+/// The threads that are left when all lanes are full answer for names and attributes.
+pub struct Lanes {
+    pub reads: Lane<Adapter>,
+    /// Writes, syncs and copies.
+    pub writes: Lane<Adapter>,
+    /// Work on files that were reordered in place.
+    pub restores: Lane<Adapter>,
+}
+
+impl Lanes {
+    /// Of 56 threads, they take 36, 12 and 3.
+    pub fn new(threads: usize) -> Self {
+        let [reads, writes, restores] = [36, 12, 3].map(|share| Lane::new(threads * share / 56));
+        Self { reads, writes, restores }
+    }
+}
+
+impl Adapter {
+    /// Runs `operation` on a node, with it and any `name` locked, and passes its result to `done`.
+    pub(super) fn change<T>(
+        &self,
+        (id, name): (NodeId, Option<LockKey>),
+        change: Change,
+        operation: impl FnOnce(&Filesystem) -> io::Result<T> + Send + 'static,
+        done: impl FnOnce(&Self, io::Result<T>) + Send + 'static,
+    ) {
+        let keys = Vec::from_iter(name.into_iter().chain([LockKey::Node(id)]));
+        match self.fs.lock_if_original(id, change, &keys).transpose() {
+            Some(steady) => done(self, steady.and_then(|fs| operation(&fs))),
+            None => self.lanes.restores.run(self, move |this| {
+                done(this, this.fs.change_replacement(id, change, &keys, operation));
+            }),
+        }
+    }
+
+    /// Runs `operation` on some names, once what swaps left beside `leftovers` is cleared up.
+    pub(super) fn after_clearing(
+        &self,
+        leftovers: io::Result<Vec<PathBuf>>,
+        reply: ReplyEmpty,
+        operation: impl FnOnce(&Filesystem) -> io::Result<()> + Send + 'static,
+    ) {
+        match leftovers {
+            Ok(paths) if !paths.is_empty() => self.lanes.restores.run(self, |this| {
+                this.fs.clear_up(paths);
+                reply::empty(reply, operation(&this.fs));
+            }),
+            checked => reply::empty(reply, checked.and_then(|_| operation(&self.fs))),
+        }
+    }
+
+    /// Runs an `operation` that waits for the device to write.
+    pub(super) fn writing(
+        &self,
+        reply: ReplyEmpty,
+        operation: impl FnOnce(&Filesystem) -> io::Result<()> + Send + 'static,
+    ) {
+        self.lanes.writes.run(self, |this| reply::empty(reply, operation(&this.fs)));
+    }
+}

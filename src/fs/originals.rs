@@ -1,0 +1,167 @@
+//! Gets a file that was reordered in place ready to be changed or removed.
+//!
+//! Each step has a quick check, for the thread that took the request, and a part that may take as
+//! long as copying the file, for a thread that can be spared.
+
+use std::ffi::{OsStr, OsString};
+use std::io;
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
+
+use rustix::fs::{self, Access, Dir, OFlags};
+use rustix::io::Errno;
+use tracing::{error, info, warn};
+
+use super::names::At;
+use super::swaps::{Steady, marker};
+use super::{Filesystem, NodeId};
+use crate::device::{path_of, reopen};
+use crate::source::{LockKey, Stamp, is_gone, open_entry};
+use crate::store::BuildError;
+use crate::store::in_place::{Marker, XATTR, has_leftover, is_marked, left_beside};
+
+/// How often a restore is started again after losing a race with another change to the file.
+const TRIES: usize = 10;
+
+/// What an operation does with a file's bytes.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Change {
+    /// It leaves them alone.
+    None,
+    /// It writes among them, or gives them a second name, so it needs the original. The caller
+    /// must have this access.
+    Keeps(Access),
+    /// It truncates the file to nothing, so the original need not be brought back.
+    Discards,
+}
+
+impl Filesystem {
+    /// Locks `keys` for a change to a node, unless the node needs [`Self::change_replacement`].
+    pub(super) fn lock_if_original(
+        &self,
+        id: NodeId,
+        change: Change,
+        keys: &[LockKey],
+    ) -> io::Result<Option<Steady<'_>>> {
+        let steady = self.lock(keys);
+        if change == Change::None {
+            return Ok(Some(steady));
+        }
+        let fd = self.nodes.fd(id)?;
+        let stat = fs::fstat(&fd)?;
+        let is_replaced = match change {
+            Change::Keeps(access) if marker(&fd, &stat)?.is_some() => {
+                fs::access(path_of(&fd), access)?;
+                true
+            }
+            // A filesystem whose attributes fail must still be able to truncate ordinary files.
+            Change::Discards if !Marker::is_possible(&Stamp::from(&stat)) => {
+                is_marked(&fd).unwrap_or(false)
+            }
+            Change::Discards => is_marked(&fd)?,
+            _ => false,
+        };
+        Ok((!is_replaced).then_some(steady))
+    }
+
+    /// Runs `operation` with `keys` locked, on a node that may be a replacement.
+    pub(super) fn change_replacement<T>(
+        &self,
+        id: NodeId,
+        change: Change,
+        keys: &[LockKey],
+        operation: impl FnOnce(&Self) -> io::Result<T>,
+    ) -> io::Result<T> {
+        if change == Change::Discards {
+            return self.discard_replacement(id, keys, operation);
+        }
+        for _ in 0..TRIES {
+            if let Some(steady) = self.lock_if_original(id, change, keys)? {
+                return operation(&steady);
+            }
+            self.restore(id)?;
+        }
+        Err(Errno::BUSY.into())
+    }
+
+    fn discard_replacement<T>(
+        &self,
+        id: NodeId,
+        keys: &[LockKey],
+        truncate: impl FnOnce(&Self) -> io::Result<T>,
+    ) -> io::Result<T> {
+        let steady = self.lock(keys);
+        let (fd, path) = (self.nodes.fd(id)?, self.nodes.path(id));
+        let result = truncate(&steady)?;
+        // The file is ordinary by now. A mark or a stash that stays changes nothing that is shown.
+        match fs::removexattr(path_of(&fd), XATTR) {
+            Ok(()) | Err(Errno::NODATA) => {}
+            Err(error) => warn!(?path, %error, "cannot remove the mark of a truncated file"),
+        }
+        drop(steady);
+        self.clear_up(path);
+        Ok(result)
+    }
+
+    fn restore(&self, id: NodeId) -> io::Result<()> {
+        // Several writers of one file must not each make a copy.
+        let _restoring = self.restoring.exclusive(&[LockKey::Node(id)]);
+        let path = self.nodes.path(id).ok_or(Errno::STALE)?;
+        let restore = || match self.server.source.open_file(&path) {
+            Ok((file, found)) if self.nodes.number_at(&file, c"")? == id => {
+                self.swapper().restore((&file, &found), |_| Ok(()))
+            }
+            Err(error) if !is_gone(&error) => Err(error.into()),
+            _ => Err(BuildError::Changed),
+        };
+        match restore() {
+            Ok(restored) => info!(?path, restored, "restoring a file that is about to change"),
+            Err(BuildError::Busy | BuildError::Changed) => {}
+            Err(error) => {
+                error!(?path, %error, "cannot restore a file that is about to change");
+                let errno =
+                    if let BuildError::Io(error) = error { error.raw_os_error() } else { None };
+                return Err(io::Error::from_raw_os_error(errno.unwrap_or(libc::EIO)));
+            }
+        }
+        Ok(())
+    }
+
+    /// The paths of those `entries` that have the other file of a swap beside them. It can be shown
+    /// to be a mere copy only while the entry is still there.
+    pub(super) fn with_leftovers(&self, entries: &[At]) -> io::Result<Vec<PathBuf>> {
+        let mut paths = Vec::new();
+        for &(parent, name) in entries {
+            if has_leftover(self.nodes.fd(parent)?, name)? {
+                paths.extend(self.nodes.path(parent).map(|dir| dir.join(name)));
+            }
+        }
+        Ok(paths)
+    }
+
+    /// If a directory holds nothing but what swaps left, the paths of the files that those were of.
+    pub(super) fn leftovers_in(&self, (parent, name): At) -> io::Result<Vec<PathBuf>> {
+        let dir = open_entry(self.nodes.fd(parent)?, name)?;
+        let path = self.nodes.path(parent).ok_or(Errno::STALE)?.join(name);
+        let mut owners: Vec<OsString> = Vec::new();
+        for entry in Dir::new(reopen(dir, OFlags::RDONLY | OFlags::DIRECTORY)?)? {
+            let entry = entry?;
+            let name = OsStr::from_bytes(entry.file_name().to_bytes());
+            match left_beside(name) {
+                Some(owner) => owners.push(owner.into()),
+                None if name == "." || name == ".." => {}
+                None => return Ok(Vec::new()),
+            }
+        }
+        Ok(owners.iter().map(|owner| path.join(owner)).collect())
+    }
+
+    /// Clears up beside each of `paths`, after any swap of it that is under way.
+    pub(super) fn clear_up(&self, paths: impl IntoIterator<Item = PathBuf>) {
+        for path in paths {
+            if let Err(error) = self.swapper().clear_up(&path) {
+                warn!(?path, %error, "cannot clear up after a swap; `colfs restore` will");
+            }
+        }
+    }
+}

@@ -1,0 +1,141 @@
+//! The limit on a mount's memory, and how it is divided among the things that grow.
+
+use std::sync::Arc;
+
+use parking_lot::{Condvar, Mutex};
+
+/// The default of `--memory`.
+const DEFAULT_BYTES: u64 = 512 << 20;
+/// The least that `--memory` accepts.
+pub const MIN_BYTES: u64 = 128 << 20;
+/// What does not grow with the data: code, stacks, request buffers, queues and the planner.
+const FIXED_BYTES: u64 = 96 << 20;
+
+/// The bytes that each part of a mount may hold.
+#[derive(Clone, Copy, Debug)]
+pub struct MemoryLimits {
+    pub total: u64,
+    /// Column maps, those of open files included.
+    pub maps: usize,
+    /// Footers while they are parsed.
+    pub footers: usize,
+    /// Tables, with their columns, patterns and plans.
+    pub tables: usize,
+    /// The indexes of layouts that were read lately.
+    pub layouts: usize,
+    /// The inodes that the kernel knows.
+    pub nodes: usize,
+}
+
+impl MemoryLimits {
+    /// Divides `total`, which is at least [`MIN_BYTES`].
+    pub fn new(total: u64) -> Self {
+        let shares = [3, 3, 4, 2, 1];
+        let unit = (total - FIXED_BYTES) as usize / shares.iter().sum::<usize>();
+        let [maps, footers, tables, layouts, nodes] = shares.map(|share| share * unit);
+        Self { total, maps, footers, tables, layouts, nodes }
+    }
+}
+
+impl Default for MemoryLimits {
+    fn default() -> Self {
+        Self::new(DEFAULT_BYTES)
+    }
+}
+
+/// Counts the bytes that are in use for one purpose, against a limit.
+#[derive(Debug)]
+pub struct Pool {
+    limit: usize,
+    used: Mutex<usize>,
+    freed: Condvar,
+}
+
+/// Bytes of a [`Pool`], which go back to it when this is dropped.
+#[derive(Debug)]
+pub struct Reservation {
+    pool: Arc<Pool>,
+    bytes: usize,
+}
+
+impl Pool {
+    pub fn new(limit: usize) -> Arc<Self> {
+        Arc::new(Self { limit, used: Mutex::new(0), freed: Condvar::new() })
+    }
+
+    pub fn limit(&self) -> usize {
+        self.limit
+    }
+
+    /// `None` if there is no room now.
+    pub fn try_reserve(self: &Arc<Self>, bytes: usize) -> Option<Reservation> {
+        let mut used = self.used.lock();
+        *used = Some(*used + bytes).filter(|&sum| sum <= self.limit)?;
+        Some(Reservation { pool: self.clone(), bytes })
+    }
+
+    /// Waits for room. More than the limit is granted once nothing else is in use.
+    pub fn reserve(self: &Arc<Self>, bytes: usize) -> Reservation {
+        let mut used = self.used.lock();
+        self.freed.wait_while(&mut used, |used| *used > 0 && *used + bytes > self.limit);
+        *used += bytes;
+        Reservation { pool: self.clone(), bytes }
+    }
+}
+
+impl Reservation {
+    /// Takes more without waiting, since two holders that both waited would never be woken.
+    pub fn grow(&mut self, bytes: usize) {
+        *self.pool.used.lock() += bytes;
+        self.bytes += bytes;
+    }
+}
+
+impl Drop for Reservation {
+    fn drop(&mut self) {
+        *self.pool.used.lock() -= self.bytes;
+        self.pool.freed.notify_all();
+    }
+}
+
+/// The process's resident memory, apart from mapped files.
+pub fn resident_bytes() -> Option<u64> {
+    let sizes = std::fs::read_to_string("/proc/self/statm").ok()?;
+    let mut pages = sizes.split(' ').skip(1).map_while(|field| field.parse::<u64>().ok());
+    let (resident, of_files) = pages.next().zip(pages.next())?;
+    Some(resident.saturating_sub(of_files) * rustix::param::page_size() as u64)
+}
+
+/// Gives the allocator's free pages back to the kernel, if more than `bound` bytes are resident.
+///
+/// Buffers of many sizes pass between threads, and the allocator holds on to several times their
+/// sum. Getting pages back from the kernel is slow, so they are not given up sooner.
+pub fn trim_above(bound: u64) {
+    if resident_bytes().is_some_and(|resident| resident > bound) {
+        // SAFETY: the call takes only an integer.
+        #[cfg(target_env = "gnu")]
+        unsafe {
+            libc::malloc_trim(0)
+        };
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_pool_refuses_what_does_not_fit_until_room_is_given_back() {
+        let pool = Pool::new(10);
+        let mut first = pool.try_reserve(6).unwrap();
+        assert!(pool.try_reserve(5).is_none() && pool.try_reserve(4).is_some());
+        first.grow(4);
+        assert!(pool.try_reserve(1).is_none());
+        std::thread::scope(|scope| {
+            let oversized = scope.spawn(|| pool.reserve(11));
+            drop(first);
+            let _held = oversized.join().unwrap();
+            assert_eq!(*pool.used.lock(), 11);
+        });
+    }
+}

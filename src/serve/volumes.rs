@@ -1,0 +1,167 @@
+//! The filesystems that a mount reads from, each with its own device and seek model.
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use dashmap::DashMap;
+use parking_lot::RwLock;
+use rustix::fs::fstat;
+
+use super::Server;
+use crate::device::{Devices, Drive, ProbeError, SeekModel};
+use crate::source::{FileId, Source, is_gone};
+use crate::store::Store;
+
+/// Why a mount uses a filesystem. One that has several roles has the first.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Role {
+    Source,
+    Store,
+    /// It is mounted at this path under the source.
+    Nested(PathBuf),
+}
+
+/// What is known of a device's costs.
+#[derive(Clone)]
+enum Costs {
+    NotProbed,
+    /// With why not, and whether that is because the filesystem seems to be in memory.
+    Unknown(String, bool),
+    Known(SeekModel),
+}
+
+/// One filesystem, and the device under it.
+pub struct Volume {
+    pub role: Role,
+    pub drive: Drive,
+    costs: RwLock<Costs>,
+}
+
+impl Volume {
+    fn new(role: Role, dir: BorrowedFd, model: Option<SeekModel>) -> Arc<Self> {
+        let costs = model.map_or(Costs::NotProbed, Costs::Known).into();
+        Arc::new(Self { role, drive: Drive::under(dir), costs })
+    }
+
+    pub fn model(&self) -> Option<SeekModel> {
+        if let Costs::Known(model) = &*self.costs.read() { Some(model.clone()) } else { None }
+    }
+
+    pub fn probe_error(&self) -> Option<String> {
+        if let Costs::Unknown(why, _) = &*self.costs.read() { Some(why.clone()) } else { None }
+    }
+
+    pub fn set_model(&self, model: SeekModel) {
+        *self.costs.write() = Costs::Known(model);
+    }
+
+    pub fn set_probe_error(&self, error: &ProbeError) {
+        *self.costs.write() =
+            Costs::Unknown(error.to_string(), matches!(error, ProbeError::Cached));
+    }
+
+    /// Its model as a place for layouts, for which memory is as good as any device.
+    pub fn store_model(&self) -> Option<SeekModel> {
+        let is_memory = matches!(*self.costs.read(), Costs::Unknown(_, true));
+        self.model().or_else(|| is_memory.then(SeekModel::memory))
+    }
+}
+
+/// Every [`Volume`] of a mount.
+pub struct Volumes {
+    pub source: Arc<Volume>,
+    /// The source's own, if the store is on it.
+    pub store: Arc<Volume>,
+    store_device: u64,
+    /// By [`FileId::device`], once the mount has come across them.
+    under_source: DashMap<u64, Arc<Volume>>,
+    /// From `--seek-model`. It stands for every device.
+    given: Option<SeekModel>,
+}
+
+impl Volumes {
+    pub fn new(source: &Source, store: &Store, given: Option<SeekModel>) -> io::Result<Self> {
+        let store_device = source.id(&fstat(store.dir())?).device;
+        let root = Volume::new(Role::Source, source.root(), given.clone());
+        let apart =
+            (store_device != 0).then(|| Volume::new(Role::Store, store.dir(), given.clone()));
+        Ok(Self {
+            store: apart.unwrap_or_else(|| root.clone()),
+            under_source: [(0, root.clone())].into_iter().collect(),
+            source: root,
+            store_device,
+            given,
+        })
+    }
+
+    /// The source's, the store's if that is another, and then the nested ones by path.
+    pub fn all(&self) -> Vec<Arc<Volume>> {
+        let known = self.under_source.iter().map(|volume| volume.clone());
+        let mut all: Vec<_> = known.chain([self.store.clone()]).collect();
+        all.sort_by(|a, b| a.role.cmp(&b.role));
+        all.dedup_by(|a, b| Arc::ptr_eq(a, b));
+        all
+    }
+
+    /// Notes the filesystem of a directory. The first to be seen is taken for its top.
+    pub fn add(&self, device: u64, dir: BorrowedFd, path: impl FnOnce() -> PathBuf) -> Arc<Volume> {
+        let new = || match device == self.store_device {
+            true => self.store.clone(),
+            false => Volume::new(Role::Nested(path()), dir, self.given.clone()),
+        };
+        let known = self.under_source.get(&device).map(|volume| volume.clone());
+        known.unwrap_or_else(|| self.under_source.entry(device).or_insert(new()).clone())
+    }
+
+    /// The models that apply to the files of a volume, once both are known.
+    pub fn devices(&self, volume: &Volume) -> Option<Devices> {
+        Some(Devices { source: volume.model()?, store: self.store.store_model()? })
+    }
+}
+
+impl Server {
+    /// The volume of the file at `path`. That of its directory decides, since overlayfs gives files
+    /// device numbers of their own.
+    pub fn volume_of(&self, file: FileId, path: &Path) -> Arc<Volume> {
+        let volumes = &self.volumes;
+        let known = volumes.under_source.get(&file.device).map(|volume| volume.clone());
+        let find = || {
+            let mut volume = None;
+            for path in Vec::from_iter(path.ancestors().skip(1)).into_iter().rev() {
+                let dir = self.source.resolve(path).ok()?;
+                let device = self.source.id(&fstat(&dir).ok()?).device;
+                volume = Some(volumes.add(device, dir.as_fd(), || path.into()));
+            }
+            Some(volumes.under_source.entry(file.device).or_insert(volume?).clone())
+        };
+        // The wrong model costs only speed, and only until the next open.
+        known.or_else(find).unwrap_or_else(|| volumes.source.clone())
+    }
+
+    /// A directory on a volume. None is kept open, so that a nested one can be unmounted.
+    pub fn dir_of(&self, volume: &Volume) -> io::Result<OwnedFd> {
+        match &volume.role {
+            Role::Source => self.source.root().try_clone_to_owned(),
+            Role::Store => self.store.dir().try_clone_to_owned(),
+            Role::Nested(path) => self.source.resolve(path),
+        }
+    }
+
+    /// Forgets the nested filesystems that have been unmounted or moved.
+    pub fn forget_unmounted_volumes(&self) {
+        let under_source = &self.volumes.under_source;
+        for volume in self.volumes.all().iter().filter(|v| matches!(v.role, Role::Nested(_))) {
+            let is_there = match self.dir_of(volume).and_then(|dir| Ok(fstat(dir)?)) {
+                Ok(stat) => under_source
+                    .get(&self.source.id(&stat).device)
+                    .is_some_and(|there| Arc::ptr_eq(&there, volume)),
+                Err(error) => !is_gone(&error),
+            };
+            if !is_there {
+                under_source.retain(|_, other| !Arc::ptr_eq(other, volume));
+            }
+        }
+    }
+}

@@ -1,0 +1,144 @@
+//! The column maps of the source's files, within a limit on memory.
+
+use std::io;
+use std::ops::{Deref, Range};
+use std::sync::Arc;
+
+use super::{FileId, Found, Source, Stamp};
+use crate::cache::{BoundedCache, bounded};
+use crate::format::{ColumnMap, Outline, Unmapped};
+use crate::memory::{MemoryLimits, Pool, Reservation};
+
+/// Parsing holds a footer, and up to twice as much again for its chunks.
+const PARSING_FACTOR: usize = 3;
+/// Footers up to this size are too small to be worth a turn at the memory for parsing.
+const SMALL_FOOTER: usize = 128 << 10;
+/// What a cache entry costs beside its map.
+const ENTRY_BYTES: usize = 1024;
+
+/// A column map, which counts against the limit for as long as anyone holds it.
+#[derive(Debug)]
+pub struct FileMap {
+    map: ColumnMap,
+    _memory: Reservation,
+}
+
+impl Deref for FileMap {
+    type Target = ColumnMap;
+
+    fn deref(&self) -> &ColumnMap {
+        &self.map
+    }
+}
+
+/// A file's map, or why it has none.
+pub type Mapped = Result<Arc<FileMap>, Unmapped>;
+
+pub(super) struct Maps {
+    cache: BoundedCache<(FileId, Stamp), Mapped>,
+    /// For maps, in the cache or in open handles.
+    held: Arc<Pool>,
+    parsing: Arc<Pool>,
+}
+
+impl Maps {
+    pub fn new(limits: &MemoryLimits) -> Self {
+        let weigh = |map: &Mapped| ENTRY_BYTES + map.as_ref().map_or(0, |map| map.heap_bytes());
+        Self {
+            // The rest is left for maps that only open handles still hold.
+            cache: bounded(limits.maps / 4 * 3, weigh),
+            held: Pool::new(limits.maps),
+            parsing: Pool::new(limits.footers),
+        }
+    }
+
+    /// `None` if the ranges needed beyond the tail are not `quick` to read.
+    fn parse(
+        &self,
+        size: u64,
+        mut read: impl FnMut(Range<u64>) -> io::Result<Vec<u8>>,
+        quick: impl FnOnce(&[Range<u64>]) -> bool,
+    ) -> Option<Mapped> {
+        let (mut total, mut memory) = (0, None::<Reservation>);
+        let mut read = |bytes: Range<u64>| {
+            let length = (bytes.end - bytes.start) as usize;
+            total += length;
+            match &mut memory {
+                _ if total > self.parsing.limit() / 3 * 2 => {
+                    return Err(io::ErrorKind::OutOfMemory.into());
+                }
+                Some(memory) => memory.grow(PARSING_FACTOR * length),
+                None if total <= SMALL_FOOTER => {}
+                None => memory = Some(self.parsing.reserve(PARSING_FACTOR * total)),
+            }
+            read(bytes)
+        };
+        let map = match Outline::read(size, &mut read) {
+            Ok(outline) if !quick(&outline.still_needs()) => return None,
+            outline => outline.and_then(|outline| outline.finish(read)),
+        };
+        Some(map.and_then(|map| self.hold(map)))
+    }
+
+    fn hold(&self, map: ColumnMap) -> Mapped {
+        let memory = self.held.try_reserve(map.heap_bytes()).or_else(|| {
+            self.cache.retain(|_, map| map.as_ref().is_ok_and(|map| Arc::strong_count(map) > 1));
+            self.held.try_reserve(map.heap_bytes())
+        });
+        let memory = memory.ok_or(Unmapped::Unreadable(io::ErrorKind::OutOfMemory))?;
+        Ok(Arc::new(FileMap { map, _memory: memory }))
+    }
+}
+
+impl Source {
+    /// The column map of one version of a file. `read` is called only if it is not yet known.
+    pub fn map(&self, file: &Found, read: impl FnMut(Range<u64>) -> io::Result<Vec<u8>>) -> Mapped {
+        // This may take long, so it leaves nothing in the cache for others to wait on.
+        self.known_map(file.id, file.stamp).unwrap_or_else(|| {
+            let map = self.maps.parse(file.stamp.size, read, |_| true).expect("it may be slow");
+            let map = self.settle_map(file, map)?;
+            self.maps.cache.insert((file.id, file.stamp), map.clone());
+            map
+        })
+    }
+
+    /// Like [`Self::map`], but gives up unless the ranges that it needs beyond the tail are
+    /// `quick` to read. Callers at the same time share the work.
+    pub fn map_if(
+        &self,
+        file: &Found,
+        read: impl FnMut(Range<u64>) -> io::Result<Vec<u8>>,
+        quick: impl FnOnce(&[Range<u64>]) -> bool,
+    ) -> Option<Mapped> {
+        let parse = || match self.maps.parse(file.stamp.size, read, quick) {
+            Some(map) => self.settle_map(file, map).map_err(Some),
+            None => Err(None),
+        };
+        let map = self.maps.cache.get_or_insert_with(&(file.id, file.stamp), parse);
+        map.map_or_else(|failure| failure.map(Err), Some)
+    }
+
+    /// What to remember of a file. A failed read, or a lack of memory, says nothing about it.
+    fn settle_map(&self, file: &Found, map: Mapped) -> Result<Mapped, Unmapped> {
+        let reason = map.as_ref().err().map(|reason| match reason {
+            Unmapped::Unreadable(io::ErrorKind::OutOfMemory) => {
+                "there was no room for its footer within --memory".into()
+            }
+            reason => reason.to_string(),
+        });
+        self.note_left_alone(&file.path, reason);
+        match map {
+            Err(failure @ Unmapped::Unreadable(_)) => Err(failure),
+            map => Ok(map),
+        }
+    }
+
+    pub fn known_map(&self, id: FileId, stamp: Stamp) -> Option<Mapped> {
+        self.maps.cache.get(&(id, stamp))
+    }
+
+    /// The most memory that work on one footer may take.
+    pub fn footer_memory(&self) -> usize {
+        self.maps.parsing.limit()
+    }
+}

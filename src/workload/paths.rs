@@ -1,0 +1,80 @@
+//! Tells from a file's path which table's directory it is in.
+
+use std::ffi::OsStr;
+use std::fmt::Write;
+use std::path::Path;
+
+/// Whether a directory is a `key=value` level of a partitioned table.
+pub fn is_partition(name: &OsStr) -> bool {
+    name.as_encoded_bytes().iter().skip(1).any(|&byte| byte == b'=')
+}
+
+/// Whether a directory is one that Hive makes inside a table for a transaction or a union.
+fn is_hive_level(name: &OsStr) -> bool {
+    let name = name.as_encoded_bytes();
+    let numbered = |prefix: &str, digits: usize| {
+        name.strip_prefix(prefix.as_bytes()).is_some_and(|rest| {
+            rest.get(..digits).is_some_and(|first| first.iter().all(u8::is_ascii_digit))
+                && rest.iter().all(|byte| byte.is_ascii_digit() || b"_v".contains(byte))
+        })
+    };
+    numbered("base_", 7) || numbered("delta_", 7) || numbered("HIVE_UNION_SUBDIR_", 1)
+}
+
+/// Whether Hadoop's readers skip this name, as they do `_temporary`, `.hive-staging` and a file
+/// that `hadoop fs -put` is still writing.
+pub fn is_hidden(name: &OsStr) -> bool {
+    match name.as_encoded_bytes() {
+        [b'.', ..] => true,
+        [b'_', ..] => !is_partition(name),
+        name => name.ends_with(b"._COPYING_"),
+    }
+}
+
+/// The directory of the table that the file at `path` belongs to: its own, without partition
+/// levels, or `.` at the top. `None` for a hidden file or one in a staging directory.
+pub fn table_dir(path: &Path) -> Option<String> {
+    if path.iter().any(is_hidden) {
+        return None;
+    }
+    let levels = path.parent()?.iter().filter(|name| !is_partition(name) && !is_hive_level(name));
+    let levels: Vec<_> = levels.map(text_of).collect();
+    Some(if levels.is_empty() { ".".into() } else { levels.join("/") })
+}
+
+/// A directory's name as text. Each byte that is not UTF-8 is spelled out after an `=`, which no
+/// other level of a table's name has there, so that no two directories get the same text.
+fn text_of(name: &OsStr) -> String {
+    let mut text = String::new();
+    for chunk in name.as_encoded_bytes().utf8_chunks() {
+        text.push_str(chunk.valid());
+        chunk.invalid().iter().for_each(|byte| _ = write!(text, "\u{fffd}={byte:02X}"));
+    }
+    text
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::ffi::OsStrExt;
+
+    use super::*;
+
+    #[test]
+    fn partitions_are_ignored_and_staging_has_no_table() {
+        let dir = |path| table_dir(Path::new(path));
+        assert_eq!(dir("db/t/day=1/_h=2/000000_0").unwrap(), "db/t");
+        assert_eq!(dir("t/k=1/delta_0000002_0000002_0000/bucket_00000").unwrap(), "t");
+        assert_eq!(dir("t/base_0000005_v0000012/bucket_00000").unwrap(), "t");
+        assert_eq!(dir("db/base_2024/a").unwrap(), "db/base_2024");
+        assert_eq!(dir("a.parquet").unwrap(), ".");
+        assert_eq!(dir("t/_temporary/0/a.parquet"), None);
+        assert_eq!(dir("t/.hive-staging_1/a"), None);
+        assert_eq!(dir("t/a.parquet._COPYING_"), None);
+    }
+
+    #[test]
+    fn names_that_are_not_utf8_stay_apart() {
+        let dir = |path| table_dir(OsStr::from_bytes(path).as_ref()).unwrap();
+        assert_eq!([dir(b"caf\xe9/a"), dir(b"caf\xe8/a")], ["caf\u{fffd}=E9", "caf\u{fffd}=E8"]);
+    }
+}
