@@ -1,5 +1,6 @@
 """Through the mount, a file's bytes never change."""
 
+import contextlib
 import csv
 import mmap
 import os
@@ -139,7 +140,9 @@ def test_a_later_open_never_sees_stale_bytes_or_size(
         optimized.evict()
 
 
-def test_opens_racing_with_renames_see_one_whole_version(mount, source):
+def test_opens_racing_with_renames_see_one_whole_version(mount, source, request):
+    # bindfs itself fails an open that races with a rename.
+    excused = [FileNotFoundError] * (request.node.callspec.params["source"] == "fuse")
     mounted = mount()
     (source / "f").write_bytes(b"\x01")
     for directory in (source, mounted.path):
@@ -151,8 +154,9 @@ def test_opens_racing_with_renames_see_one_whole_version(mount, source):
 
         with repeating(replace):
             for _ in range(1500):
-                data = (mounted / "f").read_bytes()
-                assert data == bytes([len(data)]) * len(data) != b""
+                with contextlib.suppress(*excused):
+                    data = (mounted / "f").read_bytes()
+                    assert data == bytes([len(data)]) * len(data) != b""
 
 
 def test_a_file_mapped_for_writing_gets_no_layout(mount, wide, hot):

@@ -46,6 +46,9 @@ def test_a_replacement_that_was_cut_short_is_damage(keep, reordered, source, wid
     if keep:
         with pytest.raises(OSError, match="Input/output"):
             (reordered / "t/a.parquet").read_bytes()
+        with pytest.raises(OSError, match="Input/output"):
+            open(reordered / "t/a.parquet", "ab")
+        assert "cut short" in refusal("drop", reordered.path, "t")
     reordered.unmount()
     assert "a.parquet" in refusal("restore", source)
 

@@ -35,14 +35,32 @@ def test_writers_that_wait_for_restores_leave_the_mount_answering(mount, source)
         for writer in writers:
             writer.start()
         time.sleep(1)
+        assert all(writer.is_alive() for writer in writers)
         read = subprocess.check_output(["cat", mounted / "other", mounted / "t/0"], timeout=30)
         assert read == b"unrelated" + original
-        assert all(writer.is_alive() for writer in writers)
     finally:
         subprocess.run(["fsfreeze", "--unfreeze", source], check=True)
     for writer in writers:
         writer.join()
     assert all(file.read_bytes() == original + b"more" for file in files)
+
+
+@as_root
+@pytest.mark.parametrize("source", ["xfs"], indirect=True)
+def test_writes_that_wait_for_the_device_leave_the_mount_answering(mount, source):
+    mounted = mount()
+    fds = [os.open(mounted / str(number), os.O_WRONLY | os.O_CREAT) for number in range(100)]
+    with ThreadPoolExecutor(len(fds)) as pool:
+        subprocess.run(["fsfreeze", "--freeze", source], check=True)
+        try:
+            written = pool.map(lambda fd: os.write(fd, b"data"), fds)
+            time.sleep(1)
+            subprocess.run(["stat", mounted.path], check=True, capture_output=True, timeout=30)
+        finally:
+            subprocess.run(["fsfreeze", "--unfreeze", source], check=True)
+        assert set(written) == {4}
+    for fd in fds:
+        os.close(fd)
 
 
 @as_root
@@ -130,9 +148,9 @@ def test_many_large_footers_at_once_keep_to_the_limit(mount, source):
         assert set(pool.map(lambda fd: os.pread(fd, 8, len(data) - 8), fds)) == {data[-8:]}
     assert 48 * footer > 160 << 20 and mounted.memory("VmHWM") < 160
     assert "--memory" in mounted.status()["left_alone"][0]["reason"]
+    assert "--memory" in refusal("optimize", mounted.path, "--force")
     for fd in fds:
         os.close(fd)
-    wait_until(lambda: mounted.optimize("--force") and mounted.table()["columns"] == 500)
 
 
 def test_the_kernel_is_made_to_forget_inodes_past_the_limit(mount, source):

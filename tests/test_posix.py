@@ -187,14 +187,18 @@ def test_a_read_only_source_works_with_a_store_elsewhere(mount, source, wide, ho
         subprocess.run(["umount", "--lazy", frozen], check=True)
 
 
-def test_sendfile_on_an_old_handle_follows_a_change_behind_the_mount(mounted, source):
+@pytest.mark.parametrize("mode_of_open", ["rb", "r+b"])
+def test_sendfile_on_an_old_handle_follows_a_change_behind_the_mount(mode_of_open, mounted, source):
     (source / "f").write_bytes(b"a" * 9000)
 
     def sent():
         with open(os.memfd_create("copy"), "rb") as copy:
             return os.pread(copy.fileno(), os.sendfile(copy.fileno(), held.fileno(), 0, 9000), 0)
 
-    with open(mounted / "f", "rb") as held:
+    with open(mounted / "f", mode_of_open) as held:
+        # The cache is the file's, whichever handle filled it.
+        with open(mounted / "f", "rb") as other, open(os.devnull, "wb") as null:
+            os.sendfile(null.fileno(), other.fileno(), 0, 9000)
         for letter in (b"a", b"b", b"c"):
             with open(source / "f", "r+b") as file:
                 file.write(letter * 9000)
@@ -210,12 +214,11 @@ def test_truncating_at_open_clears_set_user_id_for_others(mount, source):
 
 
 @as_root
-def test_unmounting_syncs_what_was_written(mount):
+def test_unmounting_syncs_what_was_written_or_says_that_it_could_not(mount):
     mounted = mount()
     (mounted / "f").write_text("x")
-    with tracing(mounted.process.pid, "-e", "trace=syncfs") as calls:
-        mounted.unmount()
-    assert any(call.startswith("syncfs(") and call.endswith("= 0\n") for call in calls)
+    with tracing(mounted.process.pid, "-f", "-e", "trace=syncfs", "-e", "inject=syncfs:error=EIO"):
+        assert "was not synced" in refusal("umount", mounted.path)
 
 
 def test_it_gives_no_handles_for_nfs_to_export(mount, passthrough):
@@ -233,8 +236,18 @@ def test_unmounting_under_a_bind_mount_frees_the_store_and_keeps_it_served(
     (tmp_path / "volume").mkdir()
     with kernel_mount(tmp_path / "volume", "--bind", optimized.path) as volume:
         assert "bind mount" in colfs("umount", optimized.path, timeout=60).stderr
+        assert "in place" in refusal("mount", optimized.source, optimized.path, "--in-place")
         again = mount()
         assert again.status()["files_optimized"] == 1
         assert tables.scramble(volume / "t/a.parquet") == wide.read_bytes()
         assert "unmounted" in refusal("optimize", volume)
     assert optimized.process.wait(30) == 0 and (again / "t").exists()
+
+
+@as_root
+def test_a_daemon_that_reorders_in_place_keeps_its_store_under_a_bind_mount(mount, tmp_path):
+    mounted = mount("--in-place")
+    (tmp_path / "volume").mkdir()
+    with kernel_mount(tmp_path / "volume", "--bind", mounted.path):
+        assert "unmount that too" in refusal("umount", mounted.path, timeout=60)
+    assert mounted.process.wait(30) == 0

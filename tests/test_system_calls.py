@@ -15,8 +15,9 @@ pytestmark = as_root
 # No failure of these may pass without a word.
 CHANGING = """fallocate fchmod fchown fdatasync fremovexattr fsetxattr fsync linkat pwrite64
     renameat renameat2 sync_file_range unlinkat utimensat""".split()
-# Memory is no file, and the others carry the kernel's requests and their answers.
-SPARED = {"mmap", "ppoll", "poll", "writev"}
+# Memory is no file, a real `close` closes even when it fails, and the others carry the kernel's
+# requests and their answers.
+SPARED = {"mmap", "close", "ppoll", "poll", "writev"}
 
 
 class Scene:
@@ -86,7 +87,10 @@ class Scene:
 
 
 def calls(lines):
-    return [match[1] for line in lines if (match := re.match(r"(?:\d+ +)?(\w+)\(", line))]
+    """The names in lines of a trace. A call that is newer than strace has none."""
+    return [
+        match[1] for line in lines if (match := re.match(r"(?:\d+ +)?(?!syscall_)(\w+)\(", line))
+    ]
 
 
 @pytest.mark.parametrize(

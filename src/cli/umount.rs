@@ -21,6 +21,7 @@ impl Args {
         let shown = mount.path.display();
         // A dead mount, or another user's, can still be unmounted.
         let daemon = Client::connect(&mount).ok();
+        let synced = daemon.as_ref().map(|_| Client::connect(&mount)?.sync(PATIENCE));
         mount.unmount(mount.is_dead()).map_err(|error| {
             let cause = cause(error);
             let remedy = match cause.contains("busy") {
@@ -30,7 +31,8 @@ impl Args {
             anyhow!("cannot unmount {shown}: {cause}; {remedy}")
         })?;
         let released = daemon.map_or(Ok(false), |daemon| daemon.wait_for_release(PATIENCE));
-        if released.with_context(|| format!("{shown} is unmounted, but its store may be locked"))? {
+        synced.transpose().with_context(|| format!("{shown} is unmounted, but was not synced"))?;
+        if released.with_context(|| format!("{shown} is unmounted, but its store is locked"))? {
             eprintln!(
                 "colfs: {shown} is unmounted and can be mounted again; a bind mount or a container \
                  still has it, and is served without layouts until that is unmounted too"

@@ -28,6 +28,7 @@ use crate::workload::NamedPattern;
 const REQUEST_SHARE: u64 = 16;
 /// How long a client waits for a report that takes the daemon no work.
 const PATIENCE: Duration = Duration::from_secs(15);
+const OTHER_VERSION: &str = "the daemon is another version; remount";
 /// The rest after a connection could not be accepted, as when descriptors have run out.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 /// A mount appears a moment before its socket does, and its daemon ends a moment after it goes.
@@ -47,6 +48,8 @@ pub enum Request {
     },
     Pause(bool),
     Drop(String),
+    /// MNT is about to be unmounted.
+    Sync,
     /// MNT has been unmounted, and the daemon has not ended.
     Release,
 }
@@ -141,7 +144,7 @@ fn converse(stream: &UnixStream, daemon: &Daemon, mount: &Mounted) -> io::Result
     }
     // The work goes on if the client leaves.
     let mut progress = |progress| drop(send(stream, &Response::Progress(progress)));
-    let request = serde_json::from_slice(&line).context("the daemon is another version; remount");
+    let request = serde_json::from_slice(&line).context(OTHER_VERSION);
     match request.and_then(|request| answer(daemon, mount, request, &mut progress)) {
         Ok(value) => send(stream, &Response::Done(value)),
         Err(error) => send(stream, &Response::Failed(format!("{error:#}"))),
@@ -170,6 +173,7 @@ fn answer(
         }
         Request::Pause(paused) => to_value(daemon.orders.set_paused(paused)?),
         Request::Overview { layouts } => to_value(daemon.overview(layouts)),
+        Request::Sync => to_value(daemon.fs.sync_if_written()?),
         Request::Release => to_value(daemon.release(mount)?),
         Request::Verify => {
             let mut progress =
@@ -263,6 +267,14 @@ impl Client {
             }
         }
         Ok(None)
+    }
+
+    /// Has what was written made durable. A daemon from before this request is let off.
+    pub fn sync(self, patience: Duration) -> Result<()> {
+        match self.ask::<()>(&Request::Sync, Some(patience), |_| ()) {
+            Err(error) if !error.to_string().starts_with(OTHER_VERSION) => Err(error),
+            _ => Ok(()),
+        }
     }
 
     /// After unmounting, waits until the daemon has ended or at least let go of the store, which

@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use crossbeam_channel::{Receiver, RecvTimeoutError, Sender, bounded, unbounded};
 use fuser::{MountOption, Session, SessionACL};
 use rustix::fs::CWD;
@@ -158,10 +158,17 @@ fn wait_for_threads(
 impl Daemon {
     /// If MNT is no longer this daemon's `mount`, saves and unlocks the store, so that MNT can be
     /// mounted again while bind mounts keep this daemon serving. Returns whether it did.
-    pub fn release(&self, mount: &mounts::Mounted) -> io::Result<bool> {
+    pub fn release(&self, mount: &mounts::Mounted) -> Result<bool> {
         if mounts::find_canonical(&mount.path)?.is_some_and(|there| there.device == mount.device) {
             return Ok(false);
         }
+        // Two daemons would each swap files under the other's open handles.
+        ensure!(
+            !self.settings.in_place && self.status().files_in_place == 0,
+            "a bind mount or a container still has it, and files are reordered in place; \
+             unmount that too before mounting again"
+        );
+        self.server.store.linger()?;
         let (done, released) = bounded(0);
         // Either fails only once there is no more to wait for.
         let _ = self.events.send(Event::Release(done));
@@ -195,6 +202,11 @@ impl Daemon {
             settings.store.clone().unwrap_or_else(|| settings.source.join(store::DEFAULT_NAME));
         let mut store = open_store(&store_path)
             .map_err(|error| anyhow!("cannot use the store {}: {error}", store_path.display()))?;
+        ensure!(
+            !(settings.in_place && store.has_lingerer()?),
+            "a bind mount or a container still has an earlier mount of SRC, under which files must \
+             not be reordered in place; unmount that first"
+        );
         let stderr = logging::start(&settings, &store)?;
         source.limit_memory(&settings.memory);
         store.limit_memory(&settings.memory);

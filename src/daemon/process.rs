@@ -11,7 +11,7 @@ use crate::memory::MemoryLimits;
 
 /// The threads that take requests: where nothing limits them, and the fewest that will do.
 const MOST_THREADS: u64 = 56;
-const FEWEST_THREADS: u64 = 8;
+const FEWEST_THREADS: u64 = 12;
 /// The address space of one, nearly all untouched: fuser's buffer of 16 MiB, and a stack.
 const THREAD_SPACE: u64 = 19 << 20;
 /// The address space of the program and its other threads.

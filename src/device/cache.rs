@@ -97,13 +97,16 @@ impl PageCache {
             _ => return Some(None),
         };
         let last = size.checked_sub(1).filter(|_| self.is_visible())?..size;
-        for way in [self, Self::Mincore] {
+        let find =
+            || [self, Self::Mincore].into_iter().find(|way| way.holds(file, &last) == Some(true));
+        let mut found = find();
+        if found.is_none() {
             file.read_exact_at(&mut [0], last.start).ok()?;
-            if way.holds(file, &last) == Some(true) {
-                return Some((way != self).then_some(way));
-            }
+            found = find();
+            // A cached source is read in place of its layout.
+            let _ = fadvise(file, last.start / super::PAGE * super::PAGE, None, Advice::DontNeed);
         }
-        Some(Some(unseen))
+        Some(Some(found.unwrap_or(unseen)).filter(|&way| way != self))
     }
 
     /// Whether [`Self::holds`] has an answer.

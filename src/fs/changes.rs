@@ -5,27 +5,30 @@
 
 use std::collections::HashMap;
 use std::os::fd::OwnedFd;
+use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::inotify::{self, CreateFlags, WatchFlags};
 
-use super::{Filesystem, HandleId, NodeId};
+use super::NodeId;
 use crate::device::path_of;
 use crate::serve::Reader;
 use crate::source::Stamp;
 
-/// The handles that have filled the kernel's cache.
+/// The open nodes that have filled the kernel's cache.
 pub struct Watches {
     /// It tells of most changes at once. Without it, and for changes that it misses (through a
     /// mapping, or from another machine), the next regular look finds them.
     inotify: Option<OwnedFd>,
-    handles: Mutex<HashMap<HandleId, Watch>>,
+    nodes: Mutex<HashMap<NodeId, Watch>>,
 }
 
 struct Watch {
-    node: NodeId,
+    reader: Arc<Reader>,
+    /// The changes through the mount that are under way, which the kernel knows of.
+    changing: usize,
     /// The oldest version that the kernel may have pages of.
     cached: Option<Stamp>,
     descriptor: Option<i32>,
@@ -34,30 +37,65 @@ struct Watch {
 impl Watches {
     pub fn new() -> Self {
         let inotify = inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK).ok();
-        Self { inotify, handles: Mutex::default() }
+        Self { inotify, nodes: Mutex::default() }
     }
 
     /// To be called before a read into the kernel's cache.
-    pub fn add(&self, handle: HandleId, node: NodeId, reader: &Reader) {
-        if self.handles.lock().contains_key(&handle) {
+    pub fn add(&self, node: NodeId, reader: &Arc<Reader>) {
+        if self.nodes.lock().contains_key(&node) {
             return;
         }
         let watch = |fd| inotify::add_watch(fd, path_of(reader.file()), WatchFlags::MODIFY).ok();
         let descriptor = self.inotify.as_ref().and_then(watch);
-        let watch = Watch { node, cached: Stamp::of(reader.file()).ok(), descriptor };
-        self.handles.lock().entry(handle).or_insert(watch);
+        let (cached, reader) = (Stamp::of(reader.file()).ok(), reader.clone());
+        self.nodes.lock().entry(node).or_insert(Watch { reader, changing: 0, cached, descriptor });
     }
 
-    pub fn remove(&self, handle: HandleId) {
-        let mut handles = self.handles.lock();
-        // The handles of one file share a descriptor.
-        if let Some(descriptor) = handles.remove(&handle).and_then(|watch| watch.descriptor)
-            && handles.values().all(|other| other.descriptor != Some(descriptor))
-            && let Some(fd) = &self.inotify
-        {
+    /// Has a node's watch go on through another `reader`, or with none, ends it.
+    pub fn hand_over(&self, node: NodeId, reader: impl FnOnce() -> Option<Arc<Reader>>) {
+        let mut nodes = self.nodes.lock();
+        let Some(watch) = nodes.remove(&node) else { return };
+        // It is chosen under the lock, so that two handles that close together cannot pick each other.
+        let reader = reader();
+        if let Some(reader) = reader.clone().filter(|reader| reader.id() == watch.reader.id()) {
+            nodes.insert(node, Watch { reader, ..watch });
+            return;
+        }
+        drop(nodes);
+        if let Some((fd, descriptor)) = self.inotify.as_ref().zip(watch.descriptor) {
             // It has gone by itself if the file has.
             let _ = inotify::remove_watch(fd, descriptor);
         }
+        reader.iter().for_each(|reader| self.add(node, reader));
+    }
+
+    /// Runs a `change` that comes through the mount, and so leaves no stale pages.
+    pub fn expecting<T>(&self, node: NodeId, change: impl FnOnce() -> T) -> T {
+        let reader = self.nodes.lock().get_mut(&node).map(|watch| {
+            watch.changing += 1;
+            watch.reader.clone()
+        });
+        let result = change();
+        if let Some(now) = reader.map(|reader| Stamp::of(reader.file()).ok())
+            && let Some(watch) = self.nodes.lock().get_mut(&node)
+        {
+            (watch.cached, watch.changing) = (now, watch.changing.saturating_sub(1));
+        }
+        result
+    }
+
+    /// Waits up to `patience` for a change, and returns the nodes whose cached pages are stale.
+    pub fn stale(&self, patience: Duration) -> Vec<NodeId> {
+        self.wait(patience);
+        let watched =
+            Vec::from_iter(self.nodes.lock().iter().map(|(&n, w)| (n, w.reader.clone(), w.cached)));
+        let changed = watched.into_iter().filter_map(|(node, reader, cached)| {
+            let now = Stamp::of(reader.file()).ok();
+            let mut nodes = self.nodes.lock();
+            let watch = nodes.get_mut(&node).filter(|w| w.changing == 0 && w.cached == cached)?;
+            (std::mem::replace(&mut watch.cached, now) != now).then_some(node)
+        });
+        changed.collect()
     }
 
     /// Returns when a watched file may have changed, or after `patience`.
@@ -69,25 +107,5 @@ impl Watches {
         }
         // Which files they were about is found by looking.
         while rustix::io::read(fd, &mut [0; 4096]).is_ok_and(|length| length > 0) {}
-    }
-}
-
-impl Filesystem {
-    /// Waits up to `patience` for a change, and returns the nodes whose cached pages are stale.
-    pub(super) fn stale_nodes(&self, patience: Duration) -> Vec<NodeId> {
-        self.watches.wait(patience);
-        let watched = Vec::from_iter(self.watches.handles.lock().keys().copied());
-        let stale = watched.into_iter().filter_map(|handle| {
-            let reader = self.files.get(&handle)?.reader();
-            // The kernel knows of what is written through the mount.
-            if self.server.source.is_written_through_mount(reader.id()) {
-                return None;
-            }
-            let now = Stamp::of(reader.file()).ok();
-            let mut handles = self.watches.handles.lock();
-            let watch = handles.get_mut(&handle)?;
-            (std::mem::replace(&mut watch.cached, now) != now).then_some(watch.node)
-        });
-        stale.collect()
     }
 }

@@ -157,7 +157,7 @@ impl Filesystem {
     ) -> io::Result<T> {
         let open = self.file(handle)?;
         self.server.store.retire(open.reader().id());
-        change(open.reader().file())
+        self.watches.expecting(open.node, || change(open.reader().file()))
     }
 
     pub(super) fn read<'a>(
@@ -176,8 +176,8 @@ impl Filesystem {
             return Err(Errno::AGAIN.into());
         }
         let reader = open.reader();
-        if request.process.is_none() && open.writer.is_none() {
-            self.watches.add(handle, open.node, &reader);
+        if request.process.is_none() {
+            self.watches.add(open.node, &reader);
         }
         reader.read(&self.server, request, buffer)
     }
@@ -267,8 +267,10 @@ impl Filesystem {
         if let Ok(open) = self.file(handle) {
             open.reader().finish(&self.server);
         }
-        self.watches.remove(handle);
-        self.files.remove(&handle);
+        let Some((_, open)) = self.files.remove(&handle) else { return };
+        // The watch holds a reader, which must be that of a handle that is still open.
+        let other = || self.files.iter().find(|other| other.node == open.node).map(|o| o.reader());
+        self.watches.hand_over(open.node, other);
     }
 }
 

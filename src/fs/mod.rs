@@ -30,7 +30,7 @@ use self::changes::Watches;
 use self::files::OpenFile;
 use self::nodes::{Held, Nodes};
 use crate::device::reopen;
-use crate::serve::Server;
+use crate::serve::{Server, Volume};
 use crate::source::{Claim, FileId, Locks};
 
 type NodeId = u64;
@@ -98,10 +98,12 @@ impl Filesystem {
 
     fn sync_volumes(&self) -> io::Result<()> {
         self.server.forget_unmounted_volumes();
-        self.server.volumes.all().iter().try_for_each(|volume| {
-            let dir = reopen(self.server.dir_of(volume)?, OFlags::RDONLY | OFlags::DIRECTORY)?;
+        let sync = |volume: Arc<Volume>| {
+            let dir = reopen(self.server.dir_of(&volume)?, OFlags::RDONLY | OFlags::DIRECTORY)?;
             Ok(rustix::fs::syncfs(dir)?)
-        })
+        };
+        // One that fails must not keep the others from being synced.
+        Vec::from_iter(self.server.volumes.all().into_iter().map(sync)).into_iter().collect()
     }
 
     fn open_files(&self) -> Vec<Arc<OpenFile>> {

@@ -49,17 +49,22 @@ impl Filesystem {
         }
         let fd = self.nodes.fd(id)?;
         let stat = fs::fstat(&fd)?;
+        if !fs::FileType::from_raw_mode(stat.st_mode).is_file() {
+            return Ok(Some(steady));
+        }
+        let stamp = Stamp::from(&stat);
         let is_replaced = match change {
             Change::Keeps(access) if marker(&fd, &stat)?.is_some() => {
                 fs::access(path_of(&fd), access)?;
                 true
             }
-            // A filesystem whose attributes fail must still be able to truncate ordinary files.
-            Change::Discards if !Marker::is_possible(&Stamp::from(&stat)) => {
-                is_marked(&fd).unwrap_or(false)
-            }
+            // A filesystem whose attributes fail must still be able to change ordinary files.
+            _ if !Marker::is_possible(&stamp) && !is_marked(&fd).unwrap_or(false) => false,
             Change::Discards => is_marked(&fd)?,
-            _ => false,
+            // This fails for a replacement that was cut short, which a write would pass off as data.
+            _ => {
+                is_marked(&fd)? && Marker::of_open(&reopen(&fd, OFlags::RDONLY)?, &stamp)?.is_some()
+            }
         };
         Ok((!is_replaced).then_some(steady))
     }

@@ -145,6 +145,7 @@ impl Handover for Move<'_> {
         for open in self.fs.open_files().iter().filter(|open| open.reader().id() == before.id) {
             let path = Some(open.reader().path().into());
             let successor = Reader::new(server, now.file.clone(), now.id, path);
+            self.fs.watches.hand_over(self.node, || Some(successor.clone()));
             open.move_to(now.node.clone(), successor).finish(server);
         }
     }

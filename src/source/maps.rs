@@ -16,6 +16,8 @@ const SMALL_FOOTER: usize = 128 << 10;
 /// What a cache entry costs beside its map.
 const ENTRY_BYTES: usize = 1024;
 
+pub const NO_ROOM_FOR_MAP: &str = "open files left no room for its column map within --memory";
+
 /// A column map, which counts against the limit for as long as anyone holds it.
 #[derive(Debug)]
 pub struct FileMap {
@@ -65,7 +67,7 @@ impl Maps {
             total += length;
             match &mut memory {
                 _ if total > self.parsing.limit() / 3 * 2 => {
-                    return Err(io::ErrorKind::OutOfMemory.into());
+                    return Err(io::ErrorKind::FileTooLarge.into());
                 }
                 Some(memory) => memory.grow(PARSING_FACTOR * length),
                 None if total <= SMALL_FOOTER => {}
@@ -77,7 +79,12 @@ impl Maps {
             Ok(outline) if !quick(&outline.still_needs()) => return None,
             outline => outline.and_then(|outline| outline.finish(read)),
         };
-        Some(map.and_then(|map| self.hold(map)))
+        Some(match map {
+            Err(Unmapped::Unreadable(io::ErrorKind::FileTooLarge)) => {
+                Err(Unmapped::OverLimit("footer size within --memory"))
+            }
+            map => map.and_then(|map| self.hold(map)),
+        })
     }
 
     fn hold(&self, map: ColumnMap) -> Mapped {
@@ -121,9 +128,7 @@ impl Source {
     /// What to remember of a file. A failed read, or a lack of memory, says nothing about it.
     fn settle_map(&self, file: &Found, map: Mapped) -> Result<Mapped, Unmapped> {
         let reason = map.as_ref().err().map(|reason| match reason {
-            Unmapped::Unreadable(io::ErrorKind::OutOfMemory) => {
-                "there was no room for its footer within --memory".into()
-            }
+            Unmapped::Unreadable(io::ErrorKind::OutOfMemory) => NO_ROOM_FOR_MAP.into(),
             reason => reason.to_string(),
         });
         self.note_left_alone(&file.path, reason);

@@ -32,7 +32,7 @@ pub use filter::Filter;
 pub use handle::handle_hash;
 pub use lease::Lease;
 pub use locks::{LockKey, Locked, Locks};
-pub use maps::{FileMap, Mapped};
+pub use maps::{FileMap, Mapped, NO_ROOM_FOR_MAP};
 pub use stamp::{FileId, Stamp, Time};
 pub use walk::{Found, Unlisted};
 
@@ -151,10 +151,6 @@ impl Source {
     /// Counts a writer of the file until the guard is dropped.
     pub fn add_writer(&self, id: FileId) -> Claim {
         self.writers.add(id)
-    }
-
-    pub fn is_written_through_mount(&self, id: FileId) -> bool {
-        self.writers.has(id)
     }
 
     pub fn add_listing(&self, dir: FileId) -> Claim {

@@ -109,6 +109,16 @@ impl Store {
         self.disk.unlock();
     }
 
+    /// To be called before [`Self::close`] by a daemon that will go on serving the source.
+    pub fn linger(&self) -> io::Result<()> {
+        self.disk.linger()
+    }
+
+    /// Whether an earlier daemon of this store still serves the source.
+    pub fn has_lingerer(&self) -> io::Result<bool> {
+        self.disk.has_lingerer()
+    }
+
     /// Whether this daemon still has it, and may write to it.
     pub fn is_open(&self) -> bool {
         self.disk.is_locked()

@@ -6,7 +6,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
-use rustix::fs::{self, AtFlags, Dir, FallocateFlags, FileType, Mode, OFlags};
+use rustix::fs::{self, AtFlags, Dir, FallocateFlags, FileType, FlockOperation, Mode, OFlags};
 use rustix::io::Errno;
 use rustix::process::geteuid;
 
@@ -94,6 +94,22 @@ impl Disk {
     /// Lets another daemon have the store.
     pub fn unlock(&self) {
         self.lock.lock().take();
+    }
+
+    /// Marks the store as that of a daemon which goes on serving without it, until this one ends.
+    pub fn linger(&self) -> io::Result<()> {
+        Ok(fs::flock(&self.dir, FlockOperation::NonBlockingLockShared)?)
+    }
+
+    /// Whether another daemon has called [`Self::linger`].
+    pub fn has_lingerer(&self) -> io::Result<bool> {
+        match fs::flock(&self.dir, FlockOperation::NonBlockingLockExclusive) {
+            Ok(()) => Ok(fs::flock(&self.dir, FlockOperation::Unlock).map(|()| false)?),
+            Err(Errno::WOULDBLOCK) => Ok(true),
+            // NFS locks no directory, so nobody can linger there.
+            Err(Errno::BADF) => Ok(false),
+            Err(errno) => Err(errno.into()),
+        }
     }
 
     pub fn is_locked(&self) -> bool {

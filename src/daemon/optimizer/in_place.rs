@@ -123,6 +123,14 @@ impl Optimizer<'_> {
         left.len()
     }
 
+    /// Reports a file that does not pass for a replacement, if that is because it was cut short.
+    pub(super) fn check_whole(&mut self, listed: &Found) {
+        let check = |(file, found): (_, Found)| Marker::of_open(&file, &found.stamp);
+        if let Err(error) = self.server.source.open_file(&listed.path).and_then(check) {
+            self.report_unreadable(&listed.path, &error);
+        }
+    }
+
     /// The files of a table that are reordered in place.
     pub(super) fn replacements_of<'s>(
         &mut self,

@@ -185,6 +185,11 @@ impl Optimizer<'_> {
         ensure!(!(settings.in_place && self.daemon.orders.is_paused()), PAUSED);
         let abandoned = self.try_abandon(&table, Standing::Dropped);
         let survey = self.survey(std::slice::from_ref(&table));
+        for file in
+            survey.files_near(&table).iter().filter(|f| !survey.replaced.contains_key(&f.id))
+        {
+            self.check_whole(file);
+        }
         let left = match settings.in_place && !settings.observe {
             true => self.restore_table(&table, &survey, Mode::Requested),
             false => self.replacements_of(&table, &survey).len(),

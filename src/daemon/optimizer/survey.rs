@@ -11,7 +11,7 @@ use super::Optimizer;
 use crate::daemon::Budget;
 use crate::daemon::ledger::table_id;
 use crate::format::Unmapped;
-use crate::source::{FileId, FileMap, Found, Stamp, Unlisted, is_gone};
+use crate::source::{FileId, FileMap, Found, NO_ROOM_FOR_MAP, Stamp, Unlisted, is_gone};
 use crate::store::in_place::Marker;
 use crate::store::{Layout, Original};
 use crate::workload::{Binding, Table, is_hidden, table_dir};
@@ -271,8 +271,9 @@ impl Optimizer<'_> {
         let shown =
             Found { stamp: Stamp { size: original.size(), ..found.stamp }, ..found.clone() };
         let map = match source.map(&shown, |bytes| original.read(bytes)) {
-            // `status` says so, and there may be room later.
-            Err(Unmapped::Unreadable(io::ErrorKind::OutOfMemory)) => return Ok(None),
+            Err(Unmapped::Unreadable(io::ErrorKind::OutOfMemory)) => {
+                return Err(io::Error::other(NO_ROOM_FOR_MAP));
+            }
             Err(why @ Unmapped::Unreadable(_)) => return Err(io::Error::other(why)),
             map => map.ok(),
         };

@@ -15,7 +15,7 @@ const REST: Duration = Duration::from_millis(2);
 /// The nodes are kept within `node_bytes`.
 pub fn invalidate(fs: &Filesystem, kernel: &Notifier, node_bytes: usize) {
     // These fail only if the kernel has let go of the inode already, or of the whole mount.
-    for node in fs.stale_nodes(INTERVAL) {
+    for node in fs.watches.stale(INTERVAL) {
         let _ = kernel.inval_inode(INodeNo(node), 0, 0);
     }
     let excess = fs.nodes.excess(node_bytes);

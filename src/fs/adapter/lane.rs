@@ -41,14 +41,15 @@ impl<C> Lane<C> {
         job(context);
     }
 
-    /// A place for a request that costs memory to queue. It gets one in a full lane too, once
-    /// `most_waiting` are queued.
-    pub fn enter<'a>(&'a self, context: &'a C, most_waiting: usize) -> Option<Turn<'a, C>> {
-        let mut state = self.state.lock();
-        (state.running < self.width || state.waiting.len() >= most_waiting).then(|| {
-            state.running += 1;
-            Turn(self, context)
-        })
+    /// Whether a request would have to wait.
+    pub fn is_full(&self) -> bool {
+        self.state.lock().running >= self.width
+    }
+
+    /// A place for a request that is not to be queued, even if the lane is full.
+    pub fn enter<'a>(&'a self, context: &'a C) -> Turn<'a, C> {
+        self.state.lock().running += 1;
+        Turn(self, context)
     }
 }
 
@@ -71,8 +72,8 @@ mod tests {
     #[test]
     fn a_full_lane_queues_without_waiting_and_its_thread_works_the_queue_off() {
         let (lane, done) = (Lane::<Mutex<Vec<u32>>>::new(1), Mutex::default());
-        let slow = lane.enter(&done, 2).unwrap();
-        assert!(lane.enter(&done, 2).is_none());
+        let slow = lane.enter(&done);
+        assert!(lane.is_full());
         (1..3).for_each(|number| lane.run(&done, move |done| done.lock().push(number)));
         assert_eq!(*done.lock(), [0; 0]);
         drop(slow);

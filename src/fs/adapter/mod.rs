@@ -36,8 +36,6 @@ const MAX_REQUEST_BYTES: u32 = 1 << 20;
 /// More readahead than this makes unwanted columns look read.
 const PAGE_CACHE_READAHEAD: u32 = 16 << 10;
 const MAX_BACKGROUND_REQUESTS: u16 = 64;
-/// The most writes that wait with a copy of their data.
-const MAX_QUEUED_WRITES: usize = 16;
 /// The kernel passes `syncfs` on to a daemon with root that asks for it. fuser has no name for it.
 const FUSE_HAS_SYNCFS: InitFlags = InitFlags::from_bits_retain(1 << 43);
 
@@ -369,12 +367,20 @@ impl fuser::Filesystem for Adapter {
         let append = flags.0 & libc::O_APPEND != 0 && !how.contains(WriteFlags::FUSE_WRITE_CACHE);
         let drop_privileges = how.contains(WriteFlags::FUSE_WRITE_KILL_SUIDGID);
         let write = Write { offset, append, drop_privileges };
-        if let Some(_turn) = self.lanes.writes.enter(self, MAX_QUEUED_WRITES) {
-            return reply::written(reply, self.fs.write(handle.0, data, write));
+        let lanes = &self.lanes;
+        match lanes.writes.is_full().then(|| lanes.queued_data.try_reserve(data.len())).flatten() {
+            Some(memory) => {
+                let data = data.to_vec();
+                lanes.writes.run(self, move |this| {
+                    reply::written(reply, this.fs.write(handle.0, &data, write));
+                    drop(memory);
+                });
+            }
+            None => {
+                let _turn = lanes.writes.enter(self);
+                reply::written(reply, self.fs.write(handle.0, data, write));
+            }
         }
-        let data = data.to_vec();
-        let write = move |this: &Self| reply::written(reply, this.fs.write(handle.0, &data, write));
-        self.lanes.writes.run(self, write);
     }
 
     fn copy_file_range(

@@ -2,6 +2,7 @@
 
 use std::io;
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use fuser::ReplyEmpty;
 
@@ -9,6 +10,7 @@ use super::lane::Lane;
 use super::{Adapter, reply};
 use crate::fs::originals::Change;
 use crate::fs::{Filesystem, NodeId};
+use crate::memory::Pool;
 use crate::source::LockKey;
 
 /// The threads that are left when all lanes are full answer for names and attributes.
@@ -16,15 +18,20 @@ pub struct Lanes {
     pub reads: Lane<Adapter>,
     /// Writes, syncs and copies.
     pub writes: Lane<Adapter>,
-    /// Work on files that were reordered in place.
+    /// Copying back files that were reordered in place.
     pub restores: Lane<Adapter>,
+    /// Clearing up beside such files, which must not wait behind the copies.
+    pub clearing: Lane<Adapter>,
+    /// For the data of the writes that are queued. Past it, each further write takes a thread.
+    pub queued_data: Arc<Pool>,
 }
 
 impl Lanes {
-    /// Of 56 threads, they take 36, 12 and 3.
+    /// Of 56 threads, they take 36, 12, 2 and 2.
     pub fn new(threads: usize) -> Self {
-        let [reads, writes, restores] = [36, 12, 3].map(|share| Lane::new(threads * share / 56));
-        Self { reads, writes, restores }
+        let [reads, writes, restores, clearing] =
+            [36, 12, 2, 2].map(|share| Lane::new(threads * share / 56));
+        Self { reads, writes, restores, clearing, queued_data: Pool::new(32 << 20) }
     }
 }
 
@@ -38,9 +45,11 @@ impl Adapter {
         done: impl FnOnce(&Self, io::Result<T>) + Send + 'static,
     ) {
         let keys = Vec::from_iter(name.into_iter().chain([LockKey::Node(id)]));
+        let lane =
+            if change == Change::Discards { &self.lanes.clearing } else { &self.lanes.restores };
         match self.fs.lock_if_original(id, change, &keys).transpose() {
             Some(steady) => done(self, steady.and_then(|fs| operation(&fs))),
-            None => self.lanes.restores.run(self, move |this| {
+            None => lane.run(self, move |this| {
                 done(this, this.fs.change_replacement(id, change, &keys, operation));
             }),
         }
@@ -54,7 +63,7 @@ impl Adapter {
         operation: impl FnOnce(&Filesystem) -> io::Result<()> + Send + 'static,
     ) {
         match leftovers {
-            Ok(paths) if !paths.is_empty() => self.lanes.restores.run(self, |this| {
+            Ok(paths) if !paths.is_empty() => self.lanes.clearing.run(self, |this| {
                 this.fs.clear_up(paths);
                 reply::empty(reply, operation(&this.fs));
             }),
