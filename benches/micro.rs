@@ -6,14 +6,13 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use colfs::device::{self, SeekModel, whole_pages};
-use colfs::format::map_bytes;
-use colfs::plan::{Algorithm, Effort, Options, Problem, solve};
 use colfs::serve::{Reader, Request, Server};
 use colfs::source::Source;
 use colfs::store::{Recipe, Store};
-use colfs::table::{self, Generated, Synthetic};
-use colfs::workload::{Adaptation, Workload};
+use colfs_format::{map_bytes, whole_pages};
+use colfs_maintenance::{self as maintenance, Generated, Synthetic};
+use colfs_plan::{Algorithm, Effort, Options, Problem, SeekModel, solve};
+use colfs_workload::{Adaptation, Workload};
 use criterion::{Criterion, criterion_group, criterion_main};
 use parquet::file::metadata::ParquetMetaDataReader;
 use tempfile::TempDir;
@@ -31,7 +30,10 @@ const SYNTHETIC: Synthetic = Synthetic {
 fn generate() -> (TempDir, PathBuf) {
     let dir = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
     let generated = Generated { files: 1, row_groups: 4, crc: false, seed: 1 };
-    let files = table::write_table(dir.path(), &table::schema(&SYNTHETIC), &generated, |_| Ok(()));
+    let files =
+        maintenance::write_table(dir.path(), &maintenance::schema(&SYNTHETIC), &generated, |_| {
+            Ok(())
+        });
     (dir, files.unwrap().remove(0))
 }
 
@@ -50,7 +52,7 @@ fn read_path(criterion: &mut Criterion) {
     let source = Source::open(dir.path()).unwrap();
     let store = Store::open(source.root(), Path::new(".colfs")).unwrap();
     let adaptation = Adaptation { lifetime: Duration::from_secs(3600), threshold: 0.2 };
-    let workload = Workload::new(adaptation, &Default::default());
+    let workload = Workload::new(adaptation, 1 << 30);
     let server = Server::new(source, store, workload, Some(SeekModel::hdd())).unwrap();
     let (file, found) = server.source.open_file(Path::new(path.file_name().unwrap())).unwrap();
     let map = map_bytes(&fs::read(&path).unwrap()).unwrap();
@@ -82,14 +84,16 @@ fn read_path(criterion: &mut Criterion) {
     let recipe =
         Recipe { extents: chunks.iter().map(whole_pages).collect(), span: 4, table: 0, plan: 0 };
     server.store.build(&server.source, (&file, &found), recipe, |_| Ok(())).unwrap();
-    device::evict(&file);
+    colfs_system::evict(&file);
     group.bench_function("from a layout", |b| b.iter(&mut query));
 }
 
 fn planner(criterion: &mut Criterion) {
-    let sizes =
-        table::schema(&Synthetic { spread: 1.5, ..SYNTHETIC }).iter().map(|c| c.bytes).collect();
-    let queries = table::queries(&SYNTHETIC);
+    let sizes = maintenance::schema(&Synthetic { spread: 1.5, ..SYNTHETIC })
+        .iter()
+        .map(|c| c.bytes)
+        .collect();
+    let queries = maintenance::queries(&SYNTHETIC);
     let problem =
         Problem::new(sizes, queries.iter().map(|query| (query.columns.to_vec(), query.weight)));
     let mut group = criterion.benchmark_group("1000 annealing steps");

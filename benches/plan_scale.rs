@@ -3,9 +3,8 @@
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
-use colfs::device::{Curve, SeekModel};
-use colfs::plan::{Algorithm, Effort, Options, Problem, solve};
-use colfs::table::{self, Synthetic};
+use colfs_maintenance::{self as maintenance, Synthetic};
+use colfs_plan::{Algorithm, Curve, Effort, Options, Problem, SeekModel, solve};
 
 const PATTERNS: usize = 5000;
 
@@ -19,10 +18,10 @@ fn main() -> ExitCode {
         queries: 0,
         seed: 1,
     };
-    let sizes = table::schema(&synthetic).iter().map(|column| column.bytes).collect();
+    let sizes = maintenance::schema(&synthetic).iter().map(|column| column.bytes).collect();
     let zipf = (1..).map(|rank| PATTERNS as f64 / f64::from(rank));
     let problem =
-        Problem::new(sizes, table::patterns(&synthetic).iter().map(|p| p.to_vec()).zip(zipf));
+        Problem::new(sizes, maintenance::patterns(&synthetic).iter().map(|p| p.to_vec()).zip(zipf));
     assert_eq!(problem.patterns.len(), PATTERNS);
 
     let model = SeekModel::rainbow(Curve::Power);

@@ -1,48 +1,28 @@
 //! colfs is a FUSE filesystem that makes wide Parquet and ORC tables faster to read.
 //!
-//! The supported interface is the `colfs` command. The modules are public only for its tests and
-//! benchmarks, and may change in any release. Each uses only those declared before it.
-
-#![doc(hidden)]
+//! The supported interface is the `colfs` command. What is public here is so only for that, for the
+//! benchmarks and for the fuzz targets, and may change in any release. `docs/design.md` explains
+//! how the parts work together. Each module uses only those declared before it.
 
 mod cache;
 
-mod input;
-
+#[doc(hidden)]
 pub mod memory;
 
-pub mod format;
+mod device;
 
-pub mod device;
-
-pub mod workload;
-
-pub mod plan;
-
+#[doc(hidden)]
 pub mod source;
 
+#[doc(hidden)]
 pub mod store;
 
+#[doc(hidden)]
 pub mod serve;
 
-pub mod fs;
+mod fs;
 
-pub mod table;
+mod daemon;
 
-pub mod daemon;
-
-pub mod bench;
-
+#[doc(hidden)]
 pub mod cli;
-
-/// Property tests that run the same `cases` every time.
-#[cfg(test)]
-fn seeded(cases: u32) -> proptest::test_runner::Config {
-    let rng_seed = proptest::test_runner::RngSeed::Fixed(0xC01F5);
-    proptest::test_runner::Config {
-        cases,
-        rng_seed,
-        failure_persistence: None,
-        ..Default::default()
-    }
-}

@@ -1,7 +1,7 @@
 //! Any bytes as a Parquet footer give an error or a sound map.
 #![no_main]
 
-use colfs::format::map_columns;
+use colfs_format::map_columns;
 
 const DATA_BYTES: u64 = 1 << 40;
 

@@ -2,7 +2,7 @@
 #![no_main]
 
 libfuzzer_sys::fuzz_target!(|file: &[u8]| {
-    let Ok(map) = colfs::format::map_bytes(file) else { return };
+    let Ok(map) = colfs_format::map_bytes(file) else { return };
     assert!(map.groups().is_empty() || map.groups().len() == map.row_groups() as usize);
     for chunk in map.chunks() {
         assert!((chunk.column as usize) < map.columns().len());

@@ -1,7 +1,7 @@
 //! Any text as a schema and a workload gives an error or queries of known columns.
 #![no_main]
 
-use colfs::workload::rainbow::{parse_schema, parse_workload};
+use colfs_workload::rainbow::{parse_schema, parse_workload};
 
 libfuzzer_sys::fuzz_target!(|text: &str| {
     let (schema, workload) = text.split_once('|').unwrap_or((text, text));

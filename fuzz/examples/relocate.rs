@@ -1,7 +1,7 @@
 //! Any Parquet file is refused, or gets a footer that leads to the same chunks in their new places.
 #![no_main]
 
-use colfs::format::{Relocation, map_bytes};
+use colfs_format::{Relocation, map_bytes};
 
 /// Enough to make offsets longer.
 const SHIFT: u64 = 20_000;

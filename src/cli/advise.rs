@@ -1,15 +1,14 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
+use colfs_maintenance::{self as maintenance, Advice, Listing};
+use colfs_workload::{NamedPattern, is_partition, table_dir};
 use serde::Serialize;
 
-use super::at_least;
 use super::output::{Output, bytes};
-use super::{non_negative, positive};
+use super::{at_least, non_negative, positive};
 use crate::daemon::control::{Client, Request};
 use crate::daemon::{Status, mounts};
-use crate::table::{self, Advice, Listing};
-use crate::workload::{NamedPattern, is_partition, table_dir};
 
 pub const TARGET: &str = "502MiB";
 /// More small files than this are better merged by a cluster.
@@ -59,7 +58,7 @@ impl Args {
         let listing = Listing::of(&self.dir)?;
         let (budget, limit) =
             (self.budget.unwrap_or(f64::INFINITY), self.limit.unwrap_or(usize::MAX));
-        let all = table::advise(&listing, self.target_size, budget, limit);
+        let all = maintenance::advise(&listing, self.target_size, budget, limit);
         let learned = self.learned(&listing.root)?;
         let mut files = std::collections::HashMap::<String, usize>::new();
         for (dir, listed) in &listing.partitions {

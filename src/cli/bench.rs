@@ -1,12 +1,12 @@
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
+use colfs_bench::{self as bench, Benchmark, Data, Engine, Variant};
 
 use super::generate::Shape;
 use super::output::{Output, progress_bar};
 use super::positive;
-use crate::bench::{self, Benchmark, Data, Engine, Variant};
-use crate::workload::rainbow;
+use crate::daemon::control::Progress;
 
 /// Measure queries through colfs against the raw filesystem, on the device under DIR
 ///
@@ -77,7 +77,7 @@ impl Args {
             data: self.table.map_or(Data::Generate(self.shape.generated()), Data::Existing),
             measured: self
                 .measure
-                .map(|path| rainbow::read_workload(&path, &schema))
+                .map(|path| super::input::read_workload(&path, &schema))
                 .transpose()?,
             schema,
             workload,
@@ -91,7 +91,11 @@ impl Args {
             warm: self.warm,
             seed: self.shape.seed,
         };
-        let report = bench::run(&benchmark, &mut progress_bar())?;
+        let mut bar = progress_bar();
+        let mut progress =
+            move |task: &str, done, total| bar(Progress { task: task.into(), done, total });
+        let report = bench::run(&benchmark, &mut progress)?;
+        drop(progress);
         self.output
             .print(&report, |report| report.to_string().lines().map(Into::into).collect())?;
         let draw = |path: PathBuf| {

@@ -19,6 +19,6 @@ impl Args {
     pub fn run(self) -> Result<()> {
         let mut story: Box<dyn Write> =
             if self.output.json { Box::new(io::sink()) } else { Box::new(io::stdout()) };
-        self.output.print(&crate::bench::demo(&self.dir, &mut story)?, |_| Vec::new())
+        self.output.print(&colfs_bench::demo(&self.dir, &mut story)?, |_| Vec::new())
     }
 }

@@ -13,6 +13,6 @@ pub struct Args {
 
 impl Args {
     pub fn run(self) -> Result<()> {
-        crate::bench::serve_disk(&self.dir, self.size.as_u64(), || println!("ready"))
+        colfs_bench::serve_disk(&self.dir, self.size.as_u64(), || println!("ready"))
     }
 }

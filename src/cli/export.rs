@@ -2,10 +2,10 @@ use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use clap::ArgGroup;
+use colfs_workload::rainbow::{format_schema, format_workload};
 
 use super::output::save;
 use crate::serve::access::Export;
-use crate::workload::rainbow::{format_schema, format_workload};
 
 /// Turn an access log into files for `colfs plan`, or a log for fio to replay
 #[derive(clap::Args)]

@@ -3,13 +3,13 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 use bytesize::ByteSize;
+use colfs_maintenance::{self as maintenance, Generated, Synthetic};
+use colfs_workload::rainbow::{self, Column, Query};
 use serde::Serialize;
 
 use super::output::{Output, bytes, progress_bar};
 use super::{non_negative, positive, size};
 use crate::daemon::control::Progress;
-use crate::table::{self, Generated, Synthetic};
-use crate::workload::rainbow::{self, Column, Query};
 
 /// Write a synthetic wide table to DIR/table, with DIR/schema.txt and DIR/workload.txt
 #[derive(clap::Args)]
@@ -61,7 +61,7 @@ const MAX_CHUNK_BYTES: f64 = 1e9;
 
 impl Shape {
     pub fn load(&self) -> Result<(Vec<Column>, Vec<Query>)> {
-        let given = self.schema.as_deref().map(rainbow::read_schema).transpose()?;
+        let given = self.schema.as_deref().map(super::input::read_schema).transpose()?;
         let synthetic = Synthetic {
             columns: given.as_ref().map_or(self.columns, Vec::len),
             chunk_bytes: self.chunk_size.as_u64() as f64,
@@ -71,12 +71,12 @@ impl Shape {
             queries: self.patterns.saturating_mul(20),
             seed: self.seed,
         };
-        let limit = crate::format::MAX_COLUMNS;
+        let limit = colfs_format::MAX_COLUMNS;
         ensure!(
             synthetic.columns.max(self.patterns) <= limit,
             "too many columns or patterns; give at most {limit}"
         );
-        let schema = given.unwrap_or_else(|| table::schema(&synthetic));
+        let schema = given.unwrap_or_else(|| maintenance::schema(&synthetic));
         ensure!(
             schema.iter().all(|c| c.bytes <= MAX_CHUNK_BYTES),
             "a chunk would be over 1 GB; give smaller sizes"
@@ -84,9 +84,9 @@ impl Shape {
         let workload = self
             .workload
             .as_deref()
-            .map(|path| rainbow::read_workload(path, &schema))
+            .map(|path| super::input::read_workload(path, &schema))
             .transpose()?;
-        Ok((schema, workload.unwrap_or_else(|| table::queries(&synthetic))))
+        Ok((schema, workload.unwrap_or_else(|| maintenance::queries(&synthetic))))
     }
 
     pub fn generated(&self) -> Generated {
@@ -117,9 +117,10 @@ impl Args {
             bar(Progress { task: "writing".into(), done, total: generated.files });
             Ok(())
         };
-        let files = table::write_table(&table, &columns, &generated, step).with_context(|| {
-            format!("cannot write to {}; give a writable DIR with room", self.dir.display())
-        })?;
+        let files =
+            maintenance::write_table(&table, &columns, &generated, step).with_context(|| {
+                format!("cannot write to {}; give a writable DIR with room", self.dir.display())
+            })?;
         fs::write(&schema, rainbow::format_schema(&columns))?;
         fs::write(&workload, rainbow::format_workload(&queries, &columns))?;
 

@@ -7,6 +7,7 @@ mod disk;
 mod export;
 mod generate;
 mod helper;
+mod input;
 mod manual;
 mod mount;
 mod optimize;

@@ -9,16 +9,15 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use bytesize::ByteSize;
+use colfs_plan::{Algorithm, Budget, Effort, SeekModel, Strategy};
+use colfs_workload::Adaptation;
 use fuser::MountOption;
 use globset::Glob;
 
 use super::{at_least, duration, non_negative, positive_duration};
-use crate::daemon::{self, Budget, Settings};
-use crate::device::SeekModel;
+use crate::daemon::{self, Settings};
 use crate::memory::{self, MemoryLimits};
-use crate::plan::{Algorithm, Effort, Strategy};
 use crate::source::Filter;
-use crate::workload::Adaptation;
 
 /// The processor time that a mount gives one plan.
 const PLANNING_TIME: Duration = Duration::from_secs(2);
@@ -62,7 +61,7 @@ pub struct Args {
     #[arg(long)]
     observe: bool,
     /// Use this model and do not probe: power, linear, hdd, or a file from `probe --out`
-    #[arg(long, value_parser = SeekModel::named, value_name = "MODEL")]
+    #[arg(long, value_parser = super::input::seek_model, value_name = "MODEL")]
     seek_model: Option<SeekModel>,
     /// Forget a pattern that goes unused this long
     #[arg(long, default_value = "7d", value_parser = positive_duration, value_name = "TIME")]

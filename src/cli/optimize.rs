@@ -1,12 +1,12 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow, bail};
+use colfs_workload::NamedPattern;
 use serde::Serialize;
 
 use super::output::{Output, progress_bar};
 use crate::daemon::control::{Client, Request};
-use crate::daemon::{Outcome, Status, cause, printable};
-use crate::workload::NamedPattern;
+use crate::daemon::{Outcome, Status, printable};
 
 /// Plan and build now, and wait until it is done
 #[derive(clap::Args)]
@@ -60,8 +60,7 @@ impl Args {
 /// The file may hold several lists, one after another.
 fn read_patterns(path: &Path) -> Result<Vec<NamedPattern>> {
     let shown = path.display();
-    let bytes = crate::input::read(path)
-        .map_err(|e| anyhow!("cannot read {shown}: {}; check the path", cause(e)))?;
+    let bytes = super::input::read(path)?;
     let text = encoding_rs::UTF_8.decode(&bytes).0;
     let lists: Result<Vec<Vec<NamedPattern>>, _> =
         serde_json::Deserializer::from_str(&text).into_iter().collect();

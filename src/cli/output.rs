@@ -4,11 +4,12 @@ use std::io::{self, Write};
 use std::path::Path;
 
 use anyhow::{Result, anyhow};
+use colfs_system::cause;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use serde::Serialize;
 
 use crate::daemon::control::Progress;
-use crate::daemon::{cause, printable};
+use crate::daemon::printable;
 
 #[derive(clap::Args)]
 pub struct Output {

@@ -1,10 +1,10 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
+use colfs_workload::NamedPattern;
 
 use super::output::Output;
 use crate::daemon::control::{Client, Request};
-use crate::workload::NamedPattern;
 
 /// Show the sets of columns that are read together
 #[derive(clap::Args)]

@@ -3,15 +3,15 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use bytesize::ByteSize;
+use colfs_maintenance::{Dialect, load_statements};
+use colfs_plan::{
+    Algorithm, Budget, Effort, Options, Problem, SeekModel, recommend_row_group_bytes, solve,
+};
+use colfs_workload::rainbow::Column;
 use serde::Serialize;
 
 use super::output::{Output, bytes};
 use super::{duration, positive, size};
-use crate::daemon::Budget;
-use crate::device::SeekModel;
-use crate::plan::{Algorithm, Effort, Options, Problem, recommend_row_group_bytes, solve};
-use crate::table::{Dialect, load_statements};
-use crate::workload::rainbow::{self, Column};
 
 /// Pattern lines show this many columns, and then a count.
 const SHOWN_COLUMNS: usize = 4;
@@ -26,7 +26,7 @@ pub struct Args {
     #[arg(long, value_name = "FILE")]
     workload: PathBuf,
     /// power, linear, hdd, or a file from `probe --out`
-    #[arg(long, default_value = "power", value_parser = SeekModel::named, value_name = "MODEL")]
+    #[arg(long, default_value = "power", value_parser = super::input::seek_model, value_name = "MODEL")]
     seek_model: SeekModel,
     /// How to order
     #[arg(long, value_enum, default_value = "scoa", ignore_case = true)]
@@ -90,8 +90,8 @@ struct PatternReport<'a> {
 
 impl Args {
     pub fn run(self) -> Result<()> {
-        let schema = rainbow::read_schema(&self.schema)?;
-        let queries = rainbow::read_workload(&self.workload, &schema)?;
+        let schema = super::input::read_schema(&self.schema)?;
+        let queries = super::input::read_workload(&self.workload, &schema)?;
         let sizes: Vec<f64> = schema.iter().map(|column| column.bytes).collect();
         let total: f64 = sizes.iter().sum();
         let budget = self.budget.share_of(total) * total;

@@ -2,11 +2,12 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow};
+use colfs_plan::Curve;
+use colfs_system::cause;
 
 use super::duration;
 use super::output::{Output, bar, bytes, save};
-use crate::daemon::cause;
-use crate::device::{self, Curve, Probe, Traffic};
+use crate::device::{self, Probe, Traffic};
 use crate::source::Source;
 
 /// Measure the seeks and the bandwidth of the device under DIR

@@ -2,10 +2,10 @@ use std::io::ErrorKind::{PermissionDenied, ReadOnlyFilesystem};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow, bail};
+use colfs_system::cause;
 use rustix::fs::CWD;
 
 use super::output::{Output, progress_bar};
-use crate::daemon::cause;
 use crate::daemon::control::Progress;
 use crate::daemon::mounts::{self, Mounted};
 use crate::source::Source;

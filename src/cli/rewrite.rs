@@ -4,13 +4,15 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use clap::ArgGroup;
+use colfs_bench::carry_on;
+use colfs_maintenance::{
+    self as maintenance, Codec, Layout, NestedOrder, Order, Outcome, Settings, Totals,
+};
 use parking_lot::Mutex;
 
 use super::at_least;
 use super::output::{Output, bytes, progress_bar};
-use crate::bench::carry_on;
 use crate::daemon::control::Progress;
-use crate::table::{self, Codec, Layout, NestedOrder, Order, Outcome, Settings, Totals};
 
 /// Merge the small Parquet files of each partition of IN, into a new directory
 #[derive(clap::Args)]
@@ -71,8 +73,9 @@ struct Common {
 impl Compact {
     pub fn run(self) -> Result<()> {
         let Common { input, out, .. } = &self.common;
-        self.common
-            .run(|settings, progress| table::compact(input, out, settings, self.tiered, progress))
+        self.common.run(|settings, progress| {
+            maintenance::compact(input, out, settings, self.tiered, progress)
+        })
     }
 }
 
@@ -94,12 +97,15 @@ impl Rewrite {
         let (layout, Common { input, out, .. }) =
             (Layout { partition_by: self.partition_by, order }, &self.common);
         self.common
-            .run(|settings, progress| table::rewrite(input, out, &layout, settings, progress))
+            .run(|settings, progress| maintenance::rewrite(input, out, &layout, settings, progress))
     }
 }
 
 impl Common {
-    fn run(&self, work: impl FnOnce(&Settings, table::Progress) -> Result<Outcome>) -> Result<()> {
+    fn run(
+        &self,
+        work: impl FnOnce(&Settings, maintenance::Progress) -> Result<Outcome>,
+    ) -> Result<()> {
         // A decoder's panic is reported as the damaged file that caused it.
         std::panic::set_hook(Box::new(|_| ()));
         carry_on()?;

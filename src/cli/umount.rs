@@ -2,8 +2,8 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
+use colfs_system::cause;
 
-use crate::daemon::cause;
 use crate::daemon::control::Client;
 
 /// Saving is quick, but a slow disk may have a queue to get through first.

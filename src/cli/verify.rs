@@ -2,12 +2,13 @@ use std::io::ErrorKind;
 use std::path::PathBuf;
 
 use anyhow::{Result, anyhow, bail, ensure};
+use colfs_system::cause;
 use rustix::fs::CWD;
 use serde::Serialize;
 
 use super::output::{Output, progress_bar};
 use crate::daemon::control::{Client, Progress, Request};
-use crate::daemon::{cause, mounts};
+use crate::daemon::mounts;
 use crate::source::Source;
 use crate::store::{self, Finding, OpenError, Store, Verdict};
 

@@ -6,12 +6,13 @@ use std::os::fd::AsFd;
 use std::path::Path;
 use std::time::Duration;
 
+use colfs_plan::{Devices, SeekModel};
 use rustix::fs::fstatvfs;
 use serde::{Deserialize, Serialize};
 use tracing::{info, warn};
 use twox_hash::XxHash3_64;
 
-use crate::device::{self, Devices, ProbeError, SeekModel};
+use crate::device::{self, ProbeError};
 use crate::serve::{Role, Server, Volume};
 
 const KEY: &str = "devices";

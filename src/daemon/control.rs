@@ -12,17 +12,17 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail};
+use colfs_system::cause;
+use colfs_workload::NamedPattern;
 use rustix::process::geteuid;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, to_value};
 
-use super::cause;
 use super::mount::Daemon;
 use super::mounts::{self, Mounted};
 use super::optimizer::Task;
 use crate::store;
-use crate::workload::NamedPattern;
 
 /// A request may be as long as this share of `--memory`, since parsing it takes several times that.
 const REQUEST_SHARE: u64 = 16;

@@ -5,16 +5,15 @@ use std::io;
 use std::sync::Arc;
 use std::time::SystemTime;
 
+use colfs_plan::{Blueprint, Costs, Devices, Shape};
+use colfs_workload::{Learned, Table};
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 use serde::{Deserialize, Serialize};
 use tracing::warn;
 use twox_hash::XxHash3_64;
 
 use super::Standing;
-use crate::device::Devices;
-use crate::plan::{Blueprint, Costs, Shape};
 use crate::serve::Server;
-use crate::workload::{Learned, Table};
 
 const PREFIX: &str = "table-";
 

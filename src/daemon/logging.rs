@@ -5,11 +5,12 @@ use std::io::IsTerminal;
 use std::os::unix::fs::OpenOptionsExt;
 
 use anyhow::{Result, anyhow};
+use colfs_system::cause;
 use tracing_subscriber::layer::SubscriberExt;
 use tracing_subscriber::util::SubscriberInitExt;
 use tracing_subscriber::{EnvFilter, Layer, fmt};
 
-use super::{Settings, cause};
+use super::Settings;
 use crate::store::Store;
 
 /// To `--log` if given. Otherwise to standard error, or when detached, to the journal or else a

@@ -20,19 +20,13 @@ mod web;
 pub use mount::run;
 pub use optimizer::Outcome;
 pub use overview::Overview;
-pub use settings::{Budget, Settings};
+pub use settings::Settings;
 pub use status::{DeviceStatus, Standing, Status, TableStatus};
 pub use web::page;
 
 /// Whether background `work` finished. A panic in it is logged by the hook, and costs only speed.
 fn survives(work: impl FnOnce()) -> bool {
     std::panic::catch_unwind(std::panic::AssertUnwindSafe(work)).is_ok()
-}
-
-/// An I/O error as a phrase, without the number that only repeats it.
-pub fn cause(error: impl Into<std::io::Error>) -> String {
-    let text = error.into().to_string();
-    text.split(" (os error").next().unwrap_or_default().trim().replace('\n', " ")
 }
 
 /// Names come from files, and must not be able to steer a terminal or turn the text around.

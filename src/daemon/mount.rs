@@ -5,11 +5,14 @@ use std::io;
 use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use colfs_system::cause;
+use colfs_workload::Workload;
 use crossbeam_channel::{Receiver, RecvTimeoutError, Sender, bounded, unbounded};
 use fuser::{MountOption, Session, SessionACL};
 use rustix::fs::CWD;
@@ -22,14 +25,12 @@ use super::journal::Journal;
 use super::ledger::Ledger;
 use super::optimizer::{self, Orders};
 use super::preflight::{check_fuse, check_paths, listen};
-use super::{Settings, calibrate, cause, logging, mounts, process, survives, systemd, web};
+use super::{Settings, calibrate, logging, mounts, process, survives, systemd, web};
 use crate::fs::{self, Adapter, Crew, Filesystem, Modes};
-use crate::memory;
 use crate::serve::Server;
 use crate::serve::access::AccessLog;
 use crate::source::Source;
 use crate::store::{self, OpenError, Store};
-use crate::workload::Workload;
 
 const TICK: Duration = Duration::from_secs(1);
 const SAVE_INTERVAL: Duration = Duration::from_secs(60);
@@ -117,7 +118,7 @@ pub fn run(mut settings: Settings, ready: impl FnOnce(Option<File>)) -> Result<(
             Ok(Event::Release(_done)) => daemon.let_go_of_store(optimizer.take()),
             Err(RecvTimeoutError::Timeout) => _ = survives(|| daemon.fs.tick()),
         }
-        memory::trim_above(daemon.settings.memory.total / 4 * 3);
+        colfs_system::trim_above(daemon.settings.memory.total / 4 * 3);
         if saved.elapsed() > SAVE_INTERVAL && optimizer.is_some() {
             survives(|| daemon.ledger.save_visited(&daemon.server));
             saved = Instant::now();
@@ -213,7 +214,7 @@ impl Daemon {
         source.hide(store.dir())?;
         source.filter = settings.filter.clone();
 
-        let workload = Workload::new(settings.adaptation, &settings.memory);
+        let workload = Workload::new(settings.adaptation, settings.memory.tables);
         let mut server = Server::new(source, store, workload, settings.seek_model.clone())?;
         if let Some(path) = &settings.access_log {
             let advice = |error| {

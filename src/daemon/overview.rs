@@ -1,13 +1,13 @@
 //! What `top` and the page show beyond a status: columns, patterns and swaps.
 
+use colfs_plan::{Costs, Shape, Trace};
+use colfs_workload::{ColumnId, Table};
 use serde::{Deserialize, Serialize};
 
 use super::Status;
 use super::journal::Swap;
 use super::mount::Daemon;
-use crate::plan::{Costs, Shape, Trace};
 use crate::serve::access;
-use crate::workload::{ColumnId, Table};
 
 /// Only the busiest tables are shown in detail, each with its hottest patterns and columns.
 const TABLES: usize = 20;

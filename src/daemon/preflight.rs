@@ -6,9 +6,10 @@ use std::net::{SocketAddr, TcpListener};
 use std::path::Path;
 
 use anyhow::{Result, anyhow, bail, ensure};
+use colfs_system::cause;
 use rustix::thread::{CapabilitySet, capabilities};
 
-use super::{Settings, cause, mounts};
+use super::{Settings, mounts};
 
 /// Makes the paths canonical, clears a dead mount away, and refuses arrangements that would have
 /// the daemon wait for itself.

@@ -3,12 +3,14 @@
 use std::collections::HashMap;
 use std::net::SocketAddr;
 
+use colfs_plan::{Devices, SeekModel};
+use colfs_system::{Block, BlockCounters};
 use serde::{Deserialize, Serialize};
 
 use super::journal::Building;
 use super::ledger::table_id;
 use super::mount::Daemon;
-use crate::device::{Block, BlockCounters, Devices, Live, SeekModel};
+use crate::device::Live;
 use crate::serve::access::AccessLog;
 use crate::serve::{Counters, Role, Volume};
 
@@ -216,7 +218,7 @@ impl Daemon {
             metrics: self.settings.metrics,
             access_log_dropped: server.access_log.as_ref().map(AccessLog::dropped),
             opens_passed_through: self.settings.passthrough.then(|| server.bypass.granted()),
-            memory_bytes: crate::memory::resident_bytes(),
+            memory_bytes: colfs_system::resident_bytes(),
             memory_limit_bytes: self.settings.memory.total,
         }
     }

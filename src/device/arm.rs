@@ -8,7 +8,9 @@ use std::fs::File;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
-use super::{ONE_REQUEST, PAGE, Run, fetch};
+use colfs_format::PAGE;
+
+use super::{ONE_REQUEST, Run, fetch};
 
 /// Returns when the last of `runs` is under way.
 pub fn feed(runs: Vec<Run>) {

@@ -8,13 +8,12 @@ use std::os::unix::fs::FileExt;
 use std::ptr;
 use std::sync::LazyLock;
 
+use colfs_system::path_of;
 use dashmap::DashMap;
 use rustix::fs::{Access, Advice, AtFlags, CWD, Stat, accessat, fadvise, fstat, fstatfs, major};
 use rustix::param::page_size;
 use rustix::process::geteuid;
 use rustix::thread::{CapabilitySet, capabilities};
-
-use super::path_of;
 
 /// The kernel silently cuts one piece of advice to the device's largest request. Most devices take
 /// the first of these; the second is the default readahead window, which all do.
@@ -40,11 +39,6 @@ pub fn fetch(file: &File, bytes: &Range<u64>) {
             let _ = fadvise(file, from, NonZeroU64::new(end - from), Advice::WillNeed);
         }
     }
-}
-
-/// Drops the clean pages of `file` from the page cache.
-pub fn evict(file: &File) {
-    let _ = fadvise(file, 0, None, Advice::DontNeed);
 }
 
 /// How the page cache can be asked about one file.
@@ -104,7 +98,12 @@ impl PageCache {
             file.read_exact_at(&mut [0], last.start).ok()?;
             found = find();
             // A cached source is read in place of its layout.
-            let _ = fadvise(file, last.start / super::PAGE * super::PAGE, None, Advice::DontNeed);
+            let _ = fadvise(
+                file,
+                last.start / colfs_format::PAGE * colfs_format::PAGE,
+                None,
+                Advice::DontNeed,
+            );
         }
         Some(Some(found.unwrap_or(unseen)).filter(|&way| way != self))
     }

@@ -3,25 +3,15 @@
 use std::fs::File;
 use std::io;
 use std::ops::Range;
-use std::os::fd::{AsFd, AsRawFd};
+use std::os::fd::AsFd;
 use std::os::unix::fs::FileExt;
 use std::time::Instant;
 
-use rustix::fs::{Mode, OFlags};
-
-use super::{PAGE, whole_pages};
+use colfs_format::{PAGE, whole_pages};
+use colfs_system::reopen;
+use rustix::fs::OFlags;
 
 const BUFFER_BYTES: usize = super::ONE_REQUEST as usize;
-
-/// A path to the very object behind `fd`, for calls that refuse an `O_PATH` descriptor.
-pub fn path_of(fd: impl AsFd) -> String {
-    format!("/proc/self/fd/{}", fd.as_fd().as_raw_fd())
-}
-
-/// Opens the very file behind `fd` again, with other flags, whatever has become of its name.
-pub fn reopen(fd: impl AsFd, flags: OFlags) -> io::Result<File> {
-    Ok(rustix::fs::open(path_of(&fd), flags | OFlags::CLOEXEC, Mode::empty())?.into())
-}
 
 /// Reads one file with `O_DIRECT`, for the sake of timing it.
 pub struct DirectReader(File);

@@ -4,11 +4,12 @@ use std::fs::File;
 use std::ops::Range;
 use std::os::fd::BorrowedFd;
 
+use colfs_plan::SeekModel;
+use colfs_system::Block;
 use parking_lot::Mutex;
 
-use super::block::Block;
 use super::gauge::Gauge;
-use super::{SeekModel, arm, fetch};
+use super::{arm, fetch};
 
 /// Whole pages of a file that are read as one.
 pub type Run<'a> = (&'a File, Range<u64>);

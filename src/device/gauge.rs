@@ -6,16 +6,19 @@
 
 use std::fs::File;
 use std::ops::Range;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
+use colfs_format::PAGE;
+use colfs_plan::SeekModel;
+use colfs_system::{Block, bytes_requested};
 use parking_lot::Mutex;
 
 use super::arm::wait_for;
-use super::block::{Block, bytes_requested};
 use super::extents::place_of;
 use super::latencies::{Latencies, Live};
-use super::{PAGE, Run, SeekModel, fetch};
+use super::{Run, fetch};
 
 /// The share of all time that sampling may cost, and the most that is saved up: a time, or if that
 /// is less, so many seeks. Seeks between sweeps are seen only within a burst, so once it has run out

@@ -2,9 +2,8 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
+use colfs_plan::{Curve, SeekModel};
 use serde::{Deserialize, Serialize};
-
-use super::{Curve, SeekModel};
 
 /// A figure is the median of this many of the latest samples.
 const WINDOW: usize = 63;

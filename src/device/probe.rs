@@ -8,6 +8,8 @@ use std::io::{self, Write};
 use std::os::fd::BorrowedFd;
 use std::time::{Duration, Instant};
 
+use colfs_format::PAGE;
+use colfs_plan::{Curve, SeekModel};
 use rand::rngs::SmallRng;
 use rand::seq::IndexedRandom;
 use rand::{Rng, RngExt, SeedableRng};
@@ -15,7 +17,7 @@ use rustix::fs::{AtFlags, Mode, OFlags, fstatfs, openat, unlinkat};
 use serde::Serialize;
 
 use super::extents::{Extent, written_extents};
-use super::{Curve, DirectReader, ONE_REQUEST, PAGE, SeekModel, Traffic};
+use super::{DirectReader, ONE_REQUEST, Traffic};
 
 const KIB: u64 = 1 << 10;
 const MIB: u64 = 1 << 20;
@@ -115,7 +117,7 @@ fn scratch(dir: BorrowedFd, rng: &mut SmallRng) -> io::Result<File> {
         file.write_all(&block)?;
     }
     file.sync_data()?;
-    super::evict(&file);
+    colfs_system::evict(&file);
     Ok(file)
 }
 

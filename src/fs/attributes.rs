@@ -4,6 +4,7 @@ use std::ffi::OsStr;
 use std::io;
 use std::os::unix::ffi::OsStrExt;
 
+use colfs_system::{path_of, reopen};
 use rustix::fs::{
     self, AtFlags, CWD, Gid, Mode, OFlags, Stat, StatVfs, Timestamps, Uid, XattrFlags,
 };
@@ -12,7 +13,6 @@ use rustix::io::Errno;
 use super::creator::Caller;
 use super::swaps::shown;
 use super::{Filesystem, HandleId, NodeId};
-use crate::device::{path_of, reopen};
 use crate::source::xattr;
 use crate::store::in_place::XATTR;
 

@@ -5,8 +5,11 @@ use std::io::{self, IoSlice};
 use std::os::fd::AsFd;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
+use colfs_format::sidecar_owner;
+use colfs_system::{path_of, reopen};
 use parking_lot::RwLock;
 use rustix::fs::{self, FallocateFlags, Mode, OFlags, SeekFrom};
 use rustix::io::{Errno, ReadWriteFlags, pwritev2};
@@ -16,10 +19,9 @@ use super::names::{At, Entry};
 use super::nodes::Held;
 use super::swaps::stash_if_paired;
 use super::{Filesystem, HandleId, NodeId};
-use crate::device::{fetch, path_of, reopen};
+use crate::device::fetch;
 use crate::serve::{Reader, Request};
 use crate::source::{Claim, Stamp};
-use crate::store::in_place::is_sidecar;
 
 /// The flags of an open that are passed on. Appending is decided for each write, since the kernel
 /// may write mapped pages through any handle.
@@ -89,7 +91,7 @@ impl Filesystem {
             Err(Errno::EXIST) if !flags.contains(OFlags::EXCL) => Err(Errno::STALE),
             opened => opened,
         })?;
-        if is_sidecar(at.1) {
+        if sidecar_owner(at.1).is_some() {
             stash_if_paired(&dir, at.1)?;
         }
         let entry = self.enter(at, reopen(&file, OFlags::PATH)?.into())?;

@@ -16,20 +16,21 @@ mod number;
 mod originals;
 mod swaps;
 
+use std::fs::File;
+use std::io;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
-use std::{fs::File, io};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 
+pub use adapter::{Adapter, Crew, Modes, invalidate};
+use colfs_system::reopen;
 use dashmap::DashMap;
 use parking_lot::Mutex;
 use rustix::fs::OFlags;
 
-pub use adapter::{Adapter, Crew, Modes, invalidate};
-
 use self::changes::Watches;
 use self::files::OpenFile;
 use self::nodes::{Held, Nodes};
-use crate::device::reopen;
 use crate::serve::{Server, Volume};
 use crate::source::{Claim, FileId, Locks};
 

@@ -8,6 +8,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::sync::Arc;
 
+use colfs_system::{open_entry, path_of, reopen, stat_entry};
 use rustix::fs::{self, AtFlags, CWD, FileType, OFlags, RawDir, RenameFlags, Stat};
 use rustix::io::Errno;
 
@@ -15,8 +16,7 @@ use super::creator::Creator;
 use super::nodes::Held;
 use super::swaps::{on_disk, shown, stash_if_paired};
 use super::{Filesystem, HandleId, NodeId, OpenDir};
-use crate::device::{path_of, reopen};
-use crate::source::{LockKey, open_entry, stat_entry};
+use crate::source::LockKey;
 use crate::store::in_place::{is_reserved, shown_name, stash_of};
 
 /// A name in a directory.

@@ -13,13 +13,13 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::path::PathBuf;
 use std::sync::{Arc, Weak};
 
+use colfs_system::open_entry;
 use parking_lot::{Mutex, RwLock, RwLockWriteGuard};
 use rustix::io::Errno;
 
 use super::NodeId;
 use super::number::{Numbers, ROOT};
 use super::swaps::on_disk;
-use crate::source::open_entry;
 
 /// Each of the two generations of recently used descriptors holds at most this many.
 const RECENT: usize = 256;

@@ -8,6 +8,7 @@ use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 
+use colfs_system::{is_gone, open_entry, path_of, reopen};
 use rustix::fs::{self, Access, Dir, OFlags};
 use rustix::io::Errno;
 use tracing::{error, info, warn};
@@ -15,8 +16,7 @@ use tracing::{error, info, warn};
 use super::names::At;
 use super::swaps::{Steady, marker};
 use super::{Filesystem, NodeId};
-use crate::device::{path_of, reopen};
-use crate::source::{LockKey, Stamp, is_gone, open_entry};
+use crate::source::{LockKey, Stamp};
 use crate::store::BuildError;
 use crate::store::in_place::{Marker, XATTR, has_leftover, is_marked, left_beside};
 

@@ -11,16 +11,17 @@ use std::ops::Deref;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 
+use colfs_format::{sidecar_name, sidecar_owner};
+use colfs_system::{open_entry, reopen, stat_entry};
 use rustix::fs::{self, FileType, OFlags, Stat};
 use rustix::io::Errno;
 
 use super::nodes::Held;
 use super::number::own_number;
 use super::{Filesystem, NodeId};
-use crate::device::reopen;
 use crate::serve::Reader;
-use crate::source::{FileId, LockKey, Locked, Stamp, open_entry, stat_entry};
-use crate::store::in_place::{Follower, Handover, Marker, Swapper, name_key, pair_of, stash_of};
+use crate::source::{FileId, LockKey, Locked, Stamp};
+use crate::store::in_place::{Follower, Handover, Marker, Swapper, name_key, stash_of};
 
 /// The filesystem, while no swap can happen to some names and nodes.
 pub struct Steady<'a> {
@@ -63,7 +64,8 @@ pub fn marker(fd: impl AsFd, stat: &Stat) -> io::Result<Option<Marker>> {
 
 /// Stashes the sidecar if `name`, which is new, has made a pair of one and a replacement.
 pub fn stash_if_paired(dir: impl AsFd, name: &OsStr) -> io::Result<()> {
-    let (file, sidecar) = pair_of(name);
+    let file = sidecar_owner(name).unwrap_or(name);
+    let sidecar = sidecar_name(file);
     let Some(stash) = stash_of(&sidecar) else { return Ok(()) };
     if stat_entry(&dir, &sidecar)?.is_none() {
         return Ok(());

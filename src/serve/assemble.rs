@@ -6,9 +6,12 @@ use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::sync::atomic::Ordering::Relaxed;
 
+use colfs_format::whole_pages;
+use colfs_plan::{Devices, SeekModel};
+
 use super::usage::Account;
 use super::{Server, Side, Sweep, Volume};
-use crate::device::{Devices, PageCache, Run, SeekModel, whole_pages};
+use crate::device::{PageCache, Run};
 use crate::source::FileId;
 use crate::store::Layout;
 

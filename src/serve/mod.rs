@@ -17,9 +17,11 @@ use std::io;
 use std::path::Path;
 use std::sync::Arc;
 
+use colfs_format::ColumnMap;
+use colfs_plan::SeekModel;
+use colfs_workload::{Binding, Workload};
 use dashmap::DashMap;
 use parking_lot::Mutex;
-
 pub use prefetch::{Forecast, Side, Sweep, Sweeper};
 pub use reader::{Reader, Request};
 pub use usage::Counters;
@@ -29,11 +31,9 @@ use self::access::AccessLog;
 use self::mapper::Mapper;
 use self::reader::Bypass;
 use self::usage::Usage;
-use crate::device::{SeekModel, Traffic};
-use crate::format::ColumnMap;
+use crate::device::Traffic;
 use crate::source::{FileId, Source};
 use crate::store::Store;
-use crate::workload::{Binding, Workload};
 
 /// What the readers of one mount share.
 pub struct Server {

@@ -5,9 +5,9 @@
 
 use std::ops::Range;
 
-use crate::device::{Devices, SeekModel, whole_pages};
-use crate::format::ColumnMap;
-use crate::plan::{Spot, Want, choose, nearest, sweep};
+use colfs_format::{ColumnMap, whole_pages};
+use colfs_plan::{Devices, SeekModel, Spot, Want, choose, nearest, sweep};
+
 use crate::store::{PageMap, Segment};
 
 /// A column this likely is treated as certain.
@@ -29,7 +29,7 @@ pub enum Side {
     Layout,
 }
 
-/// A column of the file that may be read. The fields are those of [`crate::workload::Guess`].
+/// A column of the file that may be read. The fields are those of [`colfs_workload::Guess`].
 #[derive(Clone, Copy, Debug)]
 pub struct Forecast {
     pub column: u32,
@@ -244,8 +244,9 @@ impl Sweeper<'_> {
 
 #[cfg(test)]
 mod tests {
+    use colfs_format::PAGE;
+
     use super::*;
-    use crate::device::PAGE;
 
     const CHUNK: u64 = 25 * PAGE;
 

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::ops::Range;
 
-use crate::format::{Chunk, ColumnMap};
+use colfs_format::{Chunk, ColumnMap};
 
 /// A read this large is taken for a piece, since FUSE cuts a longer one up.
 const LARGE_READ: u64 = 512 << 10;

@@ -2,15 +2,16 @@
 
 use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
+use colfs_format::whole_pages;
 use dashmap::DashMap;
 use rangemap::RangeSet;
 use serde::{Deserialize, Serialize};
 
 use super::Side;
-use crate::device::whole_pages;
 use crate::source::FileId;
 
 /// A prefetch that has not been read after its file has been left alone this long was wasted.

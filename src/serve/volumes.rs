@@ -5,13 +5,15 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use colfs_plan::{Devices, SeekModel};
+use colfs_system::is_gone;
 use dashmap::DashMap;
 use parking_lot::RwLock;
 use rustix::fs::fstat;
 
 use super::Server;
-use crate::device::{Devices, Drive, ProbeError, SeekModel};
-use crate::source::{FileId, Source, is_gone};
+use crate::device::{Drive, ProbeError};
+use crate::source::{FileId, Source};
 use crate::store::Store;
 
 /// Why a mount uses a filesystem. One that has several roles has the first.

@@ -4,9 +4,10 @@ use std::io;
 use std::ops::{Deref, Range};
 use std::sync::Arc;
 
+use colfs_format::{ColumnMap, Outline, Unmapped};
+
 use super::{FileId, Found, Source, Stamp};
 use crate::cache::{BoundedCache, bounded};
-use crate::format::{ColumnMap, Outline, Unmapped};
 use crate::memory::{MemoryLimits, Pool, Reservation};
 
 /// Parsing holds a footer, and up to twice as much again for its chunks.

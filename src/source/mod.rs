@@ -10,35 +10,31 @@ mod lease;
 mod locks;
 mod maps;
 mod stamp;
-mod table_format;
 mod walk;
 pub mod xattr;
 
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io;
-use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::{Component, Path, PathBuf};
 use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
-use parking_lot::Mutex;
-use rustix::fs::{AtFlags, FileType, Mode, OFlags, Stat, fstat, openat, statat};
-use rustix::io::Errno;
-
 pub use claims::Claim;
+use colfs_system::{is_gone, open_entry, reopen};
 pub use filter::Filter;
 pub use handle::handle_hash;
 pub use lease::Lease;
 pub use locks::{LockKey, Locked, Locks};
 pub use maps::{FileMap, Mapped, NO_ROOM_FOR_MAP};
+use parking_lot::Mutex;
+use rustix::fs::{FileType, Mode, OFlags, Stat, fstat};
 pub use stamp::{FileId, Stamp, Time};
 pub use walk::{Found, Unlisted};
 
 use self::claims::Claims;
 use self::maps::Maps;
-use crate::device::reopen;
 use crate::memory::MemoryLimits;
 
 /// The most files whose reason for being left alone is remembered.
@@ -180,29 +176,4 @@ impl Source {
     pub fn has_writers(&self, id: FileId, file: &File) -> io::Result<bool> {
         Ok(matches!(Lease::take(file)?, Lease::Refused) || self.writers.has(id))
     }
-}
-
-/// A descriptor that names a directory entry itself, even a symlink, without opening it.
-pub fn open_entry(dir: impl AsFd, name: &std::ffi::OsStr) -> rustix::io::Result<OwnedFd> {
-    openat(dir, name, OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty())
-}
-
-/// The attributes of a directory entry itself, or `None` if there is none of this name.
-pub fn stat_entry(dir: impl AsFd, name: impl AsRef<std::ffi::OsStr>) -> io::Result<Option<Stat>> {
-    match statat(dir, name.as_ref(), AtFlags::SYMLINK_NOFOLLOW) {
-        Err(Errno::NOENT | Errno::NOTDIR | Errno::NAMETOOLONG) => Ok(None),
-        stat => Ok(Some(stat?)),
-    }
-}
-
-/// Whether an error shows that nothing is at a path, rather than that it could not be reached.
-pub fn is_gone(error: &io::Error) -> bool {
-    matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::NotADirectory)
-}
-
-/// Reads exactly `bytes` of a file.
-pub fn read_range(file: &File, bytes: Range<u64>) -> io::Result<Vec<u8>> {
-    let mut buffer = vec![0; (bytes.end - bytes.start) as usize];
-    std::os::unix::fs::FileExt::read_exact_at(file, &mut buffer, bytes.start)?;
-    Ok(buffer)
 }

@@ -5,10 +5,10 @@ use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
+use colfs_system::{is_gone, reopen, stat_entry};
 use rustix::fs::{Dir, FileType, OFlags};
 
-use super::{FileId, Source, Stamp, is_gone, stat_entry};
-use crate::device::reopen;
+use super::{FileId, Source, Stamp};
 
 const MAX_SAMPLED: usize = 1000;
 

@@ -4,11 +4,10 @@ use std::ffi::{OsStr, OsString};
 use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStrExt;
 
+use colfs_system::path_of;
 use rustix::buffer::spare_capacity;
 use rustix::fs::{getxattr, listxattr};
 use rustix::io::Result;
-
-use crate::device::path_of;
 
 /// The kernel's limit on a value, and on a list of names.
 const MAX_BYTES: usize = 64 << 10;

@@ -2,11 +2,11 @@
 
 use std::ops::Range;
 
+use colfs_format::{ColumnMap, GroupMetadata, PAGE, joined, whole_pages};
+use colfs_plan::{Blueprint, Piece};
+use colfs_workload::ColumnId;
+
 use super::header::file_bytes;
-use crate::device::{PAGE, whole_pages};
-use crate::format::{ColumnMap, GroupMetadata};
-use crate::plan::{Blueprint, Piece};
-use crate::workload::ColumnId;
 
 /// More than this of page indexes and bloom filters is left to the source.
 const MAX_INDEX_BYTES: u64 = 2 << 20;
@@ -14,7 +14,7 @@ const MAX_INDEX_BYTES: u64 = 2 << 20;
 const INDEX_RATIO: u64 = 32;
 /// The largest layout, which bounds the memory of its index.
 pub const MAX_LAYOUT_BYTES: u64 = 32 << 30;
-const MAX_EXTENTS: usize = 2 * crate::format::MAX_CHUNKS;
+const MAX_EXTENTS: usize = 2 * colfs_format::MAX_CHUNKS;
 
 /// The pages at the end of a file that go in its layout, given the longest tail `probe` seen.
 pub fn tail_to_copy(map: &ColumnMap, probe: u64) -> Range<u64> {
@@ -86,19 +86,6 @@ pub fn arrange(
     let columns =
         (0..spans.len()).flat_map(|span| extents.iter().flat_map(move |p| p[span].clone()));
     joined(metadata.into_iter().chain(columns))
-}
-
-/// Joins each extent to the one before it, where it starts inside that one or at its end.
-pub fn joined(extents: impl IntoIterator<Item = Range<u64>>) -> Vec<Range<u64>> {
-    let mut extents = Vec::from_iter(extents);
-    extents.dedup_by(|next, kept| {
-        let continues = (kept.start..=kept.end).contains(&next.start);
-        if continues {
-            kept.end = kept.end.max(next.end);
-        }
-        continues
-    });
-    extents
 }
 
 #[cfg(test)]

@@ -5,14 +5,14 @@ use std::io;
 use std::ops::Range;
 use std::os::fd::AsRawFd;
 
+use colfs_format::{PAGE, Unmapped};
 use rustix::fs::{Advice, OFlags, fadvise};
 
 use super::catalog::name_of;
 use super::disk::SET_ASIDE;
 use super::header::{encode_index, page_checksum};
 use super::{Header, Layout, Original, PageMap, Segment, Store, is_damage};
-use crate::device::{self, PAGE};
-use crate::format::Unmapped;
+use crate::device::{self};
 use crate::source::{Found, Source, Stamp};
 
 /// The device is given about this much at a time.
@@ -116,7 +116,7 @@ impl Store {
         if !matches? {
             return Err(BuildError::Changed);
         }
-        device::evict(&draft.file);
+        colfs_system::evict(&draft.file);
         self.publish(found.id, header, Some(&mut draft))?;
         self.disk.remove(&format!("{name}{SET_ASIDE}"))?;
         Ok(self.disk.sync(self.disk.dir())?)
@@ -155,7 +155,7 @@ impl Store {
             return Ok(self.delete(found.id)?);
         }
         let header = Header { source: found.stamp, ..layout.header };
-        let writable = device::reopen(&layout.file, OFlags::WRONLY)?;
+        let writable = colfs_system::reopen(&layout.file, OFlags::WRONLY)?;
         self.disk.write(&writable, &header.encode(), 0)?;
         self.disk.sync(&writable)?;
         Ok(self.publish(found.id, header, None)?)

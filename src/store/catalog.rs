@@ -10,9 +10,11 @@ use std::os::fd::BorrowedFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
+use colfs_format::PAGE;
 use dashmap::DashMap;
 use parking_lot::Mutex;
 use rustix::fs::OFlags;
@@ -23,7 +25,6 @@ use super::in_place::Marker;
 use super::layout::read_header;
 use super::{Header, Layout, OpenError, is_damage};
 use crate::cache::{BoundedCache, bounded};
-use crate::device::PAGE;
 use crate::memory::MemoryLimits;
 use crate::source::{FileId, Stamp};
 

@@ -4,9 +4,9 @@ use std::io;
 use std::ops::Range;
 
 use bytes::{Buf, BufMut};
+use colfs_format::PAGE;
 
 use super::damaged;
-use crate::device::PAGE;
 use crate::source::{Stamp, Time};
 
 const MAGIC: &[u8; 8] = b"COLFSLAY";

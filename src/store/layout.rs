@@ -5,13 +5,14 @@ use std::io;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
+use colfs_format::PAGE;
+use colfs_system::{bytes_requested, read_range};
 use rustix::fs::{Advice, fadvise};
 
 use super::arrange::MAX_LAYOUT_BYTES;
 use super::header::{HEADER_BYTES, data_start, page_checksum};
 use super::{Header, Original, PageMap, Work, damaged};
-use crate::device::{PAGE, PageCache, bytes_requested};
-use crate::source::read_range;
+use crate::device::PageCache;
 
 /// The most that is compared at a time.
 const COMPARE_BYTES: u64 = 1 << 20;

@@ -18,7 +18,7 @@ mod state;
 mod tests;
 mod verify;
 
-pub use arrange::{arrange, joined, metadata_to_copy, tail_to_copy};
+pub use arrange::{arrange, metadata_to_copy, tail_to_copy};
 pub use build::{BuildError, Recipe, Work};
 pub use catalog::{Store, Summary};
 pub use disk::OpenError;

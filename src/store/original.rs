@@ -5,9 +5,11 @@ use std::io;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
+use colfs_format::whole_pages;
+use colfs_system::read_range;
+
 use super::{Layout, damaged};
-use crate::device::{self, whole_pages};
-use crate::source::read_range;
+use crate::device::{self};
 
 #[derive(Clone, Copy)]
 pub enum Original<'a> {

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::device::PAGE;
+use colfs_format::PAGE;
 
 /// About what passes under a head in the time of a seek.
 const SHORT_GAP: u64 = 1 << 20;
@@ -143,7 +143,7 @@ mod tests {
     use super::*;
 
     proptest! {
-        #![proptest_config(crate::seeded(500))]
+        #![proptest_config(ProptestConfig::with_cases(500))]
 
         #[test]
         fn every_page_is_found_wherever_it_was_put(

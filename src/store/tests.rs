@@ -4,11 +4,11 @@ use std::os::unix::fs::{FileExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use colfs_format::PAGE;
 use parking_lot::Mutex;
 use tempfile::TempDir;
 
 use super::*;
-use crate::device::PAGE;
 use crate::source::{Found, Source};
 
 /// Fails the change after a number of good ones. As a crash, it fails every later one too.

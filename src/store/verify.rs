@@ -5,15 +5,15 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use colfs_system::is_gone;
 use rustix::fs::OFlags;
 use serde::{Deserialize, Serialize};
 
 use super::catalog::id_of;
 use super::disk::SET_ASIDE;
-use super::in_place;
-use super::{Layout, Original, Store, is_damage, state};
+use super::{Layout, Original, Store, in_place, is_damage, state};
 use crate::device;
-use crate::source::{FileId, Found, Source, Stamp, Unlisted, is_gone};
+use crate::source::{FileId, Found, Source, Stamp, Unlisted};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -128,7 +128,7 @@ fn check_replacement(source: &Source, path: &Path) -> io::Result<Option<Verdict>
     }
     let marker = in_place::Marker::of_open(&file, &found.stamp)?;
     let file = Arc::new(file);
-    device::evict(&file);
+    colfs_system::evict(&file);
     marker.map(|marker| marker.open(&file)).transpose()?;
     let Some((_, layout)) = in_place::check(&file)? else { return Ok(None) };
     layout.matches(None, |_| Ok(()))?;
@@ -143,7 +143,7 @@ fn check_layout(
 ) -> io::Result<Verdict> {
     let layout = Layout::open(store.disk.open(name, OFlags::RDONLY)?)?;
     // It is the device's copy that is in question.
-    device::evict(&layout.file);
+    colfs_system::evict(&layout.file);
     device::fetch(&layout.file, &layout.pages.data());
     layout.matches(None, |_| Ok(()))?;
 

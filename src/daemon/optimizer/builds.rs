@@ -3,6 +3,8 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
+use colfs_plan::Devices;
+use colfs_workload::Table;
 use tracing::info;
 
 use super::models::assumed;
@@ -12,11 +14,9 @@ use crate::daemon::Standing;
 use crate::daemon::control::Progress;
 use crate::daemon::journal::{Building, Swap};
 use crate::daemon::ledger::{Plan, table_id};
-use crate::device::Devices;
 use crate::serve::{Server, access};
 use crate::source::{Found, Stamp};
 use crate::store::{BuildError, Recipe, arrange, metadata_to_copy};
-use crate::workload::Table;
 
 /// The seeks of a build beyond its transfers: metadata, the journal and syncs.
 const BUILD_SEEKS: f64 = 20.0;

@@ -5,15 +5,14 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use colfs_system::is_gone;
+use colfs_workload::{Table, table_dir};
 use tracing::info;
 
 use super::Optimizer;
 use super::schedule::FIRST_VISITS;
 use super::survey::leads_to;
 use crate::daemon::ledger::table_id;
-use crate::memory;
-use crate::source::is_gone;
-use crate::workload::{Table, table_dir};
 
 /// Tables are forgotten above the first share of their limit, down to the second, so that a new one
 /// always finds room.
@@ -129,6 +128,6 @@ impl Optimizer<'_> {
         self.server.usage.retain_tables(|name| names.contains(name));
         self.server.workload.drop_bindings();
         self.forget_tables_of_files();
-        memory::trim_above(0);
+        colfs_system::trim_above(0);
     }
 }

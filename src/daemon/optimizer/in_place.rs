@@ -3,17 +3,18 @@
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
+use colfs_plan::Devices;
+use colfs_system::is_gone;
+use colfs_workload::Table;
 use tracing::info;
 
 use super::models::assumed;
 use super::survey::{Member, Survey};
 use super::{Mode, Optimizer};
 use crate::daemon::ledger::{Plan, table_id};
-use crate::device::Devices;
-use crate::source::{FileId, Found, Unlisted, is_gone};
+use crate::source::{FileId, Found, Unlisted};
 use crate::store::BuildError;
 use crate::store::in_place::{Marker, Order, examine};
-use crate::workload::Table;
 
 const RETRY: Duration = Duration::from_secs(600);
 

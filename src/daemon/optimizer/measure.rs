@@ -4,17 +4,18 @@ use std::io;
 use std::ops::Range;
 use std::sync::Arc;
 
+use colfs_format::whole_pages;
+use colfs_plan::{Costs, Devices};
+use colfs_workload::ColumnSet;
 use tracing::{info, warn};
 
 use super::survey::Member;
 use super::{Mode, Optimizer};
 use crate::daemon::Standing;
 use crate::daemon::ledger::{Plan, Rejected};
-use crate::device::{Devices, DirectReader, whole_pages};
-use crate::plan::Costs;
+use crate::device::DirectReader;
 use crate::serve::{Forecast, Sweep, Sweeper};
 use crate::store::Layout;
-use crate::workload::ColumnSet;
 
 const SAMPLES: usize = 6;
 /// A replay that is over this quickly is repeated, and the best time kept.
@@ -165,7 +166,7 @@ fn sweeps(
         }
     }
     plain.source.sort_by_key(|range| range.start);
-    plain.source = crate::store::joined(plain.source);
+    plain.source = colfs_format::joined(plain.source);
     let bytes: u64 = plain.source.iter().map(|range: &Range<u64>| range.end - range.start).sum();
     (1..=MAX_BYTES).contains(&bytes).then_some((plain, planned))
 }

@@ -23,9 +23,9 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow, bail, ensure};
-use tracing::warn;
-
+use colfs_workload::{NamedPattern, Table};
 pub use orders::{Orders, Outcome, Task};
+use tracing::warn;
 
 use self::forget::Whereabouts;
 use self::orders::Order;
@@ -35,7 +35,6 @@ use super::control::Progress;
 use super::mount::Daemon;
 use super::{Standing, calibrate, survives};
 use crate::serve::{Role, Server};
-use crate::workload::{NamedPattern, Table};
 
 const TICK: Duration = Duration::from_millis(500);
 /// Files are listed twice in a settle time, but within these bounds, and so seldom that listing

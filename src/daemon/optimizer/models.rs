@@ -3,13 +3,14 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use colfs_plan::{Devices, SeekModel};
+use colfs_workload::Table;
+
 use super::survey::Survey;
 use super::{Mode, Optimizer};
 use crate::daemon::calibrate::calibrate;
-use crate::device::{Devices, SeekModel};
 use crate::serve::Volume;
 use crate::source::Found;
-use crate::workload::Table;
 
 /// A probe that failed is tried again after this long, or when someone asks.
 const PROBE_RETRY: Duration = Duration::from_secs(600);

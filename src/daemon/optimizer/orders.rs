@@ -5,12 +5,12 @@ use std::io;
 use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
+use colfs_workload::NamedPattern;
 use crossbeam_channel::{Sender, unbounded};
 use parking_lot::{Condvar, Mutex};
 use serde::{Deserialize, Serialize};
 
 use crate::daemon::control::Progress;
-use crate::workload::NamedPattern;
 
 /// What `colfs optimize` did.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

@@ -3,8 +3,9 @@
 use std::io;
 use std::time::{Duration, Instant};
 
+use colfs_plan::Devices;
+
 use super::{Mode, Optimizer};
-use crate::device::Devices;
 use crate::store::Work;
 
 /// The share of the device's time that background work takes while readers use it.

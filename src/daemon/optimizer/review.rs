@@ -5,6 +5,8 @@ use std::io;
 use std::sync::Arc;
 use std::time::{Instant, SystemTime};
 
+use colfs_plan::{self as plan, Blueprint, Costs, Devices, Shape};
+use colfs_workload::{ColumnId, ColumnSet, Table};
 use tracing::{debug, info, warn};
 
 use super::schedule::SAME_BUDGET;
@@ -12,11 +14,8 @@ use super::survey::{Member, Survey};
 use super::{Mode, Optimizer};
 use crate::daemon::Standing;
 use crate::daemon::ledger::{Outlook, Plan};
-use crate::device::Devices;
-use crate::plan::{self, Blueprint, Costs, Shape};
 use crate::source::Found;
 use crate::store::{Summary, metadata_to_copy};
-use crate::workload::{ColumnId, ColumnSet, Table};
 
 /// The rise in cost under the current plan that calls for a new one.
 const DRIFT: f64 = 1.05;

@@ -2,10 +2,11 @@
 
 use std::time::{Duration, Instant};
 
+use colfs_workload::Table;
+
 use super::Optimizer;
 use crate::daemon::Standing;
 use crate::daemon::ledger::Plan;
-use crate::workload::Table;
 
 /// The visits that make a first plan worth drafting.
 pub const FIRST_VISITS: f64 = 8.0;

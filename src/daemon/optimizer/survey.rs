@@ -7,14 +7,16 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Instant;
 
+use colfs_format::Unmapped;
+use colfs_plan::Budget;
+use colfs_system::is_gone;
+use colfs_workload::{Binding, Table, is_hidden, table_dir};
+
 use super::Optimizer;
-use crate::daemon::Budget;
 use crate::daemon::ledger::table_id;
-use crate::format::Unmapped;
-use crate::source::{FileId, FileMap, Found, NO_ROOM_FOR_MAP, Stamp, Unlisted, is_gone};
+use crate::source::{FileId, FileMap, Found, NO_ROOM_FOR_MAP, Stamp, Unlisted};
 use crate::store::in_place::Marker;
 use crate::store::{Layout, Original};
-use crate::workload::{Binding, Table, is_hidden, table_dir};
 
 /// A total budget is not handed out in full, or each new file would put every layout over its share.
 pub const GROWTH_ROOM: f64 = 0.85;

@@ -3,12 +3,12 @@
 use std::collections::{HashMap, HashSet};
 use std::time::{Duration, Instant};
 
+use colfs_plan::Budget;
 use tracing::debug;
 
 use super::models::assumed;
 use super::survey::{Survey, may_pass};
 use super::{Mode, Optimizer};
-use crate::daemon::Budget;
 use crate::daemon::ledger::table_id;
 use crate::source::{FileId, Found, Stamp};
 use crate::store::Summary;

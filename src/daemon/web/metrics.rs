@@ -2,8 +2,10 @@
 
 use std::fmt::Write;
 
+use colfs_system::BlockCounters;
+
 use crate::daemon::{DeviceStatus, Status, TableStatus, printable};
-use crate::device::{BlockCounters, Seek};
+use crate::device::Seek;
 use crate::serve::Counters;
 
 /// A name after `colfs_`, what it is, and where its value comes from. Counters end in `_total`.

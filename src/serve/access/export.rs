@@ -5,9 +5,10 @@ use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read};
 use std::path::{Path, PathBuf};
 
+use colfs_workload::ColumnSet;
+use colfs_workload::rainbow::{Column, Query};
+
 use super::{OLDER, Record};
-use crate::workload::ColumnSet;
-use crate::workload::rainbow::{Column, Query};
 
 /// fio reads a name as one word of at most this many bytes.
 const MAX_FIO_NAME: usize = 256;
@@ -53,7 +54,7 @@ impl Export {
             let mut file = BufReader::new(File::open(path).map_err(unreadable)?);
             for number in 1.. {
                 let mut line = Vec::new();
-                let mut rest = file.by_ref().take(crate::input::MAX_BYTES);
+                let mut rest = file.by_ref().take(colfs_system::MAX_INPUT_BYTES);
                 if rest.read_until(b'\n', &mut line).map_err(unreadable)? == 0 {
                     break;
                 }

@@ -10,18 +10,18 @@ use std::fs::File;
 use std::io::{self, BufWriter, Write};
 use std::path::Path;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::thread;
 use std::time::SystemTime;
 
+use colfs_format::ColumnMap;
 use crossbeam_channel::{Receiver, Sender, bounded};
+pub use export::{Export, ExportError};
 use rustix::fs::{Mode, OFlags, openat, renameat};
 use serde::{Deserialize, Serialize};
 use tracing::warn;
 
-pub use export::{Export, ExportError};
-
-use crate::format::ColumnMap;
 use crate::memory::{Pool, Reservation};
 use crate::source::FileMap;
 

@@ -1,6 +1,7 @@
 //! Which handles are better left to the kernel, which reads the source with no word to the daemon.
 
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 
 use super::{Reader, Role};
 use crate::serve::Server;

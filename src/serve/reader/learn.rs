@@ -3,6 +3,8 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use colfs_system::read_range;
+use colfs_workload::{Origin, Process, Seconds, Tracker, Visit};
 use parking_lot::MutexGuard;
 
 use super::miss::opening_sweep;
@@ -10,8 +12,7 @@ use super::{Reader, Role, View};
 use crate::serve::Server;
 use crate::serve::access::{self, Record};
 use crate::serve::assemble::Copies;
-use crate::source::{FileMap, Found, Mapped, Stamp, read_range};
-use crate::workload::{Origin, Process, Seconds, Tracker, Visit};
+use crate::source::{FileMap, Found, Mapped, Stamp};
 
 /// A handle that reads nothing for this long has finished its visits.
 const IDLE: Seconds = 5.0;

@@ -5,14 +5,15 @@ use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use colfs_format::whole_pages;
+use colfs_plan::Devices;
+use colfs_workload::{Aim, Origin, Place};
 use tracing::trace;
 
 use super::{Reader, View};
-use crate::device::{Devices, whole_pages};
 use crate::serve::assemble::{Copies, Part};
 use crate::serve::{Forecast, Sweep, Sweeper, readahead};
 use crate::store::tail_to_copy;
-use crate::workload::{Aim, Origin, Place};
 
 /// Most readers ask for many chunks at once. Where seeks are slow, a miss waits this long for the
 /// others, so that one sweep serves them all.

@@ -15,6 +15,9 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
+use colfs_format::{PAGE, sidecar_owner, whole_pages};
+use colfs_system::bytes_requested;
+use colfs_workload::{Binding, Process, table_dir};
 use parking_lot::Mutex;
 use tracing::error;
 
@@ -24,11 +27,10 @@ use super::access::{self, Record};
 use super::assemble::Copies;
 use super::usage::Account;
 use super::{Server, Side, Sweep, Volume};
-use crate::device::{PAGE, PageCache, bytes_requested, whole_pages};
+use crate::device::PageCache;
 use crate::source::{FileId, FileMap, Stamp};
 use crate::store::Layout;
-use crate::store::in_place::{Marker, is_sidecar};
-use crate::workload::{Binding, Process, table_dir};
+use crate::store::in_place::Marker;
 
 /// How much of a checksum sidecar is fetched at once.
 const SIDECAR_WINDOW: u64 = 4 << 20;
@@ -80,7 +82,7 @@ impl Reader {
     pub fn new(server: &Server, file: Arc<File>, id: FileId, path: Option<PathBuf>) -> Arc<Self> {
         let path = path.unwrap_or_default();
         let role = match path.file_name() {
-            Some(name) if is_sidecar(name) => Role::Sidecar,
+            Some(name) if sidecar_owner(name).is_some() => Role::Sidecar,
             _ if table_dir(&path).is_some() && server.source.filter.admits(&path) => Role::Data,
             _ => Role::Other,
         };

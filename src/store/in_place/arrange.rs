@@ -2,13 +2,13 @@
 
 use std::ops::Range;
 
+use colfs_format::{ColumnMap, PAGE, Relocation, joined, whole_pages};
+use colfs_plan::Blueprint;
+use colfs_workload::ColumnId;
+
 use super::format::PROLOGUE_BYTES;
-use crate::device::{PAGE, whole_pages};
-use crate::format::{ColumnMap, Relocation};
-use crate::plan::Blueprint;
 use crate::store::header::data_start;
-use crate::store::{BuildError, PageMap, arrange, joined, metadata_to_copy};
-use crate::workload::ColumnId;
+use crate::store::{BuildError, PageMap, arrange, metadata_to_copy};
 
 /// The first column is kept near its old places as well. It is not copied to the planned one too
 /// if that would take more than this share of the budget.

@@ -5,6 +5,7 @@ use std::fs::File;
 use std::io;
 use std::os::unix::fs::{FileExt, MetadataExt, fchown};
 
+use colfs_system::{path_of, reopen};
 use rustix::fs::{self, AtFlags, CWD, FallocateFlags, Mode, OFlags, XattrFlags};
 use rustix::io::Errno;
 
@@ -12,7 +13,6 @@ use super::format::{Marker, XATTR};
 use super::names::DRAFT;
 use super::site::Site;
 use super::step;
-use crate::device::{path_of, reopen};
 use crate::source::xattr;
 use crate::store::BuildError;
 

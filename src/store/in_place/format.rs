@@ -6,12 +6,13 @@ use std::os::fd::AsFd;
 use std::sync::Arc;
 
 use bytes::{Buf, BufMut};
+use colfs_format::PAGE;
+use colfs_system::{path_of, read_range, reopen};
 use rustix::fs::{OFlags, fgetxattr, getxattr};
 use rustix::io::Errno;
 use twox_hash::XxHash3_64;
 
-use crate::device::{PAGE, path_of, reopen};
-use crate::source::{Stamp, Time, read_range, xattr};
+use crate::source::{Stamp, Time, xattr};
 use crate::store::header::HEADER_BYTES;
 use crate::store::{Header, Layout, damaged};
 

@@ -18,15 +18,12 @@ mod tests;
 
 use std::fs::File;
 
+pub(super) use format::{CUT_SHORT, PROLOGUE_BYTES, check, starts_as_replacement};
 pub use format::{Marker, XATTR, decode_prologue, is_marked};
-pub use names::{
-    has_leftover, is_reserved, is_sidecar, left_beside, name_key, pair_of, shown_name, stash_of,
-};
+pub use names::{has_leftover, is_reserved, left_beside, name_key, shown_name, stash_of};
 pub use replace::Order;
 pub use restore::Restored;
 pub use safety::examine;
-
-pub(super) use format::{CUT_SHORT, PROLOGUE_BYTES, check, starts_as_replacement};
 
 use super::Store;
 use crate::source::{LockKey, Source};

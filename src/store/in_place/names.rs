@@ -8,11 +8,12 @@ use std::io;
 use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStrExt;
 
+use colfs_format::{sidecar_name, sidecar_owner};
+use colfs_system::stat_entry;
 use twox_hash::XxHash3_64;
 
-use crate::source::{LockKey, stat_entry};
+use crate::source::LockKey;
 
-pub(super) const SIDECAR: &str = ".crc";
 pub(super) const STASH: &str = ".crc.colfs";
 /// The other file, during a swap.
 pub(super) const SWAP: &str = ".colfs-swap";
@@ -32,24 +33,14 @@ pub(super) fn owner<'a>(name: &'a OsStr, suffix: &str) -> Option<&'a OsStr> {
     (!owner.is_empty()).then(|| OsStr::from_bytes(owner))
 }
 
-pub fn is_sidecar(name: &OsStr) -> bool {
-    owner(name, SIDECAR).is_some()
-}
-
-/// The names of a file and of its sidecar, given either.
-pub fn pair_of(name: &OsStr) -> (&OsStr, OsString) {
-    let file = owner(name, SIDECAR).unwrap_or(name);
-    (file, beside(file, SIDECAR))
-}
-
 /// Where a sidecar of this name is while it is stashed, unless that would be too long a name.
 pub fn stash_of(name: &OsStr) -> Option<OsString> {
-    Some(beside(owner(name, SIDECAR)?, STASH)).filter(|stash| stash.len() <= NAME_MAX)
+    Some(beside(sidecar_owner(name)?, STASH)).filter(|stash| stash.len() <= NAME_MAX)
 }
 
 /// The inverse of [`stash_of`].
 pub fn shown_name(name: &OsStr) -> Option<OsString> {
-    Some(beside(owner(name, STASH)?, SIDECAR))
+    owner(name, STASH).map(sidecar_name)
 }
 
 /// Whether the mount keeps a name to itself.
@@ -69,7 +60,7 @@ pub fn has_leftover(dir: impl AsFd, name: &OsStr) -> io::Result<bool> {
 
 /// What an operation on `name` locks, to keep out a swap of that file or of its sidecar.
 pub fn name_key(name: &OsStr) -> LockKey {
-    LockKey::Name(XxHash3_64::oneshot(owner(name, SIDECAR).unwrap_or(name).as_bytes()))
+    LockKey::Name(XxHash3_64::oneshot(sidecar_owner(name).unwrap_or(name).as_bytes()))
 }
 
 pub(super) fn swap_key(name: &OsStr) -> LockKey {

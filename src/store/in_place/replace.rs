@@ -3,22 +3,23 @@
 use std::fs::File;
 use std::io::{self, BufRead, BufReader};
 
+use colfs_format::{ColumnMap, PAGE, map_columns};
+use colfs_plan::Blueprint;
+use colfs_system::read_range;
+use colfs_workload::ColumnId;
+
 use super::arrange::{Arrangement, Arranger};
 use super::draft::Draft;
 use super::format::{Marker, Prologue, check};
-use super::names::{SIDECAR, STASH};
+use super::names::STASH;
 use super::site::Site;
 use super::swap::Way;
 use super::{Swapper, examine, step};
-use crate::device::{self, PAGE};
-use crate::format::{ColumnMap, map_columns};
-use crate::plan::Blueprint;
-use crate::source::{Found, read_range};
+use crate::source::Found;
 use crate::store::build::{copy_pages, quiesce, unchanged, write_back};
 use crate::store::disk::has_room_for;
 use crate::store::header::encode_index;
 use crate::store::{BuildError, Header, Layout, Original, Work, damaged};
-use crate::workload::ColumnId;
 
 /// The second copy lasts only until the swap, so it may use all but this much, or a hundredth.
 const RESERVE: (u64, u64) = (256 << 20, 100);
@@ -69,7 +70,7 @@ impl Swapper<'_> {
         if !approve(&layout?) {
             return Ok(None);
         }
-        device::evict(&draft.file);
+        colfs_system::evict(&draft.file);
         self.swap(&site, (file, found), &draft, Way::Replace)?;
         Ok(Some(arrangement.size() - original.size()))
     }
@@ -109,7 +110,7 @@ fn write(
 
 /// Enough to make the sidecar again, should the replacement be copied without its stash.
 fn describe_sidecar(site: &Site) -> io::Result<(u32, u32)> {
-    let Some(file) = site.open(&site.beside(SIDECAR))?.or(site.open(&site.beside(STASH))?) else {
+    let Some(file) = site.open(&site.sidecar)?.or(site.open(&site.beside(STASH))?) else {
         return Ok((0, 0));
     };
     let (mut file, mut checksum) = (BufReader::new(file), crc32fast::Hasher::new());
@@ -130,15 +131,15 @@ fn prove(
     order: &Order,
     pace: impl FnMut(Work) -> io::Result<()>,
 ) -> io::Result<Layout> {
-    device::evict(file);
+    colfs_system::evict(file);
     let (prologue, layout) = check(file)?.ok_or_else(|| damaged("it was not written"))?;
     if !layout.matches(Some(order.original), pace)? {
         return Err(damaged("the reordered file differs from its original"));
     }
     let new =
         map_columns(prologue.size, |bytes| read_range(file, bytes)).map_err(io::Error::other)?;
-    let is_in_place = |old: &crate::format::Chunk| {
-        let runs = layout.pages.runs(device::whole_pages(&old.bytes));
+    let is_in_place = |old: &colfs_format::Chunk| {
+        let runs = layout.pages.runs(colfs_format::whole_pages(&old.bytes));
         new.chunks_of(old.row_group, old.column).any(|chunk| {
             let copy = chunk.bytes.start.wrapping_sub(old.bytes.start % PAGE);
             chunk.size() == old.size() && matches!(&runs[..], [run] if run.copies.contains(&copy))

@@ -5,17 +5,18 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
+use colfs_format::sidecar_of;
+use colfs_system::is_gone;
 use serde::Serialize;
 
 use super::draft::Draft;
 use super::format::{CUT_SHORT, Prologue, check, is_marked, starts_as_replacement};
-use super::names::{RESERVED, SIDECAR, STASH, owner};
+use super::names::{RESERVED, STASH, owner};
 use super::site::Site;
 use super::swap::Way;
 use super::{PROLOGUE_BYTES, Swapper};
 use crate::device;
-use crate::format::sidecar_of;
-use crate::source::{Found, Source, Unlisted, is_gone};
+use crate::source::{Found, Source, Unlisted};
 use crate::store::build::{STEP_BYTES, quiesce, unchanged};
 use crate::store::{BuildError, Original, Work, damaged};
 
@@ -55,12 +56,12 @@ impl Swapper<'_> {
         let mut draft = Draft::new(&site, file, original.size())?;
         for start in (0..original.size()).step_by(STEP_BYTES as usize) {
             let bytes = start..original.size().min(start + STEP_BYTES);
-            original.fetch(&device::whole_pages(&bytes));
+            original.fetch(&colfs_format::whole_pages(&bytes));
             draft.write(&original.read(bytes.clone())?, start)?;
             pace(Work { bytes: 2 * (bytes.end - start), seeks: 2 })?;
         }
         draft.finish(file)?;
-        device::evict(&draft.file);
+        colfs_system::evict(&draft.file);
         device::fetch(&draft.file, &(0..original.size()));
         if !layout.matches(Some(Original::Plain(&draft.file, original.size())), pace)? {
             return Err(damaged("the restored file reads back wrong").into());
@@ -130,7 +131,7 @@ fn remake_sidecar(
     like: &File,
 ) -> Result<(), BuildError> {
     let ((block, checksum), stash) = (prologue.sidecar, site.beside(STASH));
-    if block < 8 || site.has(&stash)? || site.has(&site.beside(SIDECAR))? {
+    if block < 8 || site.has(&stash)? || site.has(&site.sidecar)? {
         return Ok(());
     }
     let bytes = sidecar_of(io::BufReader::new(original).by_ref(), block)?;

@@ -3,9 +3,11 @@
 use std::fs::File;
 use std::os::unix::fs::MetadataExt;
 
+use colfs_format::{ColumnMap, Relocation};
+use colfs_system::Ancestors;
+
 use super::format::starts_as_replacement;
 use super::names::SWAP;
-use crate::format::{ColumnMap, Relocation};
 use crate::source::{Found, Lease, Source, handle_hash};
 use crate::store::arrange::MAX_LAYOUT_BYTES;
 use crate::store::{BuildError, Original};
@@ -23,13 +25,15 @@ pub fn examine(
 ) -> Result<Relocation, BuildError> {
     let refuse = |reason: &str| Err(BuildError::Unsafe(reason.into()));
     let dir = found.path.parent().unwrap_or(&found.path);
-    if source.is_summarised(dir)? {
+    let dirs =
+        Ancestors::new(dir.ancestors().map(|dir| source.resolve(dir)).collect::<Result<_, _>>()?)?;
+    if dirs.has_summary_file()? {
         return refuse("its table has a _metadata file, which holds its offsets");
     }
-    if let Some(format) = source.table_format(dir)? {
+    if let Some(format) = dirs.table_format()? {
         return refuse(&format!("it is in {format} table, whose metadata holds its size"));
     }
-    if let Some(format) = source.likely_table_format(&found.path)? {
+    if let Some(format) = dirs.likely_table_format(found.path.file_name().unwrap_or_default())? {
         return refuse(&format!(
             "it seems to be in {format} table, whose metadata may hold its size"
         ));

@@ -5,15 +5,15 @@ use std::fs::File;
 use std::io;
 use std::path::{Path, PathBuf};
 
+use colfs_system::{open_entry, reopen, stat_entry};
 use rustix::fs::{self, AtFlags, FileType, OFlags, RenameFlags};
 use rustix::io::Errno;
 use tracing::warn;
 
 use super::format::{Prologue, check};
-use super::names::{DRAFT, SIDECAR, STASH, SWAP, beside, name_key, swap_key};
+use super::names::{DRAFT, STASH, SWAP, beside, name_key, swap_key};
 use super::step;
-use crate::device::reopen;
-use crate::source::{FileId, Lease, LockKey, Locked, Source, open_entry, stat_entry};
+use crate::source::{FileId, Lease, LockKey, Locked, Source};
 use crate::store::{Original, is_damage};
 
 const COMPARE_BYTES: u64 = 4 << 20;
@@ -24,6 +24,8 @@ pub struct Site<'a> {
     pub dir: File,
     dir_id: FileId,
     pub name: OsString,
+    /// The name of its sidecar.
+    pub sidecar: OsString,
 }
 
 impl<'a> Site<'a> {
@@ -31,7 +33,14 @@ impl<'a> Site<'a> {
         let (dir, name) = path.parent().zip(path.file_name()).ok_or(io::ErrorKind::InvalidInput)?;
         let dir = reopen(source.resolve(dir)?, OFlags::RDONLY | OFlags::DIRECTORY)?;
         let dir_id = source.id(&fs::fstat(&dir)?);
-        Ok(Self { source, path: path.into(), dir, dir_id, name: name.into() })
+        Ok(Self {
+            source,
+            path: path.into(),
+            dir,
+            dir_id,
+            name: name.into(),
+            sidecar: colfs_format::sidecar_name(name),
+        })
     }
 
     /// To be held from the first step of a swap to its last, and for clearing up after one.
@@ -93,10 +102,10 @@ impl<'a> Site<'a> {
     /// While the directory is being listed it does nothing, and then neither does the swap.
     pub fn stash_sidecar(&self) -> io::Result<()> {
         let (locked, is_quiet) = self.lock_for_renaming(None);
-        if !is_quiet || !self.has(&self.beside(SIDECAR))? {
+        if !is_quiet || !self.has(&self.sidecar)? {
             return Ok(());
         }
-        self.rename(&self.beside(SIDECAR), &self.beside(STASH), RenameFlags::empty())?;
+        self.rename(&self.sidecar, &self.beside(STASH), RenameFlags::empty())?;
         drop(locked);
         self.sync()
     }
@@ -115,8 +124,8 @@ impl<'a> Site<'a> {
         let _locked = self.lock_for_renaming(None);
         match self.open(&self.name)? {
             Some(file) if Prologue::read(&file)?.is_some() => Ok(()),
-            _ if self.has(&self.beside(SIDECAR))? => self.remove(&self.beside(STASH)),
-            _ => self.rename(&self.beside(STASH), &self.beside(SIDECAR), RenameFlags::empty()),
+            _ if self.has(&self.sidecar)? => self.remove(&self.beside(STASH)),
+            _ => self.rename(&self.beside(STASH), &self.sidecar, RenameFlags::empty()),
         }
     }
 

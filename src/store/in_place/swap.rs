@@ -11,15 +11,16 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::time::Duration;
 
+use colfs_system::is_gone;
 use rustix::fs::RenameFlags;
 use tracing::warn;
 use twox_hash::XxHash3_64;
 
 use super::draft::{Draft, refused};
-use super::names::{SIDECAR, SWAP};
+use super::names::SWAP;
 use super::site::Site;
 use super::{Handover, Swapper};
-use crate::source::{Found, Lease, Stamp, is_gone};
+use crate::source::{Found, Lease, Stamp};
 use crate::store::BuildError;
 
 /// A writer may have found the old file by its name, and have yet to reach the lease.
@@ -94,7 +95,7 @@ impl Swapper<'_> {
         let before = state_of(old)?;
         if Stamp::of(old)? != found.stamp
             || !site.is(name, old)?
-            || (way == Way::Replace && site.has(&site.beside(SIDECAR))?)
+            || (way == Way::Replace && site.has(&site.sidecar)?)
         {
             return Err(BuildError::Changed);
         }

@@ -6,15 +6,15 @@ use std::rc::Rc;
 use std::thread;
 use std::time::Duration;
 
+use colfs_format::map_bytes;
+use colfs_maintenance::{Generated, write_table};
+use colfs_plan::{Blueprint, Piece};
+use colfs_workload::rainbow::Column;
 use tempfile::TempDir;
 
 use super::{Order, Swapper, check};
-use crate::format::map_bytes;
-use crate::plan::{Blueprint, Piece};
 use crate::source::{Found, Source};
 use crate::store::{BuildError, Original, Store};
-use crate::table::{Generated, write_table};
-use crate::workload::rainbow::Column;
 
 const NAME: &str = "part-00000.parquet";
 const SIDECAR: &str = ".part-00000.parquet.crc";

@@ -1,0 +1,123 @@
+//! Child processes that end when they are dropped, or when this process does.
+
+use std::io::{BufRead, BufReader};
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, LazyLock};
+
+use anyhow::{Result, bail, ensure};
+use colfs_plan::SeekModel;
+use rustix::process::{Pid, Signal, kill_process, set_parent_process_death_signal};
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use signal_hook::consts::{SIGINT, SIGTERM};
+
+/// Fails once the user has asked to stop, so that everything is cleaned up on the way out.
+pub fn carry_on() -> Result<()> {
+    static INTERRUPTED: LazyLock<Arc<AtomicBool>> = LazyLock::new(|| {
+        let flag = Arc::default();
+        for signal in [SIGINT, SIGTERM] {
+            let _ = signal_hook::flag::register(signal, Arc::clone(&flag));
+        }
+        flag
+    });
+    ensure!(!INTERRUPTED.load(Relaxed), "interrupted");
+    Ok(())
+}
+
+pub struct Guarded(pub Child);
+
+impl Guarded {
+    pub fn spawn(command: &mut Command) -> std::io::Result<Self> {
+        // SAFETY: the closure makes one system call, which is safe between fork and exec.
+        unsafe { command.pre_exec(|| Ok(set_parent_process_death_signal(Some(Signal::TERM))?)) };
+        // In a group of its own, Ctrl-C does not reach it, and things are taken down in order.
+        command.process_group(0).spawn().map(Self)
+    }
+
+    /// Runs this program again, and waits for it to print a line.
+    pub fn colfs(arguments: impl FnOnce(&mut Command) -> &mut Command) -> Result<Self> {
+        let mut command = Command::new(std::env::current_exe()?);
+        arguments(&mut command).stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        let mut child = Self::spawn(&mut command)?;
+        let mut lines =
+            child.0.stdout.take().into_iter().flat_map(|out| BufReader::new(out).lines());
+        if lines.next().is_none() {
+            let complaint = child.0.stderr.take().map(std::io::read_to_string).transpose()?;
+            bail!("{}", complaint.unwrap_or_default().trim().trim_start_matches("colfs: "));
+        }
+        Ok(child)
+    }
+}
+
+impl Drop for Guarded {
+    fn drop(&mut self) {
+        let _ = kill_process(Pid::from_child(&self.0), Signal::TERM);
+        let _ = self.0.wait();
+    }
+}
+
+pub struct Mount {
+    pub path: PathBuf,
+    _daemon: Guarded,
+}
+
+impl Mount {
+    pub fn new(source: &Path, path: &Path, store: &Path, flags: &[String]) -> Result<Self> {
+        std::fs::create_dir_all(path)?;
+        let log = store.with_extension("log");
+        let daemon = Guarded::colfs(|command| {
+            command
+                .arg("mount")
+                .args([source, path])
+                .arg("--store")
+                .arg(store)
+                .arg("--log")
+                .arg(log);
+            command.arg("--announce").args(flags)
+        })?;
+        Ok(Self { path: path.into(), _daemon: daemon })
+    }
+
+    /// What `colfs status` says of it.
+    pub fn status(&self) -> Result<Status> {
+        ask("status", &self.path, &[])
+    }
+
+    /// Runs `colfs optimize`.
+    pub fn optimize(&self, force: bool) -> Result<Status> {
+        ask("optimize", &self.path, if force { &["--force"] } else { &[] })
+    }
+}
+
+/// The keys of `colfs status --json` that are needed here.
+#[derive(Deserialize)]
+pub struct Status {
+    pub files_optimized: usize,
+    pub store_bytes: u64,
+    pub tables: Vec<TableStatus>,
+}
+
+/// One of [`Status::tables`].
+#[derive(Deserialize)]
+pub struct TableStatus {
+    pub predicted_gain: Option<f64>,
+}
+
+/// Has `colfs probe` measure the device under `dir` for a second.
+pub fn probe(dir: &Path) -> Result<SeekModel> {
+    ask("probe", dir, &["--time=1s"])
+}
+
+/// Runs one of this program's commands on `path`, and returns its JSON.
+fn ask<T: DeserializeOwned>(command: &str, path: &Path, flags: &[&str]) -> Result<T> {
+    let mut colfs = Command::new(std::env::current_exe()?);
+    let output = colfs.args([command, "--json"]).args(flags).arg("--").arg(path).output()?;
+    let complaint = String::from_utf8_lossy(&output.stderr);
+    carry_on()?;
+    ensure!(output.status.success(), "{}", complaint.trim().trim_start_matches("colfs: "));
+    Ok(serde_json::from_slice(&output.stdout)?)
+}

@@ -1,0 +1,126 @@
+//! The mechanics of a 4 TB, 7200 rpm disk with one arm and a queue of 32 commands.
+
+use std::collections::VecDeque;
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use crossbeam_channel::{Receiver, Sender, unbounded};
+use fuser::{ReplyData, ReplyWrite};
+use parking_lot::Mutex;
+
+use crate::meter::Reading;
+
+const BYTES_PER_SECOND: f64 = 180e6;
+const HALF_TURN: f64 = 4.17e-3;
+const SETTLE: f64 = 0.8e-3;
+const FULL_STROKE: f64 = 15e-3;
+const CAPACITY: f64 = 4e12;
+const QUEUE_DEPTH: usize = 32;
+/// A command that has waited this long goes next, however far away it is.
+const STARVED: Duration = Duration::from_millis(500);
+
+pub enum Transfer {
+    Read(u32, ReplyData),
+    Write(Vec<u8>, ReplyWrite),
+}
+
+struct Command {
+    offset: u64,
+    transfer: Transfer,
+    arrived: Instant,
+}
+
+pub struct Drive {
+    commands: Sender<Command>,
+    pub counters: Arc<Mutex<Reading>>,
+    pub delays: Arc<AtomicBool>,
+}
+
+impl Drive {
+    pub fn start(image: File) -> Self {
+        let (commands, inbox) = unbounded();
+        let drive = Self { commands, counters: Arc::default(), delays: Arc::new(true.into()) };
+        let (counters, delays) = (drive.counters.clone(), drive.delays.clone());
+        std::thread::spawn(move || work(&image, &inbox, &counters, &delays));
+        drive
+    }
+
+    pub fn submit(&self, offset: u64, transfer: Transfer) {
+        let _ = self.commands.send(Command { offset, transfer, arrived: Instant::now() });
+    }
+}
+
+/// The seconds to get from `head` to `offset`: waiting for it to come round, or moving the arm.
+fn approach(head: u64, offset: u64) -> f64 {
+    let distance = head.abs_diff(offset) as f64;
+    let seek = SETTLE + FULL_STROKE * (distance / CAPACITY).sqrt() + HALF_TURN;
+    if offset >= head { seek.min(distance / BYTES_PER_SECOND) } else { seek }
+}
+
+fn work(image: &File, inbox: &Receiver<Command>, counters: &Mutex<Reading>, delays: &AtomicBool) {
+    let _ = rustix::thread::set_current_timer_slack(std::num::NonZeroU64::new(1));
+    let (mut queue, mut buffer) = (VecDeque::new(), Vec::new());
+    let (mut head, mut idle_from) = (0, Instant::now());
+    loop {
+        if queue.is_empty() {
+            let Ok(command) = inbox.recv() else { return };
+            queue.push_back(command);
+        }
+        queue.extend(inbox.try_iter());
+        let eligible =
+            if queue[0].arrived.elapsed() > STARVED { 1 } else { QUEUE_DEPTH.min(queue.len()) };
+        let seconds_to = |index: &usize| approach(head, queue[*index].offset);
+        let nearest = (0..eligible).min_by(|a, b| seconds_to(a).total_cmp(&seconds_to(b)));
+        let Some(Command { offset, transfer, arrived }) = nearest.and_then(|i| queue.remove(i))
+        else {
+            return;
+        };
+
+        let (length, result) = match &transfer {
+            Transfer::Read(length, _) => {
+                buffer.resize(*length as usize, 0);
+                (buffer.len() as u64, image.read_exact_at(&mut buffer, offset))
+            }
+            Transfer::Write(data, _) => (data.len() as u64, image.write_all_at(data, offset)),
+        };
+        let seconds = approach(head, offset) + length as f64 / BYTES_PER_SECOND;
+        head = offset + length;
+        let mut counters = counters.lock();
+        counters.busy_s += seconds;
+        if matches!(transfer, Transfer::Read(..)) {
+            counters.reads += 1.0;
+            counters.read_bytes += length as f64;
+        }
+        drop(counters);
+
+        if delays.load(Relaxed) {
+            // Deadlines follow on from each other, so late wake-ups do not add up.
+            idle_from = idle_from.max(arrived) + Duration::from_secs_f64(seconds);
+            std::thread::sleep(idle_from.saturating_duration_since(Instant::now()));
+        }
+        match (transfer, result) {
+            (Transfer::Read(_, reply), Ok(())) => reply.data(&buffer),
+            (Transfer::Write(_, reply), Ok(())) => reply.written(length as u32),
+            (Transfer::Read(_, reply), Err(error)) => reply.error(error.into()),
+            (Transfer::Write(_, reply), Err(error)) => reply.error(error.into()),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_short_gap_passes_under_the_head_and_anything_else_is_a_seek() {
+        let ms = |head, offset| (approach(head, offset) * 1e5).round() / 100.0;
+        assert_eq!(
+            [ms(9, 9), ms(0, 180_000), ms(4096, 0), ms(0, 40_000_000_000)],
+            [0.0, 1.0, 4.97, 6.47]
+        );
+    }
+}

@@ -1,0 +1,70 @@
+//! ext4 on an emulated hard disk.
+//!
+//! A FUSE file delays each request as a disk would, a loop device makes it a block device, and a
+//! real filesystem goes on that. `DIR/fs` is the filesystem. `DIR/dev/stats` reads as the disk's
+//! counters, and writing 0 or 1 to it turns the delays off or on.
+
+mod drive;
+mod files;
+
+use std::fs::{self, File};
+use std::path::Path;
+use std::process::Command;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use colfs_system::cause;
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
+use signal_hook::iterator::Signals;
+
+use self::drive::Drive;
+use self::files::DriveFiles;
+
+/// Sets the disk up in `dir`, calls `ready`, and takes it down again at a signal.
+pub fn serve_disk(dir: &Path, bytes: u64, ready: impl FnOnce()) -> Result<()> {
+    ensure!(
+        rustix::process::geteuid().is_root(),
+        "an emulated disk needs a loop device; run as root"
+    );
+    let mut signals = Signals::new([SIGINT, SIGTERM, SIGHUP])?;
+    let (device_dir, filesystem, image_path) = (dir.join("dev"), dir.join("fs"), dir.join("image"));
+    fs::create_dir_all(&device_dir).and_then(|()| fs::create_dir_all(&filesystem))?;
+    let image = File::create_new(&image_path).context("cannot create the disk's image")?;
+    let formatted = image.set_len(bytes).map_err(Into::into).and_then(|()| {
+        // Lazy initialisation would keep the disk busy long after it is mounted.
+        let options = "lazy_itable_init=0,lazy_journal_init=0";
+        tool(Command::new("mkfs.ext4").args(["-q", "-b", "4096", "-E", options]).arg(&image_path))
+    });
+    fs::remove_file(&image_path)?;
+    formatted?;
+
+    let files = DriveFiles::new(Drive::start(image), bytes);
+    let _session = fuser::spawn_mount(files, &device_dir, &fuser::Config::default())?;
+    let arguments = ["--find", "--show", "--direct-io=on"];
+    let device = tool(Command::new("losetup").args(arguments).arg(device_dir.join("disk")))?;
+    let queue = Path::new("/sys/block").join(device.trim_start_matches("/dev/")).join("queue");
+    // What a kernel gives a SATA disk.
+    let _ = fs::write(queue.join("read_ahead_kb"), "128");
+    let _ = fs::write(queue.join("scheduler"), "mq-deadline");
+    let mounted = tool(Command::new("mount").args(["-o", "noatime", &device]).arg(&filesystem));
+    // A device that is in use is detached when its last user goes.
+    tool(Command::new("losetup").args(["--detach", &device])).and(mounted)?;
+
+    ready();
+    signals.forever().next();
+    fs::write(device_dir.join("stats"), "0")?;
+    tool(Command::new("umount").arg("--lazy").arg(&filesystem)).map(drop)
+}
+
+fn tool(command: &mut Command) -> Result<String> {
+    let name = command.get_program().display().to_string();
+    let output = command
+        .output()
+        .map_err(|error| anyhow!("cannot run {name}: {}; install it", cause(error)))?;
+    let complaint = String::from_utf8_lossy(&output.stderr);
+    ensure!(
+        output.status.success(),
+        "{name} failed: {}",
+        complaint.lines().next().unwrap_or_default()
+    );
+    Ok(String::from_utf8_lossy(&output.stdout).trim().into())
+}

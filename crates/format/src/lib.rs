@@ -1,0 +1,112 @@
+//! Footer bytes in, a map of byte ranges out.
+//!
+//! Parsers here do no I/O: they ask the caller for byte ranges. A map only ever steers learning
+//! and placement, never which bytes a reader gets, so parsers skip what they cannot place and
+//! refuse a file only when nothing useful is left.
+
+mod map;
+mod orc;
+mod pages;
+mod parquet;
+mod paths;
+mod sidecar;
+mod thrift;
+mod wire;
+
+use std::io;
+use std::ops::Range;
+
+pub use map::{Chunk, ColumnMap, GroupMetadata};
+pub use pages::{PAGE, joined, whole_pages};
+pub use parquet::Relocation;
+pub use sidecar::{sidecar_name, sidecar_of, sidecar_owner};
+
+/// The largest footer that is parsed, and the most in all of an ORC file's footers together.
+pub const MAX_FOOTER_BYTES: u64 = 64 << 20;
+/// The most leaf columns in a file.
+pub const MAX_COLUMNS: usize = 100_000;
+/// The most column chunks in a file.
+pub const MAX_CHUNKS: usize = 1_000_000;
+/// The most stripes in an ORC file.
+pub const MAX_STRIPES: usize = 100_000;
+/// The deepest nesting of a schema.
+pub const MAX_DEPTH: usize = 256;
+/// The most bytes in all column paths together.
+pub const MAX_NAME_BYTES: usize = 16 << 20;
+
+/// Why a file has no column map, and so is served unchanged.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Unmapped {
+    #[error("not Parquet or ORC, or not yet written to its end")]
+    UnknownFormat,
+    #[error("encrypted")]
+    Encrypted,
+    #[error("holds no column data")]
+    Empty,
+    #[error("damaged footer: {0}")]
+    Damaged(&'static str),
+    #[error("over the limit on {0}")]
+    OverLimit(&'static str),
+    #[error("footer unreadable: {0}")]
+    Unreadable(io::ErrorKind),
+    /// It has a map, but no [`Relocation`].
+    #[error("{0}")]
+    Immovable(&'static str),
+}
+
+type Result<T, E = Unmapped> = std::result::Result<T, E>;
+type Read<'a> = &'a mut dyn FnMut(Range<u64>) -> Result<Vec<u8>>;
+
+/// As much of a map as the end of a file gives.
+pub struct Outline(Known);
+
+enum Known {
+    Everything(ColumnMap),
+    Orc(orc::Tail),
+}
+
+impl Outline {
+    /// Calls `read` for exactly the ranges that it needs of a file of `size` bytes.
+    pub fn read(size: u64, read: impl FnMut(Range<u64>) -> io::Result<Vec<u8>>) -> Result<Self> {
+        let read = &mut explained(read);
+        Ok(Self(match parquet::map_columns(size, read) {
+            Err(Unmapped::UnknownFormat) => Known::Orc(orc::Tail::read(size, read)?),
+            map => Known::Everything(map?),
+        }))
+    }
+
+    /// The ranges that [`Self::finish`] will read. They may lie all through the file.
+    pub fn still_needs(&self) -> Vec<Range<u64>> {
+        match &self.0 {
+            Known::Everything(_) => Vec::new(),
+            Known::Orc(tail) => tail.stripe_footers().collect(),
+        }
+    }
+
+    pub fn finish(self, read: impl FnMut(Range<u64>) -> io::Result<Vec<u8>>) -> Result<ColumnMap> {
+        let map = match self.0 {
+            Known::Everything(map) => map,
+            Known::Orc(tail) => tail.map_columns(&mut explained(read))?,
+        };
+        if map.chunks().is_empty() { Err(Unmapped::Empty) } else { Ok(map) }
+    }
+}
+
+fn explained(
+    mut read: impl FnMut(Range<u64>) -> io::Result<Vec<u8>>,
+) -> impl FnMut(Range<u64>) -> Result<Vec<u8>> {
+    move |range| read(range).map_err(|error| Unmapped::Unreadable(error.kind()))
+}
+
+/// Maps a file of `size` bytes in one go.
+pub fn map_columns(
+    size: u64,
+    mut read: impl FnMut(Range<u64>) -> io::Result<Vec<u8>>,
+) -> Result<ColumnMap> {
+    Outline::read(size, &mut read)?.finish(read)
+}
+
+/// Maps a file that is held in memory.
+pub fn map_bytes(file: &[u8]) -> Result<ColumnMap> {
+    map_columns(file.len() as u64, |r| Ok(file[r.start as usize..r.end as usize].to_vec()))
+}

@@ -1,0 +1,177 @@
+//! Where each column of each row group lies in a file, whatever its format.
+
+use std::collections::HashSet;
+use std::ops::Range;
+
+use twox_hash::XxHash3_64;
+
+/// Consecutive bytes that belong to one column of one row group.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Chunk {
+    pub bytes: Range<u64>,
+    /// An index into [`ColumnMap::columns`].
+    pub column: u32,
+    pub row_group: u32,
+}
+
+impl Chunk {
+    pub fn size(&self) -> u64 {
+        self.bytes.end - self.bytes.start
+    }
+}
+
+/// What describes one row group and lies around its chunks, rather than at the end of the file.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct GroupMetadata {
+    /// Before the chunks. Read by queries that filter.
+    pub index: Range<u64>,
+    /// After the chunks. Read by every query, before any chunk.
+    pub footer: Range<u64>,
+}
+
+/// The chunks of one file, searchable by offset and by column.
+#[derive(Debug)]
+pub struct ColumnMap {
+    columns: Vec<String>,
+    schema_hash: u64,
+    /// Ascending and disjoint.
+    chunks: Vec<Chunk>,
+    /// Indexes into `chunks`, ordered by row group and then column.
+    by_column: Vec<u32>,
+    row_groups: u32,
+    groups: Vec<GroupMetadata>,
+    footer: Range<u64>,
+}
+
+impl ColumnMap {
+    /// `footer` runs to the end of the file. Where chunks overlap, the later one keeps the bytes.
+    pub fn new(mut columns: Vec<String>, mut chunks: Vec<Chunk>, footer: Range<u64>) -> Self {
+        make_unique(&mut columns);
+        chunks.sort_by_key(|chunk| chunk.bytes.start);
+        let mut limit = footer.start;
+        for chunk in chunks.iter_mut().rev() {
+            chunk.bytes.end = chunk.bytes.end.min(limit);
+            limit = limit.min(chunk.bytes.start);
+        }
+        chunks.retain(|chunk| !chunk.bytes.is_empty());
+        chunks.shrink_to_fit();
+
+        let mut by_column: Vec<u32> = (0..chunks.len() as u32).collect();
+        by_column.sort_by_key(|&i| (chunks[i as usize].row_group, chunks[i as usize].column));
+        let row_groups = by_column.last().map_or(0, |&i| chunks[i as usize].row_group + 1);
+        let schema_hash = XxHash3_64::oneshot(columns.join("\0").as_bytes());
+        Self { columns, schema_hash, chunks, by_column, row_groups, groups: Vec::new(), footer }
+    }
+
+    /// `groups` has an item for each row group, and they ascend.
+    pub fn with_groups(self, groups: Vec<GroupMetadata>) -> Self {
+        Self { groups, ..self }
+    }
+
+    /// By row group. Empty if all metadata is in the tail.
+    pub fn groups(&self) -> &[GroupMetadata] {
+        &self.groups
+    }
+
+    /// The dotted path of each column, in schema order. No two are equal.
+    pub fn columns(&self) -> &[String] {
+        &self.columns
+    }
+
+    /// Equal for files with the same columns in the same order.
+    pub fn schema_hash(&self) -> u64 {
+        self.schema_hash
+    }
+
+    pub fn row_groups(&self) -> u32 {
+        self.row_groups
+    }
+
+    /// Every chunk, by ascending offset.
+    pub fn chunks(&self) -> &[Chunk] {
+        &self.chunks
+    }
+
+    /// The metadata that every reader fetches, up to the end of the file.
+    pub fn footer(&self) -> Range<u64> {
+        self.footer.clone()
+    }
+
+    /// Everything after the last chunk: page indexes, bloom filters and the footer.
+    pub fn tail(&self) -> Range<u64> {
+        self.chunks.last().map_or(0, |chunk| chunk.bytes.end)..self.footer.end
+    }
+
+    /// The chunks that share at least one byte with `bytes`.
+    pub fn overlapping(&self, bytes: &Range<u64>) -> &[Chunk] {
+        let rest = &self.chunks[self.chunks.partition_point(|c| c.bytes.end <= bytes.start)..];
+        &rest[..rest.partition_point(|c| c.bytes.start < bytes.end)]
+    }
+
+    /// The chunks of one column in one row group.
+    pub fn chunks_of(&self, row_group: u32, column: u32) -> impl Iterator<Item = &Chunk> {
+        let key = |chunk: &Chunk| (chunk.row_group, chunk.column);
+        let wanted = (row_group, column);
+        let first = self.by_column.partition_point(|&i| key(&self.chunks[i as usize]) < wanted);
+        let rest = self.by_column[first..].iter().map(|&i| &self.chunks[i as usize]);
+        rest.take_while(move |chunk| key(chunk) == wanted)
+    }
+
+    /// About how much memory the map holds.
+    pub fn heap_bytes(&self) -> usize {
+        let names: usize = self.columns.iter().map(|name| name.capacity() + 40).sum();
+        let chunks = self.chunks.len() * (size_of::<Chunk>() + size_of::<u32>());
+        names + chunks + size_of_val(&self.groups[..])
+    }
+}
+
+/// Formats allow repeated names, and `a.b` may be one field or two. Later twins get their index.
+fn make_unique(columns: &mut [String]) {
+    let mut seen = HashSet::with_capacity(columns.len());
+    for (index, name) in columns.iter_mut().enumerate() {
+        while !seen.insert(XxHash3_64::oneshot(name.as_bytes())) {
+            *name = format!("{name}#{index}");
+        }
+    }
+}
+
+#[doc(hidden)]
+impl ColumnMap {
+    /// For tests: a file whose row groups each hold chunks of `sizes`, followed by a 10,000-byte footer.
+    pub fn regular(sizes: &[u64], row_groups: u32) -> Self {
+        let mut chunks = Vec::new();
+        let mut at = 4;
+        for row_group in 0..row_groups {
+            for (column, size) in (0..).zip(sizes) {
+                chunks.push(Chunk { bytes: at..at + size, column, row_group });
+                at += size;
+            }
+        }
+        Self::new((0..sizes.len()).map(|i| format!("c{i}")).collect(), chunks, at..at + 10_000)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn finds_chunks_by_offset_and_by_column() {
+        let map = ColumnMap::regular(&[10, 20, 30], 2);
+        let columns = |bytes| map.overlapping(&bytes).iter().map(|c| c.column).collect::<Vec<_>>();
+        assert_eq!(columns(14..34), [1]);
+        assert_eq!(columns(13..65), [0, 1, 2, 0]);
+        assert_eq!(columns(124..200), [0; 0]);
+        assert_eq!(map.chunks_of(1, 1).map(Chunk::size).collect::<Vec<_>>(), [20]);
+        assert_eq!((map.row_groups(), map.tail()), (2, 124..10_124));
+    }
+
+    #[test]
+    fn overlapping_chunks_and_repeated_names_are_told_apart() {
+        let chunk = |bytes, column| Chunk { bytes, column, row_group: 0 };
+        let chunks = vec![chunk(50..900, 1), chunk(4..60, 0), chunk(700..800, 1)];
+        let map = ColumnMap::new(vec!["a".into(), "a".into()], chunks, 100..120);
+        assert_eq!(map.chunks(), [chunk(4..50, 0), chunk(50..100, 1)]);
+        assert_eq!(map.columns(), ["a", "a#1"]);
+    }
+}

@@ -1,0 +1,74 @@
+//! Decompresses ORC's metadata, within one allowance for the whole file.
+
+use std::io::Read;
+
+use crate::wire::take;
+use crate::{MAX_FOOTER_BYTES, Result, Unmapped};
+
+const DEFAULT_BLOCK_BYTES: u64 = 256 << 10;
+/// A block's header has 23 bits for its length.
+const MAX_BLOCK_BYTES: u64 = 1 << 23;
+/// The least that a block is charged, since starting a codec takes time too.
+const MIN_CHARGE: u64 = 256;
+
+/// Fills the start of `output`, and returns how much of it.
+type Codec = fn(input: &[u8], output: &mut [u8]) -> Option<usize>;
+
+pub struct Decompressor {
+    codec: Option<Codec>,
+    block: Vec<u8>,
+    allowance: u64,
+}
+
+impl Decompressor {
+    /// `kind` is a `CompressionKind`.
+    pub fn new(kind: u64, block_bytes: u64) -> Result<Self> {
+        let codec: Option<Codec> = match kind {
+            0 => None,
+            1 => Some(|input, output| drain(flate2::bufread::DeflateDecoder::new(input), output)),
+            2 => Some(|input, output| snap::raw::Decoder::new().decompress(input, output).ok()),
+            3 => Some(|input, output| lzokay::decompress::decompress(input, output).ok()),
+            4 => Some(|input, output| lz4_flex::decompress_into(input, output).ok()),
+            5 => Some(|input, output| zstd::bulk::decompress_to_buffer(input, output).ok()),
+            6 => Some(|input, output| drain(brotli::Decompressor::new(input, 4096), output)),
+            _ => return Err(Unmapped::Damaged("its codec is unknown")),
+        };
+        let block_bytes = match block_bytes {
+            _ if codec.is_none() => 0,
+            0 => DEFAULT_BLOCK_BYTES,
+            stated => stated.min(MAX_BLOCK_BYTES),
+        };
+        Ok(Self { codec, block: vec![0; block_bytes as usize], allowance: MAX_FOOTER_BYTES })
+    }
+
+    pub fn decompress(&mut self, stored: Vec<u8>) -> Result<Vec<u8>> {
+        let Some(codec) = self.codec else { return Ok(stored) };
+        let (mut rest, mut plain) = (&stored[..], Vec::new());
+        while !rest.is_empty() {
+            let header = take(&mut rest, 3)?;
+            let header = u32::from_le_bytes([header[0], header[1], header[2], 0]);
+            let mut block = take(&mut rest, (header >> 1).into())?;
+            // A block that would not shrink is stored as it is.
+            if header & 1 == 0 {
+                let length = codec(block, &mut self.block);
+                block = &self.block[..length.ok_or(Unmapped::Damaged("it does not decompress"))?];
+            }
+            let left = self.allowance.checked_sub(MIN_CHARGE.max(block.len() as u64));
+            self.allowance = left.ok_or(Unmapped::OverLimit("footer size"))?;
+            plain.extend(block);
+        }
+        Ok(plain)
+    }
+}
+
+/// Reads a stream to its end, which must come within `output`.
+fn drain(mut stream: impl Read, output: &mut [u8]) -> Option<usize> {
+    let mut filled = 0;
+    while filled < output.len() {
+        match stream.read(&mut output[filled..]).ok()? {
+            0 => return Some(filled),
+            length => filled += length,
+        }
+    }
+    (stream.read(&mut [0]).ok()? == 0).then_some(filled)
+}

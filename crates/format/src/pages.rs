@@ -1,0 +1,24 @@
+//! Ranges of bytes, in the unit in which they are read and copied.
+
+use std::ops::Range;
+
+/// The unit in which the page cache reads a device, and in which layouts copy a file.
+pub const PAGE: u64 = 4096;
+
+/// `bytes`, widened to whole pages.
+pub fn whole_pages(bytes: &Range<u64>) -> Range<u64> {
+    bytes.start / PAGE * PAGE..bytes.end.next_multiple_of(PAGE)
+}
+
+/// Joins each extent to the one before it, where it starts inside that one or at its end.
+pub fn joined(extents: impl IntoIterator<Item = Range<u64>>) -> Vec<Range<u64>> {
+    let mut extents = Vec::from_iter(extents);
+    extents.dedup_by(|next, kept| {
+        let continues = (kept.start..=kept.end).contains(&next.start);
+        if continues {
+            kept.end = kept.end.max(next.end);
+        }
+        continues
+    });
+    extents
+}

@@ -1,0 +1,89 @@
+//! The data files of a directory, by partition.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
+
+use anyhow::{Context, Result, bail, ensure};
+use colfs_system::Ancestors;
+use colfs_workload::is_hidden;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct DataFile {
+    pub path: PathBuf,
+    pub bytes: u64,
+    pub modified: SystemTime,
+}
+
+/// What readers would take for data: no name that starts with `.` or `_`, and links followed.
+#[derive(Debug, PartialEq)]
+pub struct Listing {
+    pub root: PathBuf,
+    /// By directory, from the root. Files are in the order of their names.
+    pub partitions: BTreeMap<PathBuf, Vec<DataFile>>,
+}
+
+impl Listing {
+    /// `path` is a directory or one file.
+    pub fn of(path: &Path) -> Result<Self> {
+        let advice = || format!("cannot read {}; check the path", path.display());
+        let root = path.canonicalize().with_context(advice)?;
+        let dir = if root.is_dir() { &root } else { root.parent().unwrap_or(&root) };
+        let mut listing = Self { root: dir.into(), partitions: BTreeMap::new() };
+        listing.add(root)?;
+        Ok(listing)
+    }
+
+    fn add(&mut self, path: PathBuf) -> Result<()> {
+        let context = || format!("cannot read {}", path.display());
+        let meta = fs::metadata(&path).with_context(context)?;
+        if meta.is_dir() {
+            let entries = fs::read_dir(&path).and_then(Iterator::collect::<Result<Vec<_>, _>>);
+            let mut names: Vec<_> =
+                entries.with_context(context)?.iter().map(|e| e.file_name()).collect();
+            names.retain(|name| !is_hidden(name) && name != "lost+found");
+            names.sort();
+            names.into_iter().try_for_each(|name| self.add(path.join(name)))?;
+        } else if meta.is_file() {
+            let dir = path.parent().and_then(|dir| dir.strip_prefix(&self.root).ok());
+            let files = self.partitions.entry(dir.unwrap_or(Path::new("")).into()).or_default();
+            files.push(DataFile { path, bytes: meta.len(), modified: meta.modified()? });
+        }
+        Ok(())
+    }
+
+    /// That of a table whose files may be rewritten. Empty files, which some writers leave, are
+    /// no part of it.
+    pub fn of_plain_table(path: &Path) -> Result<Self> {
+        let mut listing = Self::of(path)?;
+        for dir in listing.partitions.keys().map(PathBuf::as_path).chain([Path::new("")]) {
+            if let Some(format) = listing.table_format(dir)? {
+                bail!(
+                    "{} is in {format} table, whose metadata names its files; use that format's own tools",
+                    listing.root.join(dir).display()
+                );
+            }
+        }
+        listing.partitions.values_mut().for_each(|files| files.retain(|file| file.bytes > 0));
+        listing.partitions.retain(|_, files| !files.is_empty());
+        ensure!(
+            !listing.partitions.is_empty(),
+            "{} holds no data files; check the path",
+            path.display()
+        );
+        Ok(listing)
+    }
+
+    /// The format of the table that a partition is in, with its article, if that has metadata.
+    pub fn table_format(&self, partition: &Path) -> Result<Option<&'static str>> {
+        let dir = self.root.join(partition);
+        let format =
+            fs::File::open(&dir).and_then(|dir| Ancestors::new(vec![dir.into()])?.table_format());
+        format.with_context(|| format!("cannot tell what kind of table {} is in", dir.display()))
+    }
+
+    pub fn files(&self) -> impl Iterator<Item = &DataFile> {
+        self.partitions.values().flatten()
+    }
+}

@@ -1,0 +1,201 @@
+//! What a visit to one row group costs, from the source and from a blueprint.
+
+use std::collections::HashSet;
+
+use colfs_format::PAGE;
+use colfs_workload::{ColumnId, ColumnSet};
+
+use super::problem::{offsets, route};
+use super::{Blueprint, Piece};
+use crate::{Devices, SeekModel};
+
+/// A table's typical file.
+#[derive(Clone, Debug)]
+pub struct Shape {
+    /// Each column with its mean bytes in a row group, in the order of the source.
+    pub columns: Vec<(ColumnId, f64)>,
+    /// The footer, and what readers fetch along with it.
+    pub tail_bytes: f64,
+    pub row_groups: u32,
+    /// The chance that a reader of one row group also reads the next.
+    pub continuation: f64,
+    /// Columns are moved within their file, rather than copied to the store.
+    pub in_place: bool,
+}
+
+impl Shape {
+    /// The extra space that the first copy of a run of columns takes, for one row group. Moving it
+    /// leaves a page behind at each end, which a neighbour that moves too may share.
+    pub(super) fn space_for(&self, bytes: f64) -> f64 {
+        with_margins(if self.in_place { bytes.min(PAGE as f64 / 2.0) } else { bytes })
+    }
+
+    pub fn file_bytes(&self) -> f64 {
+        self.columns.iter().map(|(_, bytes)| bytes).sum::<f64>() * f64::from(self.row_groups)
+            + self.tail_bytes
+    }
+
+    /// How many of `span` consecutive row groups a reader of the first goes on to read.
+    pub fn row_groups_read(&self, span: u32) -> f64 {
+        (0..span).map(|i| self.continuation.powi(i as i32)).sum()
+    }
+
+    /// For each column id, its place in `columns`.
+    pub(super) fn places(&self) -> Vec<Option<usize>> {
+        let count = self.columns.iter().map(|&(id, _)| id as usize + 1).max().unwrap_or(0);
+        let mut places = vec![None; count];
+        (0..).zip(&self.columns).for_each(|(place, &(id, _))| places[id as usize] = Some(place));
+        places
+    }
+}
+
+/// Modelled milliseconds of device time for the mean visit.
+#[derive(Clone, Copy, Debug, Default, PartialEq, serde::Serialize, serde::Deserialize)]
+pub struct Costs {
+    pub source_ms: f64,
+    pub layout_ms: f64,
+}
+
+impl Costs {
+    pub fn of(
+        blueprint: &Blueprint,
+        shape: &Shape,
+        patterns: &[(ColumnSet, f64)],
+        devices: &Devices,
+    ) -> Self {
+        let pricer = Pricer::new(blueprint, shape, devices);
+        let total: f64 = patterns.iter().map(|(_, weight)| weight).sum();
+        patterns.iter().fold(Self::default(), |sum, (columns, weight)| {
+            let (costs, share) = (pricer.visit(columns).1, weight / total.max(f64::MIN_POSITIVE));
+            Self {
+                source_ms: sum.source_ms + share * costs.source_ms,
+                layout_ms: sum.layout_ms + share * costs.layout_ms,
+            }
+        })
+    }
+
+    /// How many times faster the layout is.
+    pub fn gain(&self) -> f64 {
+        if self.layout_ms > 0.0 { self.source_ms / self.layout_ms } else { 1.0 }
+    }
+
+    pub fn saved_ms(&self) -> f64 {
+        self.source_ms - self.layout_ms
+    }
+}
+
+/// How patterns go through a blueprint.
+#[derive(Default)]
+pub struct Trace {
+    /// The bytes of each piece for one row group.
+    pub sizes: Vec<f64>,
+    /// For each pattern, the pieces that it reads and its costs.
+    pub visits: Vec<(Vec<u32>, Costs)>,
+}
+
+impl Blueprint {
+    pub fn trace(&self, shape: &Shape, devices: &Devices, patterns: &[(ColumnSet, f64)]) -> Trace {
+        let pricer = Pricer::new(self, shape, devices);
+        let sizes =
+            pricer.layout_offsets.windows(2).map(|at| (at[1] - at[0]) / f64::from(self.span));
+        let visits = patterns.iter().map(|(columns, _)| pricer.visit(columns));
+        Trace { sizes: sizes.collect(), visits: visits.collect() }
+    }
+
+    /// About how much extra space a typical file takes.
+    pub fn bytes(&self, shape: &Shape) -> f64 {
+        let sizes = self.trace(shape, &Devices::same(SeekModel::memory()), &[]).sizes;
+        let mut seen = HashSet::new();
+        let space =
+            self.pieces.iter().zip(sizes).map(|(piece, size)| match seen.insert(&piece.columns) {
+                true => shape.space_for(size - with_margins(0.0)),
+                false => size,
+            });
+        shape.tail_bytes + space.sum::<f64>() * f64::from(shape.row_groups)
+    }
+}
+
+/// The room that a run of columns takes for one row group: on average it starts and ends half way
+/// through a page.
+pub(super) fn with_margins(bytes: f64) -> f64 {
+    bytes + PAGE as f64
+}
+
+struct Pricer<'a> {
+    shape: &'a Shape,
+    devices: &'a Devices,
+    span: u32,
+    places: Vec<Option<usize>>,
+    source_offsets: Vec<f64>,
+    layout_offsets: Vec<f64>,
+    /// For each place in the source, the pieces that hold it.
+    replicas: Vec<Vec<u32>>,
+}
+
+impl<'a> Pricer<'a> {
+    fn new(blueprint: &Blueprint, shape: &'a Shape, devices: &'a Devices) -> Self {
+        let places = shape.places();
+        let mut replicas = vec![Vec::new(); shape.columns.len()];
+        let source_offsets = offsets(shape.columns.iter().map(|&(_, bytes)| bytes));
+        let size = |(position, piece): (u32, &Piece)| {
+            let (mut start, mut end) = (f64::INFINITY, 0f64);
+            for place in piece.columns.iter().filter_map(|&id| *places.get(id as usize)?) {
+                replicas[place].push(position);
+                (start, end) =
+                    (start.min(source_offsets[place]), end.max(source_offsets[place + 1]));
+            }
+            with_margins((end - start).max(0.0)) * f64::from(blueprint.span)
+        };
+        let layout_offsets = offsets((0..).zip(&blueprint.pieces).map(size));
+        Self {
+            shape,
+            devices,
+            span: blueprint.span,
+            places,
+            source_offsets,
+            layout_offsets,
+            replicas,
+        }
+    }
+
+    /// The pieces that it reads, and its costs.
+    fn visit(&self, columns: &ColumnSet) -> (Vec<u32>, Costs) {
+        let Devices { source, store } = self.devices;
+        let mut places: Vec<u32> = columns
+            .iter()
+            .filter_map(|&id| Some((*self.places.get(id as usize)?)? as u32))
+            .collect();
+        places.sort_unstable();
+        let per_file = self.shape.row_groups_read(self.shape.row_groups);
+        let tail_ms = |model: &SeekModel| {
+            (model.access_ms() + model.transfer_ms(self.shape.tail_bytes)) / per_file
+        };
+        let source_ms = read_ms(&places, &self.source_offsets, source) + tail_ms(source);
+
+        let (mut copied, left): (Vec<u32>, Vec<u32>) =
+            places.iter().partition(|&&place| !self.replicas[place as usize].is_empty());
+        // The columns of one piece have the same replicas, and are read as one.
+        copied.dedup_by_key(|place| &self.replicas[*place as usize]);
+        let mut pieces = route(&copied, &self.replicas, &self.layout_offsets, store);
+        pieces.dedup();
+        let layout_ms = read_ms(&pieces, &self.layout_offsets, store)
+            / self.shape.row_groups_read(self.span)
+            + read_ms(&left, &self.source_offsets, source)
+            + tail_ms(store);
+        // The read path takes the source where that is cheaper.
+        let layout_ms = if self.shape.in_place { layout_ms } else { layout_ms.min(source_ms) };
+        (pieces, Costs { source_ms, layout_ms })
+    }
+}
+
+fn read_ms(positions: &[u32], offsets: &[f64], model: &SeekModel) -> f64 {
+    model.sweep_ms(positions.iter().map(|&at| (offsets[at as usize], offsets[at as usize + 1])))
+}
+
+/// The row-group size for writers. Larger groups always seek less for the same data, so this is
+/// Rainbow's rule: the largest power of two from 64 to 2,048 MiB that leaves each task half as much
+/// memory again. `None` if even the smallest does not fit.
+pub fn recommend_row_group_bytes(memory: u64, task_slots: u64) -> Option<u64> {
+    let room = memory as f64 / task_slots as f64 / 1.5;
+    (26..=31).rev().map(|exponent| 1 << exponent).find(|&bytes| bytes as f64 <= room)
+}

@@ -1,0 +1,63 @@
+//! Groups neighbouring columns into the units that a layout moves.
+//!
+//! A layout copies whole pages, so a tiny column moved alone drags a page along. Neighbours that
+//! are tiny, or always read together, are cheaper as one.
+
+use colfs_workload::{ColumnId, ColumnSet};
+
+use super::Shape;
+use super::cost::with_margins;
+
+/// A byte of the budget is worth as much as a byte that this share of all visits must read.
+const SPACE_WEIGHT: f64 = 0.002;
+
+/// A stretch of the source. It names only the columns in it that are read.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Unit {
+    pub columns: Vec<ColumnId>,
+    pub bytes: f64,
+    /// The patterns that read any of them.
+    pub readers: ColumnSet,
+    pub weight: f64,
+}
+
+/// The units that are read at all, in the order of the source.
+pub fn units(shape: &Shape, patterns: &[(ColumnSet, f64)]) -> Vec<Unit> {
+    let places = shape.places();
+    let mut readers = vec![Vec::new(); shape.columns.len()];
+    for (index, (columns, _)) in (0..).zip(patterns) {
+        let read = columns.iter().filter_map(|&id| *places.get(id as usize)?);
+        read.for_each(|place| readers[place].push(index));
+    }
+    let unit = |columns, bytes, readers: ColumnSet| {
+        let weight = readers.iter().map(|&index| patterns[index as usize].1).sum();
+        Unit { columns, bytes, readers, weight }
+    };
+    let space = SPACE_WEIGHT * patterns.iter().map(|(_, weight)| weight).sum::<f64>();
+    // The bytes that are read and stored on a unit's account.
+    let burden = |unit: &Unit| (unit.weight + space) * with_margins(unit.bytes);
+
+    // Each unit with the offset at which it starts.
+    let mut units: Vec<(f64, Unit)> = Vec::new();
+    let mut end = 0.0;
+    for (&(id, bytes), readers) in shape.columns.iter().zip(readers) {
+        end += bytes;
+        if readers.is_empty() {
+            continue;
+        }
+        let mut next = (end - bytes, unit(vec![id], bytes, readers.into_iter().collect()));
+        while let Some((start, last)) = units.last_mut() {
+            let readers = last.readers.iter().chain(next.1.readers.iter()).copied().collect();
+            let mut both = unit(Vec::new(), end - *start, readers);
+            if burden(&both) > burden(last) + burden(&next.1) {
+                break;
+            }
+            both.columns = std::mem::take(&mut last.columns);
+            both.columns.extend(next.1.columns);
+            next = (*start, both);
+            units.pop();
+        }
+        units.push(next);
+    }
+    units.into_iter().map(|(_, unit)| unit).collect()
+}

@@ -1,0 +1,13 @@
+//! The calls to Linux that the filesystem and the tools beside it share.
+
+mod block;
+mod files;
+mod input;
+mod memory;
+mod table_format;
+
+pub use block::{Block, BlockCounters, bytes_requested};
+pub use files::{cause, evict, is_gone, open_entry, path_of, read_range, reopen, stat_entry};
+pub use input::{MAX_INPUT_BYTES, read_input};
+pub use memory::{resident_bytes, trim_above};
+pub use table_format::Ancestors;

@@ -1,0 +1,216 @@
+//! What has been learned about one table.
+
+use std::collections::{BTreeSet, HashMap};
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+
+use colfs_format::{ColumnMap, MAX_COLUMNS};
+use parking_lot::{
+    MappedRwLockReadGuard, MappedRwLockWriteGuard, RwLock, RwLockReadGuard, RwLockWriteGuard,
+};
+use serde::{Deserialize, Serialize};
+
+use super::predict::guess;
+use super::scans::Scans;
+use super::{
+    Adaptation, ColumnId, ColumnNames, ColumnSet, Guess, PatternCache, Place, Process, Seconds,
+    Seen, Visit,
+};
+
+/// Tail probes longer than this are not worth a copy.
+const MAX_TAIL_PROBE: u64 = 1 << 20;
+/// What a table takes beside its names and patterns, with its counters and its schedule.
+const TABLE_BYTES: usize = 2048;
+
+/// The part of a table that survives a remount.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Learned {
+    pub columns: ColumnNames,
+    pub cache: PatternCache,
+    /// The most bytes that a reader has taken from the end of a file to find its footer.
+    pub tail_probe: u64,
+    /// Visits to a row group that is not the last of its file.
+    crossings_possible: f64,
+    /// Pairs of consecutive row groups that one scan read.
+    crossings: f64,
+}
+
+impl Learned {
+    /// The chance that a reader of one row group also reads the next.
+    pub fn continuation(&self) -> f64 {
+        ((self.crossings + 1.0) / (self.crossings_possible + 1.0)).min(1.0)
+    }
+}
+
+#[derive(Debug, Default)]
+struct State {
+    learned: Learned,
+    scans: Scans,
+}
+
+/// The files under one directory that share most of their columns.
+#[derive(Debug)]
+pub struct Table {
+    name: String,
+    dir: String,
+    adaptation: Adaptation,
+    state: RwLock<State>,
+    forgotten: AtomicBool,
+}
+
+impl Table {
+    pub(super) fn new(name: String, dir: String, learned: Learned, adaptation: Adaptation) -> Self {
+        let state = RwLock::new(State { learned, scans: Scans::default() });
+        Self { name, dir, adaptation, state, forgotten: false.into() }
+    }
+
+    pub(super) fn set_forgotten(&self) {
+        self.forgotten.store(true, Relaxed);
+    }
+
+    pub fn is_forgotten(&self) -> bool {
+        self.forgotten.load(Relaxed)
+    }
+
+    /// About how much memory it holds.
+    pub fn heap_bytes(&self) -> usize {
+        let State { learned, scans } = &*self.state.read();
+        TABLE_BYTES + learned.columns.heap_bytes() + learned.cache.heap_bytes() + scans.heap_bytes()
+    }
+
+    /// Forgets the patterns that have outlived their lifetime, and the scans that are over.
+    pub fn expire(&self, now: Seconds) {
+        let State { learned, scans } = &mut *self.state.write();
+        learned.cache.expire(now, &self.adaptation);
+        scans.expire(now);
+    }
+
+    /// Its directory, with `#2`, `#3` and so on for further schemas in the same one.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// As given by [`super::table_dir`].
+    pub fn dir(&self) -> &str {
+        &self.dir
+    }
+
+    pub fn learned(&self) -> MappedRwLockReadGuard<'_, Learned> {
+        RwLockReadGuard::map(self.state.read(), |state| &state.learned)
+    }
+
+    pub fn cache_mut(&self) -> MappedRwLockWriteGuard<'_, PatternCache> {
+        RwLockWriteGuard::map(self.state.write(), |state| &mut state.learned.cache)
+    }
+
+    /// Each pattern with its heat.
+    pub fn heats(&self, now: Seconds) -> Vec<(ColumnSet, f64)> {
+        let learned = self.learned();
+        learned.cache.heats(now, &self.adaptation).map(|(c, heat)| (c.clone(), heat)).collect()
+    }
+
+    /// Whether at least half of `columns`, or of the table's own if those are fewer, are shared,
+    /// and there is room for the rest.
+    pub(super) fn admits(&self, columns: &[String]) -> bool {
+        let ids = &self.learned().columns;
+        let shared = columns.iter().filter(|&name| ids.id(name).is_some()).count();
+        shared * 2 >= columns.len().min(ids.len())
+            && ids.len() + columns.len() - shared <= MAX_COLUMNS
+    }
+
+    /// The id of each column, giving new columns the next free ones.
+    pub(super) fn intern(&self, columns: &[String]) -> Vec<ColumnId> {
+        self.state.write().learned.columns.intern(columns)
+    }
+}
+
+/// Ties the columns of one schema to those of its table.
+#[derive(Debug)]
+pub struct Binding {
+    table: Arc<Table>,
+    ids: Vec<ColumnId>,
+    indexes: HashMap<ColumnId, u32>,
+}
+
+impl Binding {
+    pub(super) fn new(table: Arc<Table>, columns: &[String]) -> Self {
+        let ids = table.intern(columns);
+        Self { table, indexes: ids.iter().copied().zip(0..).collect(), ids }
+    }
+
+    pub fn table(&self) -> &Arc<Table> {
+        &self.table
+    }
+
+    pub(super) fn heap_bytes(&self) -> usize {
+        256 + self.ids.len() * 24
+    }
+
+    /// The table's id for a column of the file.
+    pub fn id(&self, index: u32) -> ColumnId {
+        self.ids[index as usize]
+    }
+
+    /// The file's index for a column of the table, if it has that column.
+    pub fn index(&self, id: ColumnId) -> Option<u32> {
+        self.indexes.get(&id).copied()
+    }
+
+    /// Learns from a finished visit to `file`, which has the given `map`.
+    pub fn record(
+        &self,
+        visit: &Visit,
+        (file, map): (u64, &ColumnMap),
+        process: Option<Process>,
+        now: Seconds,
+    ) {
+        let (columns, landmarks) = (self.set(&visit.columns), self.set(&visit.landmarks));
+        let State { learned, scans, .. } = &mut *self.table.state.write();
+        let place = Place { file, row_group: visit.row_group };
+        let (wanted, crossed) =
+            scans.advance(process.unwrap_or(0), place, &columns, &landmarks, now);
+        learned.crossings += crossed as f64;
+        learned.crossings_possible += f64::from(visit.row_group + 1 < map.row_groups());
+        if wanted.is_empty() || wanted == columns {
+            learned.cache.add(columns, 1.0, now, &self.table.adaptation);
+        } else {
+            learned.cache.add_overread(columns, wanted, now, &self.table.adaptation);
+        }
+    }
+
+    pub fn record_tail_probe(&self, bytes: u64) {
+        if bytes <= MAX_TAIL_PROBE && bytes > self.table.learned().tail_probe {
+            self.table.state.write().learned.tail_probe = bytes;
+        }
+    }
+
+    /// What a reader at `place` will want, given what it has `seen`. A scan under way in its
+    /// process decides, if one fits; otherwise the table's history does.
+    pub fn predict(
+        &self,
+        seen: &Seen,
+        place: Place,
+        process: Option<Process>,
+        now: Seconds,
+    ) -> Vec<Guess> {
+        let landmarks = self.set(&seen.landmarks);
+        let State { learned, scans, .. } = &*self.table.state.read();
+        let fitting = scans
+            .heading_for(process.unwrap_or(0), place, now)
+            .filter(|columns| landmarks.shared_with(columns) == landmarks.len());
+        let guesses = guess(fitting.map(|columns| (columns, 1.0)), &landmarks, None);
+        if !guesses.is_empty() {
+            return guesses;
+        }
+        guess(
+            learned.cache.heats(now, &self.table.adaptation),
+            &landmarks,
+            Some(learned.columns.len()),
+        )
+    }
+
+    fn set(&self, indexes: &BTreeSet<u32>) -> ColumnSet {
+        indexes.iter().map(|&index| self.id(index)).collect()
+    }
+}

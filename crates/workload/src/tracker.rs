@@ -1,0 +1,297 @@
+//! Infers which columns one handle wanted from the byte ranges that it read.
+
+use std::collections::{BTreeSet, HashMap, VecDeque};
+use std::ops::Range;
+
+use colfs_format::{Chunk, ColumnMap};
+
+use super::aim::{Aim, CHECKSUM_BLOCK, Origin};
+
+/// The longest probe for a footer that is known to come in pieces.
+const MAX_SPLIT_PROBE: u64 = 17 << 10;
+/// A handle that walks a long file ends its oldest visit when it has this many.
+const MAX_OPEN_VISITS: usize = 64;
+
+/// What one handle read from one row group. Columns are indexes into the file's map.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Visit {
+    pub row_group: u32,
+    pub columns: BTreeSet<u32>,
+    /// The columns that were certainly wanted: those at the ends of a read, and too large to have
+    /// been swept up by alignment. The others may be gaps that the reader merged.
+    pub landmarks: BTreeSet<u32>,
+}
+
+/// What a handle has read so far, in any row group. One handle serves one query.
+#[derive(Clone, Debug, Default)]
+pub struct Seen {
+    pub columns: BTreeSet<u32>,
+    /// Small chunks that may only have shared a block with a wanted one.
+    pub doubtful: BTreeSet<u32>,
+    pub landmarks: BTreeSet<u32>,
+}
+
+/// Which bytes of a chunk have been read.
+#[derive(Default)]
+struct Cover {
+    first: bool,
+    last: bool,
+    /// A read began with this chunk.
+    led: bool,
+}
+
+struct OpenVisit {
+    origin: Origin,
+    visit: Visit,
+    /// By the offset of the chunk.
+    covers: HashMap<u64, Cover>,
+    /// The column that the latest read stopped part way through.
+    midway: Option<u32>,
+}
+
+/// The unfinished visits of one handle.
+#[derive(Default)]
+pub struct Tracker {
+    open: VecDeque<OpenVisit>,
+    /// Readers that announce their ranges send each twice, first paged and then exact.
+    reads_directly: bool,
+    seen: Seen,
+    /// The latest reads of columns, while each has run on from the one before.
+    run: Range<u64>,
+    /// Whether `run` is all that the open visits hold.
+    only_run: bool,
+    tail_probe: u64,
+}
+
+impl Tracker {
+    /// Whether a reader that stopped at `end` had just finished a chunk.
+    pub fn ends_a_chunk(map: &ColumnMap, end: u64) -> bool {
+        let before = end.saturating_sub(CHECKSUM_BLOCK)..end;
+        end < map.footer().end && map.overlapping(&before).iter().any(|c| c.bytes.end <= end)
+    }
+
+    /// Notes a read, and returns the visits that it ended.
+    pub fn record(&mut self, map: &ColumnMap, bytes: &Range<u64>, origin: Origin) -> Vec<Visit> {
+        let continues = self.only_run && self.run.end == bytes.start;
+        match Aim::of(map, bytes, origin) {
+            Aim::Columns if continues => self.run.end = bytes.end,
+            Aim::Columns => (self.run, self.only_run) = (bytes.clone(), self.open.is_empty()),
+            Aim::Tail => {
+                let size = map.footer().end;
+                // Hadoop sends a probe in pieces, and the first ones looked like columns.
+                let in_pieces = continues && size.saturating_sub(self.run.start) <= MAX_SPLIT_PROBE;
+                if in_pieces {
+                    self.finish();
+                }
+                let start = if in_pieces { self.run.start } else { bytes.start };
+                self.tail_probe = if start > 0 { size.saturating_sub(start) } else { 0 };
+                return Vec::new();
+            }
+            Aim::Footer(_) | Aim::Index(_) => return Vec::new(),
+        }
+        self.reads_directly |= origin == Origin::Direct;
+        let chunks = map.overlapping(bytes);
+        let mut ended = Vec::new();
+        for group in chunks.chunk_by(|a, b| a.row_group == b.row_group) {
+            let row_group = group[0].row_group;
+            let current =
+                |open: &OpenVisit| open.origin == origin && open.visit.row_group == row_group;
+            if self.open.iter().any(|open| current(open) && open.is_reread(group, bytes)) {
+                ended.extend(self.finish());
+            }
+            let index = self.open.iter().position(current).unwrap_or_else(|| {
+                let visit = Visit { row_group, ..Visit::default() };
+                self.open.push_back(OpenVisit {
+                    origin,
+                    visit,
+                    covers: HashMap::new(),
+                    midway: None,
+                });
+                self.open.len() - 1
+            });
+            self.open[index].cover(group, bytes, &mut self.seen);
+        }
+        ended.extend(self.end_oldest(self.open.len().saturating_sub(MAX_OPEN_VISITS)));
+        ended
+    }
+
+    /// Ends every visit.
+    pub fn finish(&mut self) -> Vec<Visit> {
+        (self.seen, self.only_run) = (Seen::default(), false);
+        self.end_oldest(self.open.len())
+    }
+
+    /// The length of the probe for the footer that was just recorded, if there was one.
+    pub fn take_tail_probe(&mut self) -> Option<u64> {
+        Some(std::mem::take(&mut self.tail_probe)).filter(|&bytes| bytes > 0)
+    }
+
+    /// Since the last finish.
+    pub fn seen(&self) -> &Seen {
+        &self.seen
+    }
+
+    /// Whether `column` has been read in another row group than this one. One that is still being
+    /// read does not count: threads that go through row groups in step would vouch for each other.
+    pub fn read_elsewhere(&self, column: u32, row_group: u32) -> bool {
+        self.open.iter().any(|OpenVisit { visit, midway, .. }| {
+            visit.row_group != row_group
+                && visit.columns.contains(&column)
+                && *midway != Some(column)
+        })
+    }
+
+    fn end_oldest(&mut self, count: usize) -> Vec<Visit> {
+        let counts = |open: &OpenVisit| open.origin == Origin::Direct || !self.reads_directly;
+        let ended = self.open.drain(..count).filter(counts).map(|open| open.visit);
+        ended.filter(|visit| !visit.columns.is_empty()).collect()
+    }
+}
+
+impl OpenVisit {
+    /// Whether `bytes` is a request for `chunk` from its start, rather than a read that passes
+    /// over it, a later piece of one, or a neighbour's with a sliver.
+    fn leads(&self, chunk: &Chunk, bytes: &Range<u64>) -> bool {
+        let sliver = self.origin.sliver();
+        (bytes.start..=bytes.start + sliver).contains(&chunk.bytes.start)
+            && bytes.end.min(chunk.bytes.end) - chunk.bytes.start > 2 * sliver
+    }
+
+    fn is_reread(&self, chunks: &[Chunk], bytes: &Range<u64>) -> bool {
+        let led = |chunk: &Chunk| self.covers.get(&chunk.bytes.start).is_some_and(|c| c.led);
+        chunks.iter().any(|chunk| self.leads(chunk, bytes) && led(chunk))
+    }
+
+    fn cover(&mut self, chunks: &[Chunk], bytes: &Range<u64>, seen: &mut Seen) {
+        let sliver = self.origin.sliver();
+        let is_aligned = |offset: u64| offset.is_multiple_of(sliver + 1);
+        // An aligned end only bounds where a wanted chunk ends. Any other is exactly that.
+        let meets = |edge: u64, chunk_edge: u64, chunk: &Chunk| match is_aligned(edge) {
+            true => edge.abs_diff(chunk_edge) <= sliver && chunk.size() > 2 * sliver,
+            false => edge == chunk_edge,
+        };
+        self.midway = chunks.last().filter(|last| bytes.end < last.bytes.end).map(|c| c.column);
+        for chunk in chunks {
+            let leads = self.leads(chunk, bytes);
+            let cover = self.covers.entry(chunk.bytes.start).or_default();
+            cover.first |= bytes.start <= chunk.bytes.start;
+            cover.last |= bytes.end >= chunk.bytes.end;
+            cover.led |= leads;
+            let shared = chunk.bytes.end.min(bytes.end) - chunk.bytes.start.max(bytes.start);
+            let small_and_whole = cover.first && cover.last && chunk.size() <= 2 * sliver;
+            let aimed_at = bytes.start == chunk.bytes.start && !is_aligned(bytes.start);
+            if shared > sliver || small_and_whole || aimed_at {
+                self.visit.columns.insert(chunk.column);
+                let by_chance =
+                    chunk.size() <= 2 * sliver && is_aligned(bytes.start) && is_aligned(bytes.end);
+                if by_chance { &mut seen.doubtful } else { &mut seen.columns }.insert(chunk.column);
+                if meets(bytes.start, chunk.bytes.start, chunk)
+                    || meets(bytes.end, chunk.bytes.end, chunk)
+                {
+                    self.visit.landmarks.insert(chunk.column);
+                    seen.landmarks.insert(chunk.column);
+                }
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use colfs_format::PAGE;
+    use proptest::prelude::*;
+
+    use super::*;
+
+    fn chunk(map: &ColumnMap, row_group: u32, column: u32) -> Range<u64> {
+        map.chunks_of(row_group, column).next().unwrap().bytes.clone()
+    }
+
+    fn aligned(bytes: Range<u64>, to: u64) -> Range<u64> {
+        bytes.start / to * to..bytes.end.next_multiple_of(to)
+    }
+
+    fn visits(map: &ColumnMap, reads: &[(Range<u64>, Origin)]) -> Vec<(u32, Vec<u32>)> {
+        let mut tracker = Tracker::default();
+        let mut ended: Vec<_> =
+            reads.iter().flat_map(|(r, o)| tracker.record(map, r, *o)).collect();
+        ended.extend(tracker.finish());
+        ended.into_iter().map(|v| (v.row_group, Vec::from_iter(v.columns))).collect()
+    }
+
+    #[test]
+    fn a_tail_probe_is_no_visit() {
+        let map = ColumnMap::regular(&[5000; 20], 1);
+        let end = map.footer().end;
+        let probes = [(end - 65_536..end, Origin::Direct), (40_960..102_400, Origin::Paged)];
+        assert_eq!(visits(&map, &probes), []);
+        let pieces = [93_696..97_792, 97_792..100_352, 100_352..end].map(|r| (r, Origin::Direct));
+        assert_eq!(visits(&map, &pieces), []);
+    }
+
+    #[test]
+    fn reading_a_chunk_again_starts_a_new_visit() {
+        let map = ColumnMap::regular(&[5000; 4], 2);
+        let reads = [(0, 1), (0, 3), (1, 1), (0, 1), (0, 2)];
+        let reads = reads.map(|(group, column)| (chunk(&map, group, column), Origin::Direct));
+        assert_eq!(visits(&map, &reads), [(0, vec![1, 3]), (1, vec![1]), (0, vec![1, 2])]);
+    }
+
+    #[test]
+    fn paged_reads_count_only_where_there_are_no_exact_ones() {
+        let map = ColumnMap::regular(&[100, 20_000, 20_000], 1);
+        let paged = (aligned(chunk(&map, 0, 1), PAGE), Origin::Paged);
+        let exact = (chunk(&map, 0, 1), Origin::Direct);
+        assert_eq!(visits(&map, &[paged.clone(), exact]), [(0, vec![1])]);
+        assert_eq!(visits(&map, &[paged]), [(0, vec![0, 1])]);
+    }
+
+    #[test]
+    fn only_the_ends_of_a_merged_read_are_landmarks() {
+        let map = ColumnMap::regular(&[60, 5000, 5000, 5000, 5000], 1);
+        let mut tracker = Tracker::default();
+        tracker.record(&map, &(4..chunk(&map, 0, 3).end), Origin::Direct);
+        assert_eq!(tracker.seen().columns, [0, 1, 2, 3].into());
+        assert_eq!(tracker.seen().landmarks, [0, 3].into());
+    }
+
+    #[test]
+    fn a_column_counts_as_read_elsewhere_once_that_read_has_ended() {
+        let map = ColumnMap::regular(&[5000; 3], 2);
+        let (whole, mut tracker) = (chunk(&map, 0, 1), Tracker::default());
+        let middle = whole.start + 2000;
+        let mut after = |bytes| {
+            tracker.record(&map, &bytes, Origin::Direct);
+            [(0, 1), (1, 1), (1, 0)].map(|(column, group)| tracker.read_elsewhere(column, group))
+        };
+        assert_eq!(after(4..middle), [true, false, false]);
+        assert_eq!(after(middle..whole.end), [true, true, false]);
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig::with_cases(300))]
+
+        #[test]
+        fn aligned_and_split_reads_miss_nothing_and_add_no_large_column(
+            columns in prop::collection::vec((prop_oneof![1..600u64, 4097..40_000u64], any::<bool>()), 1..40),
+            alignment in prop::sample::select(vec![1, 512]),
+            piece in 4096..50_000u64,
+        ) {
+            let sizes: Vec<u64> = columns.iter().map(|&(size, _)| size).collect();
+            let map = ColumnMap::regular(&sizes, 1);
+            let wanted = (0..).zip(&columns).filter(|(_, (_, wanted))| *wanted);
+            let reads: Vec<_> = wanted
+                .map(|(column, _)| aligned(chunk(&map, 0, column), alignment))
+                .flat_map(|r| r.clone().step_by(piece as usize).map(move |at| at..r.end.min(at + piece)))
+                .map(|bytes| (bytes, Origin::Direct))
+                .collect();
+
+            let found = visits(&map, &reads);
+            prop_assert!(found.len() <= 1);
+            for (column, &(size, wanted)) in (0..).zip(&columns) {
+                let reported = found.iter().any(|(_, columns)| columns.contains(&column));
+                prop_assert!(reported == wanted || (reported && size < 4096 && alignment > 1));
+            }
+        }
+    }
+}
