@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use colfs::serve::{Reader, Request, Server};
 use colfs::source::Source;
-use colfs::store::{Recipe, Store};
+use colfs::store::{LayoutSpec, Store};
 use colfs_format::{map_bytes, whole_pages};
 use colfs_maintenance::{self as maintenance, Generated, Synthetic};
 use colfs_plan::{Algorithm, Effort, Options, Problem, SeekModel, solve};
@@ -80,10 +80,14 @@ fn read_path(criterion: &mut Criterion) {
     };
     group.bench_function("from the source", |b| b.iter(&mut query));
 
-    std::thread::sleep(found.stamp.time_to_settle(Duration::ZERO));
-    let recipe =
-        Recipe { extents: chunks.iter().map(whole_pages).collect(), span: 4, table: 0, plan: 0 };
-    server.store.build(&server.source, (&file, &found), recipe, |_| Ok(())).unwrap();
+    std::thread::sleep(found.version.time_until_settled(Duration::ZERO));
+    let spec = LayoutSpec {
+        extents: chunks.iter().map(whole_pages).collect(),
+        span: 4,
+        table: 0,
+        plan: 0,
+    };
+    server.store.build(&server.source, (&file, &found), spec, |_| Ok(())).unwrap();
     colfs_system::evict(&file);
     group.bench_function("from a layout", |b| b.iter(&mut query));
 }

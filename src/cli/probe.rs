@@ -7,7 +7,7 @@ use colfs_system::cause;
 
 use super::duration;
 use super::output::{Output, bar, bytes, save};
-use crate::device::{self, Probe, Traffic};
+use crate::device::{self, IoGate, Probe};
 use crate::source::Source;
 
 /// Measure the seeks and the bandwidth of the device under DIR
@@ -34,7 +34,7 @@ impl Args {
             anyhow!("cannot open {shown}: {}; give a directory on the device", cause(error))
         })?;
         let files = source.files_to_probe("".as_ref())?;
-        let probe = device::probe(source.root(), files, self.time, &Traffic::default())
+        let probe = device::probe(source.root(), files, self.time, &IoGate::default())
             .map_err(|error| anyhow!("cannot probe {shown}: {error}"))?;
         if let Some(path) = &self.out {
             save(path, serde_json::to_string_pretty(&probe)? + "\n")?;

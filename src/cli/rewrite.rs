@@ -4,9 +4,9 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use clap::ArgGroup;
-use colfs_bench::carry_on;
+use colfs_bench::check_interrupted;
 use colfs_maintenance::{
-    self as maintenance, Codec, Layout, NestedOrder, Order, Outcome, Settings, Totals,
+    self as maintenance, Arrangement, Codec, NestedOrder, Outcome, RowOrder, Settings, Totals,
 };
 use parking_lot::Mutex;
 
@@ -88,14 +88,14 @@ impl Rewrite {
         };
         let order = match (self.sort_by, self.zorder, self.quadtree) {
             (columns, _, _) if !columns.is_empty() => {
-                Some(Order::Sort(columns.iter().map(direction).collect()))
+                Some(RowOrder::Sort(columns.iter().map(direction).collect()))
             }
-            (_, columns, _) if !columns.is_empty() => Some(Order::Z(columns)),
-            (_, _, columns) if !columns.is_empty() => Some(Order::Quadtree(columns)),
-            _ => self.nested_order.map(Order::Nested),
+            (_, columns, _) if !columns.is_empty() => Some(RowOrder::Z(columns)),
+            (_, _, columns) if !columns.is_empty() => Some(RowOrder::Quadtree(columns)),
+            _ => self.nested_order.map(RowOrder::Nested),
         };
         let (layout, Common { input, out, .. }) =
-            (Layout { partition_by: self.partition_by, order }, &self.common);
+            (Arrangement { partition_by: self.partition_by, order }, &self.common);
         self.common
             .run(|settings, progress| maintenance::rewrite(input, out, &layout, settings, progress))
     }
@@ -108,7 +108,7 @@ impl Common {
     ) -> Result<()> {
         // A decoder's panic is reported as the damaged file that caused it.
         std::panic::set_hook(Box::new(|_| ()));
-        carry_on()?;
+        check_interrupted()?;
         let settings = Settings {
             memory: self.memory,
             file_bytes: self.target_size,
@@ -122,7 +122,7 @@ impl Common {
                 done: done as usize,
                 total: total as usize,
             });
-            carry_on()
+            check_interrupted()
         };
         let work = std::panic::AssertUnwindSafe(move || work(&settings, &progress));
         let outcome = std::panic::catch_unwind(work)

@@ -6,7 +6,7 @@ use std::os::fd::AsFd;
 use std::path::Path;
 use std::time::Duration;
 
-use colfs_plan::{Devices, SeekModel};
+use colfs_plan::{CostModels, SeekModel};
 use rustix::fs::fstatvfs;
 use serde::{Deserialize, Serialize};
 use tracing::{info, warn};
@@ -24,7 +24,7 @@ const PROBE_TIME: Duration = Duration::from_millis(1500);
 struct Saved {
     /// The ids of their filesystems.
     filesystems: [u64; 2],
-    devices: Devices,
+    devices: CostModels,
 }
 
 /// The model of a filesystem that is mounted under the source.
@@ -86,7 +86,7 @@ fn find_model(server: &Server, volume: &Volume) -> Result<SeekModel, ProbeError>
     let files = top.map(|top| server.source.files_to_probe(top)).transpose()?;
     let has_store = std::ptr::eq(volume, &*server.volumes.store);
     let scratch_dir = if has_store { server.store.dir() } else { dir.as_fd() };
-    match device::probe(scratch_dir, files.into_iter().flatten(), PROBE_TIME, &server.traffic) {
+    match device::probe(scratch_dir, files.into_iter().flatten(), PROBE_TIME, &server.io_gate) {
         Err(ProbeError::Cached) if volume.role == Role::Store => Ok(SeekModel::memory()),
         probe => {
             let model = probe?.model;
@@ -101,7 +101,7 @@ fn find_model(server: &Server, volume: &Volume) -> Result<SeekModel, ProbeError>
 pub fn keep_current(server: &Server) {
     for volume in server.volumes.all() {
         let Some(old) = volume.model() else { continue };
-        let new = volume.drive.gauge.live().correct(&old);
+        let new = volume.drive.sampler.live().correct(&old);
         if new != old {
             info!(role = ?volume.role, seek_ms = new.access_ms(), "corrected the seek model from real reads");
             volume.set_model(new);
@@ -112,7 +112,7 @@ pub fn keep_current(server: &Server) {
 
 fn save(server: &Server, volume: &Volume) {
     let (store, volumes) = (&server.store, &server.volumes);
-    let save = || match (&volume.role, volume.model(), volumes.devices(&volumes.source)) {
+    let save = || match (&volume.role, volume.model(), volumes.models(&volumes.source)) {
         (Role::Nested(path), Some(model), _) => {
             let filesystem = filesystem(server.dir_of(volume)?)?;
             store.save(&nested_key(path), &SavedNested { filesystem, model })

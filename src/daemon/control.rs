@@ -110,7 +110,8 @@ impl Socket {
             for stream in listener.incoming() {
                 let (daemon, mount) = (daemon.clone(), mount.clone());
                 let started = stream.and_then(|stream| {
-                    std::thread::Builder::new().spawn(move || converse(&stream, &daemon, &mount))
+                    std::thread::Builder::new()
+                        .spawn(move || serve_connection(&stream, &daemon, &mount))
                 });
                 if let Err(error) = &started {
                     if !was_failing {
@@ -134,7 +135,7 @@ impl Drop for Socket {
     }
 }
 
-fn converse(stream: &UnixStream, daemon: &Daemon, mount: &Mounted) -> io::Result<()> {
+fn serve_connection(stream: &UnixStream, daemon: &Daemon, mount: &Mounted) -> io::Result<()> {
     let (mut reader, mut line) = (BufReader::new(stream), Vec::new());
     let most = daemon.settings.memory.total / REQUEST_SHARE;
     if reader.by_ref().take(most).read_until(b'\n', &mut line)? as u64 == most {

@@ -5,7 +5,7 @@ use std::io;
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use colfs_plan::{Blueprint, Costs, Devices, Shape};
+use colfs_plan::{Blueprint, CostModels, Costs, Shape};
 use colfs_workload::{Learned, Table};
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 use serde::{Deserialize, Serialize};
@@ -41,7 +41,7 @@ pub struct Plan {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Rejected {
     pub blueprint: Blueprint,
-    pub devices: Devices,
+    pub devices: CostModels,
 }
 
 /// The latest prediction for a table, whether or not it was acted on.
@@ -76,7 +76,7 @@ pub struct Course {
     pub shape: Option<Arc<Shape>>,
     /// The models that the last review went by.
     #[serde(skip)]
-    pub devices: Option<Arc<Devices>>,
+    pub devices: Option<Arc<CostModels>>,
     /// What `--observe` would have built.
     #[serde(skip)]
     pub draft: Option<Arc<Blueprint>>,

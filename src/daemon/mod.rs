@@ -25,7 +25,7 @@ pub use status::{DeviceStatus, Standing, Status, TableStatus};
 pub use web::page;
 
 /// Whether background `work` finished. A panic in it is logged by the hook, and costs only speed.
-fn survives(work: impl FnOnce()) -> bool {
+fn catch_panic(work: impl FnOnce()) -> bool {
     std::panic::catch_unwind(std::panic::AssertUnwindSafe(work)).is_ok()
 }
 

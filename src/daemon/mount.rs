@@ -25,8 +25,8 @@ use super::journal::Journal;
 use super::ledger::Ledger;
 use super::optimizer::{self, Orders};
 use super::preflight::{check_fuse, check_paths, listen};
-use super::{Settings, calibrate, logging, mounts, process, survives, systemd, web};
-use crate::fs::{self, Adapter, Crew, Filesystem, Modes};
+use super::{Settings, calibrate, catch_panic, logging, mounts, process, systemd, web};
+use crate::fs::{self, Adapter, Filesystem, Modes, WorkerPool};
 use crate::serve::Server;
 use crate::serve::access::AccessLog;
 use crate::source::Source;
@@ -89,7 +89,7 @@ pub fn run(mut settings: Settings, ready: impl FnOnce(Option<File>)) -> Result<(
         let (daemon, is_ending) = (daemon.clone(), is_ending.clone());
         move || {
             while !is_ending.load(Relaxed) {
-                survives(|| fs::invalidate(&daemon.fs, &kernel, daemon.settings.memory.nodes));
+                catch_panic(|| fs::invalidate(&daemon.fs, &kernel, daemon.settings.memory.nodes));
             }
         }
     })?;
@@ -116,11 +116,11 @@ pub fn run(mut settings: Settings, ready: impl FnOnce(Option<File>)) -> Result<(
                 break result;
             }
             Ok(Event::Release(_done)) => daemon.let_go_of_store(optimizer.take()),
-            Err(RecvTimeoutError::Timeout) => _ = survives(|| daemon.fs.tick()),
+            Err(RecvTimeoutError::Timeout) => _ = catch_panic(|| daemon.fs.tick()),
         }
         colfs_system::trim_above(daemon.settings.memory.total / 4 * 3);
         if saved.elapsed() > SAVE_INTERVAL && optimizer.is_some() {
-            survives(|| daemon.ledger.save_visited(&daemon.server));
+            catch_panic(|| daemon.ledger.save_visited(&daemon.server));
             saved = Instant::now();
         }
     };
@@ -272,7 +272,7 @@ fn start_session(daemon: &Daemon, threads: usize) -> Result<Session<Adapter>> {
     config.acl = if settings.allow_other { SessionACL::All } else { SessionACL::Owner };
     config.n_threads = Some(threads);
 
-    let crew = Crew::new(thread::available_parallelism().map_or(1, usize::from));
+    let workers = WorkerPool::new(thread::available_parallelism().map_or(1, usize::from));
     let adapter = Adapter::new(
         daemon.fs.clone(),
         Modes {
@@ -280,7 +280,7 @@ fn start_session(daemon: &Daemon, threads: usize) -> Result<Session<Adapter>> {
             shared: settings.allow_other,
             passthrough: settings.passthrough,
         },
-        crew.clone(),
+        workers.clone(),
         threads,
     );
     let session = Session::new(adapter, &settings.mountpoint, &config).map_err(|error| {
@@ -293,7 +293,7 @@ fn start_session(daemon: &Daemon, threads: usize) -> Result<Session<Adapter>> {
         };
         anyhow!("cannot mount at {}: {}; {remedy}", settings.mountpoint.display(), cause(error))
     })?;
-    crew.attach(session.as_fd().try_clone_to_owned()?);
+    workers.attach(session.as_fd().try_clone_to_owned()?);
     Ok(session)
 }
 

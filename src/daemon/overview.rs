@@ -49,7 +49,7 @@ impl Daemon {
     pub fn overview(&self, layouts: bool) -> Overview {
         let mut tables = self.server.workload.tables();
         tables.sort_by_cached_key(|table| {
-            let reads = self.server.usage.of_table(table.name()).reads;
+            let reads = self.server.stats.of_table(table.name()).reads;
             std::cmp::Reverse((reads, table.learned().cache.visits() as u64))
         });
         Overview {

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::net::SocketAddr;
 
-use colfs_plan::{Devices, SeekModel};
+use colfs_plan::{CostModels, SeekModel};
 use colfs_system::{Block, BlockCounters};
 use serde::{Deserialize, Serialize};
 
@@ -26,7 +26,7 @@ pub struct Status {
     /// The size of the layouts in the store, and what files have grown by in place.
     pub store_bytes: u64,
     /// `None` until the probe has finished, or if it failed.
-    pub seek_model: Option<Devices>,
+    pub seek_model: Option<CostModels>,
     pub probe_error: Option<String>,
     pub tables: Vec<TableStatus>,
     pub left_alone: Vec<LeftAlone>,
@@ -69,14 +69,14 @@ impl DeviceStatus {
             Role::Store => ("store", None),
             Role::Nested(path) => ("nested", Some(path.to_string_lossy().into())),
         };
-        let gauge = &volume.drive.gauge;
+        let sampler = &volume.drive.sampler;
         Self {
             role: role.into(),
             path,
             probe_error: volume.probe_error(),
-            kernel: gauge.block.as_ref().and_then(Block::counters),
+            kernel: sampler.block.as_ref().and_then(Block::counters),
             model: volume.model(),
-            live: gauge.live(),
+            live: sampler.live(),
         }
     }
 
@@ -189,7 +189,7 @@ impl Daemon {
                 predicted_gain: course.outlook.map(|outlook| outlook.gain),
                 predicted_bytes: course.outlook.map(|outlook| outlook.bytes),
                 measured_gain: course.measured.map(|costs| costs.gain()),
-                counters: server.usage.of_table(table.name()),
+                counters: server.stats.of_table(table.name()),
             }
         });
         // Before the totals are taken, so that those are never less.
@@ -206,11 +206,11 @@ impl Daemon {
             files_optimized: replaced.0 + stored.values().map(|(files, _)| files).sum::<usize>(),
             files_in_place: replaced.0,
             store_bytes: replaced.1 + stored.values().map(|(_, bytes)| bytes).sum::<u64>(),
-            seek_model: volumes.devices(&volumes.source),
+            seek_model: volumes.models(&volumes.source),
             probe_error: volumes.source.probe_error().or_else(|| volumes.store.probe_error()),
             tables,
             left_alone: left_alone.collect(),
-            counters: server.usage.total(),
+            counters: server.stats.total(),
             uptime_seconds: server.workload.now(),
             paused: self.orders.is_paused(),
             building: self.journal.building.lock().clone(),

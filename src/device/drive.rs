@@ -8,21 +8,21 @@ use colfs_plan::SeekModel;
 use colfs_system::Block;
 use parking_lot::Mutex;
 
-use super::gauge::Gauge;
+use super::sampler::LatencySampler;
 use super::{arm, fetch};
 
 /// Whole pages of a file that are read as one.
 pub type Run<'a> = (&'a File, Range<u64>);
 
 pub struct Drive {
-    pub gauge: Gauge,
+    pub sampler: LatencySampler,
     /// Held while a sweep is fed to a single disk. Any other request would draw its arm away.
     arm: Mutex<()>,
 }
 
 impl Drive {
     pub fn under(dir: BorrowedFd) -> Self {
-        Self { gauge: Gauge::new(Block::under(dir)), arm: Mutex::new(()) }
+        Self { sampler: LatencySampler::new(Block::under(dir)), arm: Mutex::new(()) }
     }
 
     /// Starts the device on `runs`, and returns when the last is under way.
@@ -32,7 +32,7 @@ impl Drive {
         }
         let arm = model.is_some_and(SeekModel::has_one_arm).then(|| self.arm.lock());
         match arm {
-            _ if model.is_some_and(|model| self.gauge.sample(&runs, model)) => {}
+            _ if model.is_some_and(|model| self.sampler.sample(&runs, model)) => {}
             Some(_) => arm::feed(runs),
             None => runs.iter().for_each(|(file, run)| fetch(file, run)),
         }

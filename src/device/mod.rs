@@ -5,17 +5,17 @@ mod cache;
 mod direct;
 mod drive;
 mod extents;
-mod gauge;
+mod io_gate;
 mod latencies;
 mod probe;
-mod traffic;
+mod sampler;
 
 pub use cache::{PageCache, fetch};
 pub use direct::DirectReader;
 pub use drive::{Drive, Run};
+pub use io_gate::IoGate;
 pub use latencies::{Live, Seek};
 pub use probe::{Probe, ProbeError, probe};
-pub use traffic::Traffic;
 
 /// This much reaches a device as one request. More may be split, and the pieces reordered.
 const ONE_REQUEST: u64 = 512 << 10;

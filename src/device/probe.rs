@@ -17,7 +17,7 @@ use rustix::fs::{AtFlags, Mode, OFlags, fstatfs, openat, unlinkat};
 use serde::Serialize;
 
 use super::extents::{Extent, written_extents};
-use super::{DirectReader, ONE_REQUEST, Traffic};
+use super::{DirectReader, IoGate, ONE_REQUEST};
 
 const KIB: u64 = 1 << 10;
 const MIB: u64 = 1 << 20;
@@ -77,7 +77,7 @@ pub fn probe(
     dir: BorrowedFd,
     files: impl IntoIterator<Item = File>,
     budget: Duration,
-    traffic: &Traffic,
+    io_gate: &IoGate,
 ) -> Result<Probe, ProbeError> {
     if MEMORY_FILESYSTEMS.contains(&(fstatfs(dir).map_err(io::Error::from)?.f_type as u32)) {
         return Err(ProbeError::Cached);
@@ -92,11 +92,11 @@ pub fn probe(
     let mut samples = Samples::default();
     let (mut rounds, mut spent) = (0, Duration::ZERO);
     while rounds < *ROUNDS.start() || (rounds < *ROUNDS.end() && spent < budget) {
-        let took = traffic.alone(|| {
+        let took = io_gate.alone(|| {
             let started = Instant::now();
             samples.take_round(&surface, &mut rng).map(|()| started.elapsed())
         })?;
-        if traffic.is_busy() {
+        if io_gate.is_busy() {
             std::thread::sleep(took);
         }
         (rounds, spent) = (rounds + 1, spent + took);

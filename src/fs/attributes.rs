@@ -11,7 +11,7 @@ use rustix::fs::{
 use rustix::io::Errno;
 
 use super::creator::Caller;
-use super::swaps::shown;
+use super::swaps::visible_stat;
 use super::{Filesystem, HandleId, NodeId};
 use crate::source::xattr;
 use crate::store::in_place::XATTR;
@@ -29,7 +29,7 @@ pub struct Changes {
 
 impl Filesystem {
     pub(super) fn stat(&self, id: NodeId) -> io::Result<Stat> {
-        shown(self.nodes.fd(id)?)
+        visible_stat(self.nodes.fd(id)?)
     }
 
     pub(super) fn set_attributes(&self, id: NodeId, changes: Changes) -> io::Result<Stat> {
@@ -54,7 +54,7 @@ impl Filesystem {
         if let Some(times) = changes.times {
             fs::utimensat(CWD, path_of(&fd), &times, AtFlags::empty())?;
         }
-        shown(&fd)
+        visible_stat(&fd)
     }
 
     pub(super) fn access(&self, id: NodeId, access: fs::Access) -> io::Result<()> {

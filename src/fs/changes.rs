@@ -15,7 +15,7 @@ use rustix::fs::inotify::{self, CreateFlags, WatchFlags};
 
 use super::NodeId;
 use crate::serve::Reader;
-use crate::source::Stamp;
+use crate::source::FileVersion;
 
 /// The open nodes that have filled the kernel's cache.
 pub struct Watches {
@@ -30,7 +30,7 @@ struct Watch {
     /// The changes through the mount that are under way, which the kernel knows of.
     changing: usize,
     /// The oldest version that the kernel may have pages of.
-    cached: Option<Stamp>,
+    cached: Option<FileVersion>,
     descriptor: Option<i32>,
 }
 
@@ -47,7 +47,7 @@ impl Watches {
         }
         let watch = |fd| inotify::add_watch(fd, path_of(reader.file()), WatchFlags::MODIFY).ok();
         let descriptor = self.inotify.as_ref().and_then(watch);
-        let (cached, reader) = (Stamp::of(reader.file()).ok(), reader.clone());
+        let (cached, reader) = (FileVersion::of(reader.file()).ok(), reader.clone());
         self.nodes.lock().entry(node).or_insert(Watch { reader, changing: 0, cached, descriptor });
     }
 
@@ -76,7 +76,7 @@ impl Watches {
             watch.reader.clone()
         });
         let result = change();
-        if let Some(now) = reader.map(|reader| Stamp::of(reader.file()).ok())
+        if let Some(now) = reader.map(|reader| FileVersion::of(reader.file()).ok())
             && let Some(watch) = self.nodes.lock().get_mut(&node)
         {
             (watch.cached, watch.changing) = (now, watch.changing.saturating_sub(1));
@@ -90,7 +90,7 @@ impl Watches {
         let watched =
             Vec::from_iter(self.nodes.lock().iter().map(|(&n, w)| (n, w.reader.clone(), w.cached)));
         let changed = watched.into_iter().filter_map(|(node, reader, cached)| {
-            let now = Stamp::of(reader.file()).ok();
+            let now = FileVersion::of(reader.file()).ok();
             let mut nodes = self.nodes.lock();
             let watch = nodes.get_mut(&node).filter(|w| w.changing == 0 && w.cached == cached)?;
             (std::mem::replace(&mut watch.cached, now) != now).then_some(node)

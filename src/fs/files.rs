@@ -15,13 +15,13 @@ use rustix::fs::{self, FallocateFlags, Mode, OFlags, SeekFrom};
 use rustix::io::{Errno, ReadWriteFlags, pwritev2};
 
 use super::creator::{Caller, Creator};
-use super::names::{At, Entry};
-use super::nodes::Held;
+use super::names::{Entry, NameIn};
+use super::nodes::NodeFd;
 use super::swaps::stash_if_paired;
 use super::{Filesystem, HandleId, NodeId};
 use crate::device::fetch;
 use crate::serve::{Reader, Request};
-use crate::source::{Claim, Stamp};
+use crate::source::{FileVersion, UseGuard};
 
 /// The flags of an open that are passed on. Appending is decided for each write, since the kernel
 /// may write mapped pages through any handle.
@@ -34,8 +34,8 @@ const MAX_COPY_BYTES: u64 = 1 << 30;
 pub struct OpenFile {
     node: NodeId,
     /// The node's descriptor, and the reader. Both change when the file is swapped in place.
-    file: RwLock<(Held, Arc<Reader>)>,
-    writer: Option<Claim>,
+    file: RwLock<(NodeFd, Arc<Reader>)>,
+    writer: Option<UseGuard>,
     /// The source would refuse its unaligned reads, which the daemon accepts.
     is_direct: bool,
     /// The kernel reads it from the source.
@@ -48,7 +48,7 @@ impl OpenFile {
     }
 
     /// Returns the reader before.
-    pub fn move_to(&self, node: Held, reader: Arc<Reader>) -> Arc<Reader> {
+    pub fn move_to(&self, node: NodeFd, reader: Arc<Reader>) -> Arc<Reader> {
         std::mem::replace(&mut *self.file.write(), (node, reader)).1
     }
 }
@@ -78,7 +78,7 @@ impl Filesystem {
 
     pub(super) fn create(
         &self,
-        at: At,
+        at: NameIn,
         mode: u32,
         flags: OFlags,
         creator: Creator,
@@ -101,7 +101,7 @@ impl Filesystem {
 
     fn add_file(
         &self,
-        (node_id, node): (NodeId, Held),
+        (node_id, node): (NodeId, NodeFd),
         stat: &fs::Stat,
         file: File,
         flags: OFlags,
@@ -135,7 +135,8 @@ impl Filesystem {
     /// outlast the handle and would count as a writer.
     pub(super) fn backing_file(&self, handle: HandleId) -> Option<File> {
         let reader = self.file(handle).ok()?.reader();
-        let marker = Stamp::of(reader.file()).and_then(|stamp| reader.marker(&stamp)).ok()?;
+        let marker =
+            FileVersion::of(reader.file()).and_then(|version| reader.marker(&version)).ok()?;
         marker.is_none().then(|| reopen(reader.file(), OFlags::RDONLY).ok())?
     }
 
@@ -194,7 +195,7 @@ impl Filesystem {
         let reader = self.file(from)?.reader();
         // A replacement's own bytes are not the ones to copy. At this error the kernel reads and
         // writes them instead.
-        if reader.marker(&Stamp::of(reader.file())?)?.is_some() {
+        if reader.marker(&FileVersion::of(reader.file())?)?.is_some() {
             return Err(Errno::NOTSUP.into());
         }
         let length = length.min(MAX_COPY_BYTES) as usize;
@@ -232,7 +233,8 @@ impl Filesystem {
 
     pub(super) fn seek(&self, handle: HandleId, to: SeekFrom) -> io::Result<u64> {
         let reader = self.file(handle)?.reader();
-        let size = reader.marker(&Stamp::of(reader.file())?)?.map(|marker| marker.original_size);
+        let size =
+            reader.marker(&FileVersion::of(reader.file())?)?.map(|marker| marker.original_size);
         // A replacement has no holes.
         match (size, to) {
             (None, _) => Ok(fs::seek(reader.file(), to)?),

@@ -22,7 +22,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 
-pub use adapter::{Adapter, Crew, Modes, invalidate};
+pub use adapter::{Adapter, Modes, WorkerPool, invalidate};
 use colfs_system::reopen;
 use dashmap::DashMap;
 use parking_lot::Mutex;
@@ -30,19 +30,19 @@ use rustix::fs::OFlags;
 
 use self::changes::Watches;
 use self::files::OpenFile;
-use self::nodes::{Held, Nodes};
+use self::nodes::{NodeFd, Nodes};
 use crate::serve::{Server, Volume};
-use crate::source::{Claim, FileId, Locks};
+use crate::source::{FileId, Locks, UseGuard};
 
 type NodeId = u64;
 type HandleId = u64;
 
 /// A directory that is open for listing.
 struct OpenDir {
-    _node: Held,
+    _node: NodeFd,
     id: FileId,
     /// With a claim while it is being read.
-    listing: Mutex<(File, Option<Claim>)>,
+    listing: Mutex<(File, Option<UseGuard>)>,
 }
 
 pub struct Filesystem {
@@ -77,7 +77,7 @@ impl Filesystem {
     /// Ends idle visits and lets go of descriptors. To be called about once a second.
     pub fn tick(&self) {
         self.nodes.age();
-        self.server.usage.tick();
+        self.server.stats.tick();
         self.server.store.tick();
         self.open_files().iter().for_each(|file| file.reader().finish_if_idle(&self.server));
     }

@@ -13,19 +13,19 @@ use rustix::fs::{self, AtFlags, CWD, FileType, OFlags, RawDir, RenameFlags, Stat
 use rustix::io::Errno;
 
 use super::creator::Creator;
-use super::nodes::Held;
-use super::swaps::{on_disk, shown, stash_if_paired};
+use super::nodes::NodeFd;
+use super::swaps::{name_on_disk, stash_if_paired, visible_stat};
 use super::{Filesystem, HandleId, NodeId, OpenDir};
 use crate::source::LockKey;
 use crate::store::in_place::{is_reserved, shown_name, stash_of};
 
 /// A name in a directory.
-pub type At<'a> = (NodeId, &'a OsStr);
+pub type NameIn<'a> = (NodeId, &'a OsStr);
 
 pub struct Entry {
     pub id: NodeId,
     pub stat: Stat,
-    pub fd: Held,
+    pub fd: NodeFd,
 }
 
 /// What a name stood for just before an operation on it.
@@ -35,7 +35,7 @@ struct Occupant {
 }
 
 impl Filesystem {
-    pub(super) fn lookup(&self, at: At) -> io::Result<Entry> {
+    pub(super) fn lookup(&self, at: NameIn) -> io::Result<Entry> {
         // The kernel looks a name up before it creates it, so this refuses that too.
         if is_reserved(at.1) {
             return Err(Errno::INVAL.into());
@@ -48,8 +48,8 @@ impl Filesystem {
         self.enter(at, entry?)
     }
 
-    pub(super) fn enter(&self, (parent, name): At, fd: OwnedFd) -> io::Result<Entry> {
-        let stat = shown(&fd)?;
+    pub(super) fn enter(&self, (parent, name): NameIn, fd: OwnedFd) -> io::Result<Entry> {
+        let stat = visible_stat(&fd)?;
         if self.server.source.is_hidden(&stat) || name == "." || name == ".." {
             return Err(Errno::NOENT.into());
         }
@@ -62,7 +62,7 @@ impl Filesystem {
         Ok(Entry { id, stat, fd })
     }
 
-    pub(super) fn mkdir(&self, at: At, mode: u32, creator: Creator) -> io::Result<Entry> {
+    pub(super) fn mkdir(&self, at: NameIn, mode: u32, creator: Creator) -> io::Result<Entry> {
         let dir = self.nodes.fd(at.0)?;
         creator.create(mode, |mode| fs::mkdirat(&dir, at.1, mode))?;
         self.lookup(at)
@@ -70,7 +70,7 @@ impl Filesystem {
 
     pub(super) fn mknod(
         &self,
-        at: At,
+        at: NameIn,
         mode: u32,
         device: u32,
         creator: Creator,
@@ -80,13 +80,13 @@ impl Filesystem {
         self.lookup(at)
     }
 
-    pub(super) fn symlink(&self, at: At, target: &Path, creator: Creator) -> io::Result<Entry> {
+    pub(super) fn symlink(&self, at: NameIn, target: &Path, creator: Creator) -> io::Result<Entry> {
         let dir = self.nodes.fd(at.0)?;
         creator.create(0, |_| fs::symlinkat(target, &dir, at.1))?;
         self.lookup(at)
     }
 
-    pub(super) fn link(&self, id: NodeId, at: At) -> io::Result<Entry> {
+    pub(super) fn link(&self, id: NodeId, at: NameIn) -> io::Result<Entry> {
         let (file, dir) = (self.nodes.fd(id)?, self.nodes.fd(at.0)?);
         fs::linkat(CWD, path_of(&file), &dir, at.1, AtFlags::SYMLINK_FOLLOW)?;
         self.lookup(at)
@@ -97,9 +97,9 @@ impl Filesystem {
     }
 
     /// Unlinks a file, or with `REMOVEDIR`, a directory.
-    pub(super) fn remove(&self, at: At, flags: AtFlags) -> io::Result<()> {
+    pub(super) fn remove(&self, at: NameIn, flags: AtFlags) -> io::Result<()> {
         let dir = self.nodes.fd(at.0)?;
-        let name = on_disk(&dir, at.1)?;
+        let name = name_on_disk(&dir, at.1)?;
         let occupant = self.occupant(&dir, &name)?.ok_or(Errno::NOENT)?;
         if !flags.contains(AtFlags::REMOVEDIR) {
             self.nodes.release(occupant.id);
@@ -110,9 +110,9 @@ impl Filesystem {
         Ok(())
     }
 
-    pub(super) fn rename(&self, from: At, to: At, flags: RenameFlags) -> io::Result<()> {
+    pub(super) fn rename(&self, from: NameIn, to: NameIn, flags: RenameFlags) -> io::Result<()> {
         let (from_dir, to_dir) = (self.nodes.fd(from.0)?, self.nodes.fd(to.0)?);
-        let (from_name, taken) = (on_disk(&from_dir, from.1)?, on_disk(&to_dir, to.1)?);
+        let (from_name, taken) = (name_on_disk(&from_dir, from.1)?, name_on_disk(&to_dir, to.1)?);
         let moving = self.occupant(&from_dir, &from_name)?.ok_or(Errno::NOENT)?;
         let displaced = self.occupant(&to_dir, &taken)?;
         // A stashed sidecar follows its file, and stays stashed.
@@ -189,7 +189,7 @@ impl Filesystem {
     ) -> io::Result<()> {
         let dir = self.dir(handle)?;
         let (listing, under_way) = &mut *dir.listing.lock();
-        let _steady = self.lock(&[LockKey::Listing(dir.id)]);
+        let _locked = self.lock(&[LockKey::Listing(dir.id)]);
         under_way.get_or_insert_with(|| self.server.source.add_listing(dir.id));
         listing.seek(SeekFrom::Start(offset))?;
         let mut buffer = [MaybeUninit::uninit(); 8192];
@@ -208,7 +208,7 @@ impl Filesystem {
             }
             let real = OsStr::from_bytes(name.to_bytes());
             let shown = match shown_name(real) {
-                Some(shown) if on_disk(&*listing, &shown)? == real => Some(shown),
+                Some(shown) if name_on_disk(&*listing, &shown)? == real => Some(shown),
                 _ => None,
             };
             if shown.is_none() && is_reserved(real) {

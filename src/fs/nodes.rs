@@ -19,7 +19,7 @@ use rustix::io::Errno;
 
 use super::NodeId;
 use super::number::{Numbers, ROOT};
-use super::swaps::on_disk;
+use super::swaps::name_on_disk;
 
 /// Each of the two generations of recently used descriptors holds at most this many.
 const RECENT: usize = 256;
@@ -31,7 +31,7 @@ const MAX_DEPTH: usize = 2048;
 const NODE_BYTES: usize = 256;
 
 /// An `O_PATH` descriptor. While one is held, its node can be reached without a name.
-pub type Held = Arc<OwnedFd>;
+pub type NodeFd = Arc<OwnedFd>;
 
 type Name = (NodeId, OsString);
 
@@ -47,29 +47,29 @@ struct Node {
 #[derive(Default)]
 struct Table {
     nodes: HashMap<NodeId, Node>,
-    young: HashMap<NodeId, Held>,
-    old: HashMap<NodeId, Held>,
+    young: HashMap<NodeId, NodeFd>,
+    old: HashMap<NodeId, NodeFd>,
 }
 
 impl Table {
     /// Returns the descriptors to close, which may take long if they were a file's last link.
     #[must_use]
-    fn keep(&mut self, id: NodeId, fd: &Held) -> HashMap<NodeId, Held> {
+    fn keep(&mut self, id: NodeId, fd: &NodeFd) -> HashMap<NodeId, NodeFd> {
         self.young.insert(id, fd.clone());
         if self.young.len() < RECENT { HashMap::new() } else { self.age() }
     }
 
-    fn age(&mut self) -> HashMap<NodeId, Held> {
+    fn age(&mut self) -> HashMap<NodeId, NodeFd> {
         std::mem::replace(&mut self.old, std::mem::take(&mut self.young))
     }
 
-    fn release(&mut self, id: NodeId) -> [Option<Held>; 2] {
+    fn release(&mut self, id: NodeId) -> [Option<NodeFd>; 2] {
         [self.young.remove(&id), self.old.remove(&id)]
     }
 }
 
 pub struct Nodes {
-    root: Held,
+    root: NodeFd,
     pub numbers: Numbers,
     table: Mutex<Table>,
     /// Written while a rename makes the remembered names wrong; read while names are relied on.
@@ -91,7 +91,7 @@ impl Nodes {
     }
 
     /// Moves a node over to the file behind `fd`, which has taken its file's place.
-    pub fn move_to(&self, id: NodeId, fd: &Held) {
+    pub fn move_to(&self, id: NodeId, fd: &NodeFd) {
         let mut table = self.table.lock();
         let Some(node) = table.nodes.get_mut(&id) else { return };
         node.fd = Arc::downgrade(fd);
@@ -118,7 +118,7 @@ impl Nodes {
         name: &OsStr,
         fd: OwnedFd,
         is_dir: bool,
-    ) -> io::Result<(NodeId, Held)> {
+    ) -> io::Result<(NodeId, NodeFd)> {
         let id = self.number_at(&fd, c"")?;
         let mut table = self.table.lock();
         let node = table.nodes.entry(id).or_default();
@@ -143,7 +143,7 @@ impl Nodes {
     }
 
     /// A descriptor of the node, or `ESTALE`, which makes the kernel look its path up again.
-    pub fn fd(&self, id: NodeId) -> io::Result<Held> {
+    pub fn fd(&self, id: NodeId) -> io::Result<NodeFd> {
         if let Some(fd) = self.held(id) {
             return Ok(fd);
         }
@@ -159,7 +159,7 @@ impl Nodes {
         reopened
     }
 
-    fn held(&self, id: NodeId) -> Option<Held> {
+    fn held(&self, id: NodeId) -> Option<NodeFd> {
         if id == ROOT {
             Some(self.root.clone())
         } else {
@@ -168,7 +168,7 @@ impl Nodes {
     }
 
     /// Climbs to the nearest ancestor that is open, and comes down again name by name.
-    fn reopen(&self, id: NodeId, (mut parent, name): Name) -> io::Result<Held> {
+    fn reopen(&self, id: NodeId, (mut parent, name): Name) -> io::Result<NodeFd> {
         let mut steps = vec![(id, name)];
         let mut fd = loop {
             if let Some(fd) = self.held(parent) {
@@ -179,7 +179,7 @@ impl Nodes {
             steps.push((std::mem::replace(&mut parent, above), name));
         };
         for (id, name) in steps.into_iter().rev() {
-            let opened = match open_entry(&fd, &on_disk(&fd, &name)?) {
+            let opened = match open_entry(&fd, &name_on_disk(&fd, &name)?) {
                 Err(Errno::NOENT | Errno::NOTDIR) => Err(Errno::STALE),
                 opened => opened,
             }?;
@@ -258,7 +258,7 @@ impl Node {
     }
 
     /// The descriptor that open handles already hold, or else `fd`.
-    fn adopt(&mut self, fd: OwnedFd) -> Held {
+    fn adopt(&mut self, fd: OwnedFd) -> NodeFd {
         let fd = self.fd.upgrade().unwrap_or_else(|| Arc::new(fd));
         self.fd = Arc::downgrade(&fd);
         fd

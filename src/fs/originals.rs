@@ -13,10 +13,10 @@ use rustix::fs::{self, Access, Dir, OFlags};
 use rustix::io::Errno;
 use tracing::{error, info, warn};
 
-use super::names::At;
-use super::swaps::{Steady, marker};
+use super::names::NameIn;
+use super::swaps::{NamespaceLock, marker};
 use super::{Filesystem, NodeId};
-use crate::source::{LockKey, Stamp};
+use crate::source::{FileVersion, LockKey};
 use crate::store::BuildError;
 use crate::store::in_place::{Marker, XATTR, has_leftover, is_marked, left_beside};
 
@@ -42,31 +42,32 @@ impl Filesystem {
         id: NodeId,
         change: Change,
         keys: &[LockKey],
-    ) -> io::Result<Option<Steady<'_>>> {
-        let steady = self.lock(keys);
+    ) -> io::Result<Option<NamespaceLock<'_>>> {
+        let locked = self.lock(keys);
         if change == Change::None {
-            return Ok(Some(steady));
+            return Ok(Some(locked));
         }
         let fd = self.nodes.fd(id)?;
         let stat = fs::fstat(&fd)?;
         if !fs::FileType::from_raw_mode(stat.st_mode).is_file() {
-            return Ok(Some(steady));
+            return Ok(Some(locked));
         }
-        let stamp = Stamp::from(&stat);
+        let version = FileVersion::from(&stat);
         let is_replaced = match change {
             Change::Keeps(access) if marker(&fd, &stat)?.is_some() => {
                 fs::access(path_of(&fd), access)?;
                 true
             }
             // A filesystem whose attributes fail must still be able to change ordinary files.
-            _ if !Marker::is_possible(&stamp) && !is_marked(&fd).unwrap_or(false) => false,
+            _ if !Marker::is_possible(&version) && !is_marked(&fd).unwrap_or(false) => false,
             Change::Discards => is_marked(&fd)?,
             // This fails for a replacement that was cut short, which a write would pass off as data.
             _ => {
-                is_marked(&fd)? && Marker::of_open(&reopen(&fd, OFlags::RDONLY)?, &stamp)?.is_some()
+                is_marked(&fd)?
+                    && Marker::of_open(&reopen(&fd, OFlags::RDONLY)?, &version)?.is_some()
             }
         };
-        Ok((!is_replaced).then_some(steady))
+        Ok((!is_replaced).then_some(locked))
     }
 
     /// Runs `operation` with `keys` locked, on a node that may be a replacement.
@@ -81,8 +82,8 @@ impl Filesystem {
             return self.discard_replacement(id, keys, operation);
         }
         for _ in 0..TRIES {
-            if let Some(steady) = self.lock_if_original(id, change, keys)? {
-                return operation(&steady);
+            if let Some(locked) = self.lock_if_original(id, change, keys)? {
+                return operation(&locked);
             }
             self.restore(id)?;
         }
@@ -95,15 +96,15 @@ impl Filesystem {
         keys: &[LockKey],
         truncate: impl FnOnce(&Self) -> io::Result<T>,
     ) -> io::Result<T> {
-        let steady = self.lock(keys);
+        let locked = self.lock(keys);
         let (fd, path) = (self.nodes.fd(id)?, self.nodes.path(id));
-        let result = truncate(&steady)?;
+        let result = truncate(&locked)?;
         // The file is ordinary by now. A mark or a stash that stays changes nothing that is shown.
         match fs::removexattr(path_of(&fd), XATTR) {
             Ok(()) | Err(Errno::NODATA) => {}
             Err(error) => warn!(?path, %error, "cannot remove the mark of a truncated file"),
         }
-        drop(steady);
+        drop(locked);
         self.clear_up(path);
         Ok(result)
     }
@@ -134,7 +135,7 @@ impl Filesystem {
 
     /// The paths of those `entries` that have the other file of a swap beside them. It can be shown
     /// to be a mere copy only while the entry is still there.
-    pub(super) fn with_leftovers(&self, entries: &[At]) -> io::Result<Vec<PathBuf>> {
+    pub(super) fn with_leftovers(&self, entries: &[NameIn]) -> io::Result<Vec<PathBuf>> {
         let mut paths = Vec::new();
         for &(parent, name) in entries {
             if has_leftover(self.nodes.fd(parent)?, name)? {
@@ -145,7 +146,7 @@ impl Filesystem {
     }
 
     /// If a directory holds nothing but what swaps left, the paths of the files that those were of.
-    pub(super) fn leftovers_in(&self, (parent, name): At) -> io::Result<Vec<PathBuf>> {
+    pub(super) fn leftovers_in(&self, (parent, name): NameIn) -> io::Result<Vec<PathBuf>> {
         let dir = open_entry(self.nodes.fd(parent)?, name)?;
         let path = self.nodes.path(parent).ok_or(Errno::STALE)?.join(name);
         let mut owners: Vec<OsString> = Vec::new();

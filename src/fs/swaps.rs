@@ -16,20 +16,20 @@ use colfs_system::{open_entry, reopen, stat_entry};
 use rustix::fs::{self, FileType, OFlags, Stat};
 use rustix::io::Errno;
 
-use super::nodes::Held;
+use super::nodes::NodeFd;
 use super::number::own_number;
 use super::{Filesystem, NodeId};
 use crate::serve::Reader;
-use crate::source::{FileId, LockKey, Locked, Stamp};
+use crate::source::{FileId, FileVersion, LockKey, Locked};
 use crate::store::in_place::{Follower, Handover, Marker, Swapper, name_key, stash_of};
 
 /// The filesystem, while no swap can happen to some names and nodes.
-pub struct Steady<'a> {
+pub struct NamespaceLock<'a> {
     fs: &'a Filesystem,
     _locked: Locked<'a>,
 }
 
-impl Deref for Steady<'_> {
+impl Deref for NamespaceLock<'_> {
     type Target = Filesystem;
 
     fn deref(&self) -> &Filesystem {
@@ -38,7 +38,7 @@ impl Deref for Steady<'_> {
 }
 
 /// The name that an entry has in the source, where a sidecar may be stashed.
-pub fn on_disk<'a>(dir: impl AsFd, name: &'a OsStr) -> io::Result<Cow<'a, OsStr>> {
+pub fn name_on_disk<'a>(dir: impl AsFd, name: &'a OsStr) -> io::Result<Cow<'a, OsStr>> {
     let has = |name: &OsStr| stat_entry(&dir, name).map(|stat| stat.is_some());
     Ok(match stash_of(name) {
         Some(stash) if !has(name)? && has(&stash)? => stash.into(),
@@ -47,7 +47,7 @@ pub fn on_disk<'a>(dir: impl AsFd, name: &'a OsStr) -> io::Result<Cow<'a, OsStr>
 }
 
 /// The attributes of the file behind `fd`, with the size of its original.
-pub fn shown(fd: impl AsFd) -> io::Result<Stat> {
+pub fn visible_stat(fd: impl AsFd) -> io::Result<Stat> {
     let mut stat = fs::fstat(&fd)?;
     match marker(&fd, &stat) {
         // Its owner must still be able to find it, to make it readable again.
@@ -59,7 +59,7 @@ pub fn shown(fd: impl AsFd) -> io::Result<Stat> {
 
 pub fn marker(fd: impl AsFd, stat: &Stat) -> io::Result<Option<Marker>> {
     let is_file = FileType::from_raw_mode(stat.st_mode).is_file();
-    if is_file { Marker::of(fd, &Stamp::from(stat)) } else { Ok(None) }
+    if is_file { Marker::of(fd, &FileVersion::from(stat)) } else { Ok(None) }
 }
 
 /// Stashes the sidecar if `name`, which is new, has made a pair of one and a replacement.
@@ -79,15 +79,15 @@ pub fn stash_if_paired(dir: impl AsFd, name: &OsStr) -> io::Result<()> {
 }
 
 impl Filesystem {
-    pub(super) fn lock(&self, keys: &[LockKey]) -> Steady<'_> {
-        Steady { fs: self, _locked: self.server.source.locks.shared(keys) }
+    pub(super) fn lock(&self, keys: &[LockKey]) -> NamespaceLock<'_> {
+        NamespaceLock { fs: self, _locked: self.server.source.locks.shared(keys) }
     }
 
-    pub(super) fn lock_node(&self, id: NodeId) -> Steady<'_> {
+    pub(super) fn lock_node(&self, id: NodeId) -> NamespaceLock<'_> {
         self.lock(&[LockKey::Node(id)])
     }
 
-    pub(super) fn lock_name(&self, name: &OsStr) -> Steady<'_> {
+    pub(super) fn lock_name(&self, name: &OsStr) -> NamespaceLock<'_> {
         self.lock(&[name_key(name)])
     }
 
@@ -101,7 +101,7 @@ impl Filesystem {
 impl Follower for Filesystem {
     fn prepare(&self, old: &File, new: &File) -> io::Result<Box<dyn Handover + '_>> {
         let version = |file: &File| {
-            io::Result::Ok(Version {
+            io::Result::Ok(SwappedFile {
                 id: self.server.source.id(&fs::fstat(file)?),
                 number: own_number(file, c"")?,
                 node: Arc::new(reopen(file, OFlags::PATH)?.into()),
@@ -109,28 +109,28 @@ impl Follower for Filesystem {
             })
         };
         let node = self.nodes.number_at(old, c"")?;
-        Ok(Box::new(Move { fs: self, node, versions: [version(old)?, version(new)?] }))
+        Ok(Box::new(NodeHandover { fs: self, node, versions: [version(old)?, version(new)?] }))
     }
 }
 
 /// One of the two files of a swap, with all that a node and its handles need of it.
-struct Version {
+struct SwappedFile {
     id: FileId,
     number: NodeId,
-    node: Held,
+    node: NodeFd,
     /// The handles share it, so that a swap needs as few descriptors for many as for one.
     file: Arc<File>,
 }
 
 /// Moves a node between the two files of a swap.
-struct Move<'a> {
+struct NodeHandover<'a> {
     fs: &'a Filesystem,
     node: NodeId,
     /// The one that has the name comes first.
-    versions: [Version; 2],
+    versions: [SwappedFile; 2],
 }
 
-impl Handover for Move<'_> {
+impl Handover for NodeHandover<'_> {
     fn key(&self) -> LockKey {
         LockKey::Node(self.node)
     }
@@ -153,7 +153,7 @@ impl Handover for Move<'_> {
     }
 }
 
-impl Drop for Move<'_> {
+impl Drop for NodeHandover<'_> {
     fn drop(&mut self) {
         let other = &self.versions[1];
         if fs::fstat(&other.file).is_ok_and(|stat| stat.st_nlink == 0) {

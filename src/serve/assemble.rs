@@ -7,10 +7,10 @@ use std::os::unix::fs::FileExt;
 use std::sync::atomic::Ordering::Relaxed;
 
 use colfs_format::whole_pages;
-use colfs_plan::{Devices, SeekModel};
+use colfs_plan::{CostModels, SeekModel};
 
-use super::usage::Account;
-use super::{Server, Side, Sweep, Volume};
+use super::stats::TableCounters;
+use super::{PrefetchPlan, Server, Side, Volume};
 use crate::device::{PageCache, Run};
 use crate::source::FileId;
 use crate::store::Layout;
@@ -25,7 +25,7 @@ pub struct Part {
 /// The places that one version of a file can be read from.
 pub struct Copies<'a> {
     pub server: &'a Server,
-    pub account: &'a Account,
+    pub counters: &'a TableCounters,
     pub id: FileId,
     pub size: u64,
     pub source: &'a File,
@@ -42,9 +42,9 @@ impl Copies<'_> {
 
     /// The models to plan a sweep by. Without them nothing is prefetched, unless there is a layout,
     /// which was built for a device that seeks or at the operator's word.
-    pub fn devices(&self) -> Option<Devices> {
-        let known = self.server.volumes.devices(self.volume);
-        known.or_else(|| self.layout.map(|_| Devices::same(SeekModel::hdd())))
+    pub fn models(&self) -> Option<CostModels> {
+        let known = self.server.volumes.models(self.volume);
+        known.or_else(|| self.layout.map(|_| CostModels::same(SeekModel::hdd())))
     }
 
     /// Whether a miss can be told only afterwards, by how long the read took.
@@ -86,7 +86,7 @@ impl Copies<'_> {
     ) -> io::Result<Range<usize>> {
         match self.cached(bytes) {
             Some(parts) => self.read(&parts, bytes, buffer),
-            None => self.server.traffic.reading(|| self.read(&fetch(), bytes, buffer)),
+            None => self.server.io_gate.reading(|| self.read(&fetch(), bytes, buffer)),
         }
     }
 
@@ -97,7 +97,7 @@ impl Copies<'_> {
     }
 
     /// How to read `bytes` now that `sweep` is under way.
-    pub fn after(&self, sweep: &Sweep, bytes: &Range<u64>) -> Vec<Part> {
+    pub fn after(&self, sweep: &PrefetchPlan, bytes: &Range<u64>) -> Vec<Part> {
         let usable = |side, range: &Range<u64>, _| {
             side == Side::Source
                 || sweep.layout.iter().any(|r| r.contains(&range.start))
@@ -137,8 +137,8 @@ impl Copies<'_> {
     }
 
     /// Starts the device on a sweep.
-    pub fn fetch(&self, sweep: &Sweep) {
-        let Self { server, id, account, volume, .. } = *self;
+    pub fn fetch(&self, sweep: &PrefetchPlan) {
+        let Self { server, id, counters, volume, .. } = *self;
         let copied =
             self.layout.map(|layout| (Side::Layout, &*layout.file, layout.cache, &sweep.layout));
         let plain = (Side::Source, self.source, self.source_cache, &sweep.source);
@@ -147,8 +147,8 @@ impl Copies<'_> {
             if cache == PageCache::Bypassed {
                 continue;
             }
-            server.usage.prefetched(id, side, ranges, account);
-            account.seeks.fetch_add(ranges.len() as u64, Relaxed);
+            server.stats.prefetched(id, side, ranges, counters);
+            counters.seeks.fetch_add(ranges.len() as u64, Relaxed);
             runs.extend(ranges.iter().map(|range| (file, range.clone())));
             let store = &*server.volumes.store;
             if side == Side::Layout && self.whole().is_none() && !std::ptr::eq(store, volume) {
@@ -184,8 +184,8 @@ impl Copies<'_> {
             return Ok(start..start + length);
         }
         let length = read_fully(self.source, &mut buffer[..length], bytes.start)?;
-        self.account.bytes_from_source.fetch_add(length as u64, Relaxed);
-        self.server.usage.served(self.id, Side::Source, bytes);
+        self.counters.bytes_from_source.fetch_add(length as u64, Relaxed);
+        self.server.stats.served(self.id, Side::Source, bytes);
         Ok(0..length)
     }
 
@@ -211,16 +211,16 @@ impl Copies<'_> {
             };
             read?;
             match *copy {
-                Some(at) => self.server.usage.served(
+                Some(at) => self.server.stats.served(
                     self.id,
                     Side::Layout,
                     &(at..at + source.end - source.start),
                 ),
-                None => self.server.usage.served(self.id, Side::Source, source),
+                None => self.server.stats.served(self.id, Side::Source, source),
             }
         }
-        self.account.bytes_from_layouts.fetch_add(copied, Relaxed);
-        self.account.bytes_from_source.fetch_add(bytes.end - bytes.start - copied, Relaxed);
+        self.counters.bytes_from_layouts.fetch_add(copied, Relaxed);
+        self.counters.bytes_from_source.fetch_add(bytes.end - bytes.start - copied, Relaxed);
         Ok(())
     }
 }

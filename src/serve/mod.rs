@@ -10,7 +10,7 @@ mod mapper;
 mod prefetch;
 mod readahead;
 mod reader;
-mod usage;
+mod stats;
 mod volumes;
 
 use std::io;
@@ -22,16 +22,16 @@ use colfs_plan::SeekModel;
 use colfs_workload::{Binding, Workload};
 use dashmap::DashMap;
 use parking_lot::Mutex;
-pub use prefetch::{Forecast, Side, Sweep, Sweeper};
+pub use prefetch::{Forecast, PrefetchPlan, PrefetchPlanner, Side};
 pub use reader::{Reader, Request};
-pub use usage::Counters;
+pub use stats::Counters;
 pub use volumes::{Role, Volume, Volumes};
 
 use self::access::AccessLog;
 use self::mapper::Mapper;
 use self::reader::Bypass;
-use self::usage::Usage;
-use crate::device::Traffic;
+use self::stats::ReadStats;
+use crate::device::IoGate;
 use crate::source::{FileId, Source};
 use crate::store::Store;
 
@@ -40,9 +40,9 @@ pub struct Server {
     pub source: Source,
     pub store: Store,
     pub workload: Workload,
-    pub traffic: Traffic,
+    pub io_gate: IoGate,
     pub mapper: Mapper,
-    pub usage: Usage,
+    pub stats: ReadStats,
     pub bypass: Bypass,
     pub access_log: Option<AccessLog>,
     pub volumes: Volumes,
@@ -65,11 +65,11 @@ impl Server {
             source,
             store,
             workload,
-            traffic: Traffic::default(),
+            io_gate: IoGate::default(),
             mapper: Mapper::default(),
             visits: DashMap::new(),
             sweeping: [const { Mutex::new(()) }; _],
-            usage: Usage::default(),
+            stats: ReadStats::default(),
             bypass: Bypass::default(),
             access_log: None,
         })

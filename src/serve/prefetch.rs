@@ -6,7 +6,7 @@
 use std::ops::Range;
 
 use colfs_format::{ColumnMap, whole_pages};
-use colfs_plan::{Devices, SeekModel, Spot, Want, choose, nearest, sweep};
+use colfs_plan::{CostModels, SeekModel, Spot, Want, choose, nearest, sweep};
 
 use crate::store::{PageMap, Segment};
 
@@ -29,7 +29,7 @@ pub enum Side {
     Layout,
 }
 
-/// A column of the file that may be read. The fields are those of [`colfs_workload::Guess`].
+/// A column of the file that may be read. The fields are those of [`colfs_workload::Prediction`].
 #[derive(Clone, Copy, Debug)]
 pub struct Forecast {
     pub column: u32,
@@ -45,18 +45,18 @@ impl Forecast {
 
 /// Ascending ranges of each file.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Sweep {
+pub struct PrefetchPlan {
     pub layout: Vec<Range<u64>>,
     pub source: Vec<Range<u64>>,
 }
 
-pub struct Sweeper<'a> {
+pub struct PrefetchPlanner<'a> {
     pub map: &'a ColumnMap,
     /// A layout's pages and span.
     pub layout: Option<(&'a PageMap, u32)>,
     /// Whether there is a source to read instead.
     pub has_source: bool,
-    pub devices: &'a Devices,
+    pub models: &'a CostModels,
     /// Whether the page cache holds a range already.
     pub holds: &'a dyn Fn(Side, &Range<u64>) -> bool,
 }
@@ -98,9 +98,14 @@ impl Need {
     }
 }
 
-impl Sweeper<'_> {
+impl PrefetchPlanner<'_> {
     /// The sweep that reads `demand`, and whatever of `forecasts` is worth reading with it.
-    pub fn plan(&self, demand: &Range<u64>, row_group: u32, forecasts: &[Forecast]) -> Sweep {
+    pub fn plan(
+        &self,
+        demand: &Range<u64>,
+        row_group: u32,
+        forecasts: &[Forecast],
+    ) -> PrefetchPlan {
         let span = self.layout.map_or(1, |(_, span)| span);
         let first = row_group / span * span;
         let groups = first..self.map.row_groups().min(first.saturating_add(span));
@@ -115,7 +120,7 @@ impl Sweeper<'_> {
         &self,
         demand: Range<u64>,
         others: impl Iterator<Item = &'r Range<u64>>,
-    ) -> Sweep {
+    ) -> PrefetchPlan {
         let mut room = self.largest_chunk();
         let others = others.map(whole_pages).take_while(|pages| {
             room = room.saturating_sub(pages.end - pages.start);
@@ -128,45 +133,45 @@ impl Sweeper<'_> {
     }
 
     /// Picks a copy of each need, or the source for all. They are of this many `row_groups`.
-    fn route(&self, needs: &[Need], row_groups: usize) -> Sweep {
+    fn route(&self, needs: &[Need], row_groups: usize) -> PrefetchPlan {
         let (copied, left): (Vec<&Need>, Vec<&Need>) =
             needs.iter().partition(|need| !need.segment.copies.is_empty());
 
         let (certain, guessed): (Vec<&Need>, Vec<&Need>) =
             copied.iter().partition(|n| n.is_certain());
         let options: Vec<_> = certain.iter().map(|need| need.spots()).collect();
-        let picks = choose(&options, &self.devices.store);
+        let picks = choose(&options, &self.models.store);
         let mut route: Vec<Spot> =
             options.iter().zip(&picks).map(|(spots, &pick)| spots[pick]).collect();
         route.sort_by(|a, b| a.start.total_cmp(&b.start));
 
         let through_layout =
-            self.devices.store.sweep_ms(route.iter().map(|spot| (spot.start, spot.end)))
+            self.models.store.sweep_ms(route.iter().map(|spot| (spot.start, spot.end)))
                 + self.source_ms(left.iter().copied());
-        let margin = SOURCE_MARGIN * self.devices.source.access_ms();
+        let margin = SOURCE_MARGIN * self.models.source.access_ms();
         if self.has_source && self.source_ms(needs.iter()) + margin < through_layout {
-            return Sweep { layout: Vec::new(), source: self.source_sweep(needs.iter()) };
+            return PrefetchPlan { layout: Vec::new(), source: self.source_sweep(needs.iter()) };
         }
-        let near = guessed.iter().map(|need| nearest(&need.spots(), &route, &self.devices.store));
+        let near = guessed.iter().map(|need| nearest(&need.spots(), &route, &self.models.store));
         let wants = certain.iter().zip(picks).chain(guessed.iter().zip(near));
         let wants = wants.map(|(need, pick)| {
-            need.want(need.segment.copies[pick], row_groups.max(1), &self.devices.store)
+            need.want(need.segment.copies[pick], row_groups.max(1), &self.models.store)
         });
-        Sweep {
-            layout: sweep(wants.collect(), &self.devices.store),
+        PrefetchPlan {
+            layout: sweep(wants.collect(), &self.models.store),
             source: self.source_sweep(left.into_iter()),
         }
     }
 
     /// The largest chunk that is fetched before it is asked for.
     pub fn largest_chunk(&self) -> u64 {
-        let model = &self.devices.source;
+        let model = &self.models.source;
         model.bytes_in(MAX_CHUNK_SEEKS * model.access_ms()) as u64
     }
 
     /// Other row groups of the source are far away, so only the current one is fetched from there.
     fn source_sweep<'n>(&self, needs: impl Iterator<Item = &'n Need>) -> Vec<Range<u64>> {
-        let model = &self.devices.source;
+        let model = &self.models.source;
         let wants =
             needs.filter(|need| need.current).map(|n| n.want(n.segment.source.start, 1, model));
         sweep(wants.collect(), model)
@@ -177,7 +182,7 @@ impl Sweeper<'_> {
         let mut ranges: Vec<_> =
             needs.filter(|n| n.is_certain()).map(|n| &n.segment.source).collect();
         ranges.sort_by_key(|range| range.start);
-        self.devices
+        self.models
             .source
             .sweep_ms(ranges.iter().map(|range| (range.start as f64, range.end as f64)))
     }
@@ -261,15 +266,15 @@ mod tests {
         let holds = |side, range: &Range<u64>| {
             side == Side::Layout && cached.contains(&(range.start / slot))
         };
-        let devices = Devices::same(SeekModel::hdd());
-        let sweeper = Sweeper {
+        let models = CostModels::same(SeekModel::hdd());
+        let planner = PrefetchPlanner {
             map: &map,
             layout: Some((&pages, 2)),
             has_source: true,
-            devices: &devices,
+            models: &models,
             holds: &holds,
         };
-        let sweep = sweeper.plan(&chunk(0, columns[0].column), 0, columns);
+        let sweep = planner.plan(&chunk(0, columns[0].column), 0, columns);
         (sweep.layout.iter().map(|r| (r.start / slot, r.end / slot)).collect(), sweep.source.len())
     }
 

@@ -5,7 +5,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use colfs_plan::{Devices, SeekModel};
+use colfs_plan::{CostModels, SeekModel};
 use colfs_system::is_gone;
 use dashmap::DashMap;
 use parking_lot::RwLock;
@@ -118,8 +118,8 @@ impl Volumes {
     }
 
     /// The models that apply to the files of a volume, once both are known.
-    pub fn devices(&self, volume: &Volume) -> Option<Devices> {
-        Some(Devices { source: volume.model()?, store: self.store.store_model()? })
+    pub fn models(&self, volume: &Volume) -> Option<CostModels> {
+        Some(CostModels { source: volume.model()?, store: self.store.store_model()? })
     }
 }
 

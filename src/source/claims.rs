@@ -7,15 +7,15 @@ use dashmap::DashMap;
 use super::FileId;
 
 #[derive(Clone, Default)]
-pub struct Claims(Arc<DashMap<FileId, usize>>);
+pub struct UseCounts(Arc<DashMap<FileId, usize>>);
 
 /// It counts until it is dropped.
-pub struct Claim(Claims, FileId);
+pub struct UseGuard(UseCounts, FileId);
 
-impl Claims {
-    pub fn add(&self, id: FileId) -> Claim {
+impl UseCounts {
+    pub fn add(&self, id: FileId) -> UseGuard {
         *self.0.entry(id).or_default() += 1;
-        Claim(self.clone(), id)
+        UseGuard(self.clone(), id)
     }
 
     pub fn has(&self, id: FileId) -> bool {
@@ -23,7 +23,7 @@ impl Claims {
     }
 }
 
-impl Drop for Claim {
+impl Drop for UseGuard {
     fn drop(&mut self) {
         self.0.0.remove_if_mut(&self.1, |_, count| {
             *count -= 1;

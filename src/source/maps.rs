@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use colfs_format::{ColumnMap, Outline, Unmapped};
 
-use super::{FileId, Found, Source, Stamp};
+use super::{FileId, FileVersion, Source, SourceFile};
 use crate::cache::{BoundedCache, bounded};
 use crate::memory::{MemoryLimits, Pool, Reservation};
 
@@ -35,10 +35,10 @@ impl Deref for FileMap {
 }
 
 /// A file's map, or why it has none.
-pub type Mapped = Result<Arc<FileMap>, Unmapped>;
+pub type MapResult = Result<Arc<FileMap>, Unmapped>;
 
 pub(super) struct Maps {
-    cache: BoundedCache<(FileId, Stamp), Mapped>,
+    cache: BoundedCache<(FileId, FileVersion), MapResult>,
     /// For maps, in the cache or in open handles.
     held: Arc<Pool>,
     parsing: Arc<Pool>,
@@ -46,7 +46,7 @@ pub(super) struct Maps {
 
 impl Maps {
     pub fn new(limits: &MemoryLimits) -> Self {
-        let weigh = |map: &Mapped| ENTRY_BYTES + map.as_ref().map_or(0, |map| map.heap_bytes());
+        let weigh = |map: &MapResult| ENTRY_BYTES + map.as_ref().map_or(0, |map| map.heap_bytes());
         Self {
             // The rest is left for maps that only open handles still hold.
             cache: bounded(limits.maps / 4 * 3, weigh),
@@ -61,7 +61,7 @@ impl Maps {
         size: u64,
         mut read: impl FnMut(Range<u64>) -> io::Result<Vec<u8>>,
         quick: impl FnOnce(&[Range<u64>]) -> bool,
-    ) -> Option<Mapped> {
+    ) -> Option<MapResult> {
         let (mut total, mut memory) = (0, None::<Reservation>);
         let mut read = |bytes: Range<u64>| {
             let length = (bytes.end - bytes.start) as usize;
@@ -88,7 +88,7 @@ impl Maps {
         })
     }
 
-    fn hold(&self, map: ColumnMap) -> Mapped {
+    fn hold(&self, map: ColumnMap) -> MapResult {
         let memory = self.held.try_reserve(map.heap_bytes()).or_else(|| {
             self.cache.retain(|_, map| map.as_ref().is_ok_and(|map| Arc::strong_count(map) > 1));
             self.held.try_reserve(map.heap_bytes())
@@ -100,12 +100,16 @@ impl Maps {
 
 impl Source {
     /// The column map of one version of a file. `read` is called only if it is not yet known.
-    pub fn map(&self, file: &Found, read: impl FnMut(Range<u64>) -> io::Result<Vec<u8>>) -> Mapped {
+    pub fn map(
+        &self,
+        file: &SourceFile,
+        read: impl FnMut(Range<u64>) -> io::Result<Vec<u8>>,
+    ) -> MapResult {
         // This may take long, so it leaves nothing in the cache for others to wait on.
-        self.known_map(file.id, file.stamp).unwrap_or_else(|| {
-            let map = self.maps.parse(file.stamp.size, read, |_| true).expect("it may be slow");
+        self.known_map(file.id, file.version).unwrap_or_else(|| {
+            let map = self.maps.parse(file.version.size, read, |_| true).expect("it may be slow");
             let map = self.settle_map(file, map)?;
-            self.maps.cache.insert((file.id, file.stamp), map.clone());
+            self.maps.cache.insert((file.id, file.version), map.clone());
             map
         })
     }
@@ -114,20 +118,20 @@ impl Source {
     /// `quick` to read. Callers at the same time share the work.
     pub fn map_if(
         &self,
-        file: &Found,
+        file: &SourceFile,
         read: impl FnMut(Range<u64>) -> io::Result<Vec<u8>>,
         quick: impl FnOnce(&[Range<u64>]) -> bool,
-    ) -> Option<Mapped> {
-        let parse = || match self.maps.parse(file.stamp.size, read, quick) {
+    ) -> Option<MapResult> {
+        let parse = || match self.maps.parse(file.version.size, read, quick) {
             Some(map) => self.settle_map(file, map).map_err(Some),
             None => Err(None),
         };
-        let map = self.maps.cache.get_or_insert_with(&(file.id, file.stamp), parse);
+        let map = self.maps.cache.get_or_insert_with(&(file.id, file.version), parse);
         map.map_or_else(|failure| failure.map(Err), Some)
     }
 
     /// What to remember of a file. A failed read, or a lack of memory, says nothing about it.
-    fn settle_map(&self, file: &Found, map: Mapped) -> Result<Mapped, Unmapped> {
+    fn settle_map(&self, file: &SourceFile, map: MapResult) -> Result<MapResult, Unmapped> {
         let reason = map.as_ref().err().map(|reason| match reason {
             Unmapped::Unreadable(io::ErrorKind::OutOfMemory) => NO_ROOM_FOR_MAP.into(),
             reason => reason.to_string(),
@@ -139,8 +143,8 @@ impl Source {
         }
     }
 
-    pub fn known_map(&self, id: FileId, stamp: Stamp) -> Option<Mapped> {
-        self.maps.cache.get(&(id, stamp))
+    pub fn known_map(&self, id: FileId, version: FileVersion) -> Option<MapResult> {
+        self.maps.cache.get(&(id, version))
     }
 
     /// The most memory that work on one footer may take.

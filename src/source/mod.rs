@@ -9,7 +9,7 @@ mod handle;
 mod lease;
 mod locks;
 mod maps;
-mod stamp;
+mod version;
 mod walk;
 pub mod xattr;
 
@@ -21,19 +21,19 @@ use std::path::{Component, Path, PathBuf};
 use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
-pub use claims::Claim;
+pub use claims::UseGuard;
 use colfs_system::{is_gone, open_entry, reopen};
 pub use filter::Filter;
 pub use handle::handle_hash;
 pub use lease::Lease;
 pub use locks::{LockKey, Locked, Locks};
-pub use maps::{FileMap, Mapped, NO_ROOM_FOR_MAP};
+pub use maps::{FileMap, MapResult, NO_ROOM_FOR_MAP};
 use parking_lot::Mutex;
 use rustix::fs::{FileType, Mode, OFlags, Stat, fstat};
-pub use stamp::{FileId, Stamp, Time};
-pub use walk::{Found, Unlisted};
+pub use version::{FileId, FileVersion, Time};
+pub use walk::{SourceFile, Unlisted};
 
-use self::claims::Claims;
+use self::claims::UseCounts;
 use self::maps::Maps;
 use crate::memory::MemoryLimits;
 
@@ -50,9 +50,9 @@ pub struct Source {
     maps: Maps,
     left_alone: Mutex<BTreeMap<PathBuf, String>>,
     /// Handles open for writing through the mount.
-    writers: Claims,
+    writers: UseCounts,
     /// Directories that are being read through the mount.
-    listings: Claims,
+    listings: UseCounts,
 }
 
 impl Source {
@@ -67,8 +67,8 @@ impl Source {
             hidden: OnceLock::new(),
             maps: Maps::new(&MemoryLimits::default()),
             left_alone: Mutex::default(),
-            writers: Claims::default(),
-            listings: Claims::default(),
+            writers: UseCounts::default(),
+            listings: UseCounts::default(),
         })
     }
 
@@ -103,7 +103,7 @@ impl Source {
     }
 
     /// Opens a regular file for background reading, following no symlink on the way to it.
-    pub fn open_file(&self, path: &Path) -> io::Result<(File, Found)> {
+    pub fn open_file(&self, path: &Path) -> io::Result<(File, SourceFile)> {
         let fd = self.resolve(path)?;
         let stat = fstat(&fd)?;
         if !FileType::from_raw_mode(stat.st_mode).is_file() {
@@ -115,7 +115,10 @@ impl Source {
             Err(error) if error.kind() == io::ErrorKind::PermissionDenied => reopen(&fd, flags),
             opened => opened,
         }?;
-        Ok((file, Found { path: path.into(), id: self.id(&stat), stamp: Stamp::from(&stat) }))
+        Ok((
+            file,
+            SourceFile { path: path.into(), id: self.id(&stat), version: FileVersion::from(&stat) },
+        ))
     }
 
     /// An `O_PATH` descriptor, reached through no symlink.
@@ -145,11 +148,11 @@ impl Source {
     }
 
     /// Counts a writer of the file until the guard is dropped.
-    pub fn add_writer(&self, id: FileId) -> Claim {
+    pub fn add_writer(&self, id: FileId) -> UseGuard {
         self.writers.add(id)
     }
 
-    pub fn add_listing(&self, dir: FileId) -> Claim {
+    pub fn add_listing(&self, dir: FileId) -> UseGuard {
         self.listings.add(dir)
     }
 

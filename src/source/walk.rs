@@ -8,16 +8,16 @@ use std::path::{Path, PathBuf};
 use colfs_system::{is_gone, reopen, stat_entry};
 use rustix::fs::{Dir, FileType, OFlags};
 
-use super::{FileId, Source, Stamp};
+use super::{FileId, FileVersion, Source};
 
 const MAX_SAMPLED: usize = 1000;
 
 /// One version of a file, and a path to it from the source's root.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Found {
+pub struct SourceFile {
     pub path: PathBuf,
     pub id: FileId,
-    pub stamp: Stamp,
+    pub version: FileVersion,
 }
 
 /// A directory or an entry that a walk could not read. Any file may be hidden behind it.
@@ -29,7 +29,7 @@ pub struct Unlisted {
 }
 
 /// What a walk comes across.
-type Listed = Result<Found, Unlisted>;
+type Listed = Result<SourceFile, Unlisted>;
 
 impl Source {
     /// The files in the root and in every directory that `enter` accepts, one directory at a time.
@@ -81,7 +81,11 @@ impl Source {
                 Ok(Some(stat)) => match FileType::from_raw_mode(stat.st_mode) {
                     FileType::Directory if !self.is_hidden(&stat) => dirs.push(path),
                     FileType::RegularFile => {
-                        files.push(Found { path, id: self.id(&stat), stamp: Stamp::from(&stat) });
+                        files.push(SourceFile {
+                            path,
+                            id: self.id(&stat),
+                            version: FileVersion::from(&stat),
+                        });
                     }
                     _ => {}
                 },

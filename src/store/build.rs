@@ -13,13 +13,13 @@ use super::disk::SET_ASIDE;
 use super::header::{encode_index, page_checksum};
 use super::{Header, Layout, Original, PageMap, Segment, Store, is_damage};
 use crate::device::{self};
-use crate::source::{Found, Source, Stamp};
+use crate::source::{FileVersion, Source, SourceFile};
 
 /// The device is given about this much at a time.
 pub const STEP_BYTES: u64 = 4 << 20;
 
 /// What to build.
-pub struct Recipe {
+pub struct LayoutSpec {
     /// Whole pages of the source, in the order of the layout.
     pub extents: Vec<Range<u64>>,
     pub span: u32,
@@ -29,7 +29,7 @@ pub struct Recipe {
 
 /// What a step asked of the device.
 #[derive(Clone, Copy, Debug)]
-pub struct Work {
+pub struct DeviceWork {
     pub bytes: u64,
     pub seeks: u64,
 }
@@ -63,23 +63,23 @@ impl From<Unmapped> for BuildError {
 }
 
 impl Store {
-    /// Builds a layout of `file`, which must have settled. `pace` is called after each step: it
+    /// Builds a layout of `file`, which must have settled. `throttle` is called after each step: it
     /// may sleep, or fail to abandon the build.
     pub fn build(
         &self,
         source: &Source,
-        (file, found): (&File, &Found),
-        recipe: Recipe,
-        mut pace: impl FnMut(Work) -> io::Result<()>,
+        (file, found): (&File, &SourceFile),
+        spec: LayoutSpec,
+        mut throttle: impl FnMut(DeviceWork) -> io::Result<()>,
     ) -> Result<(), BuildError> {
         let pages =
-            recipe.extents.iter().map(|extent| (extent.end - extent.start) / PAGE).sum::<u64>();
+            spec.extents.iter().map(|extent| (extent.end - extent.start) / PAGE).sum::<u64>();
         let mut header = Header {
-            source: found.stamp,
-            table: recipe.table,
-            plan: recipe.plan,
-            span: recipe.span,
-            extents: recipe.extents.len() as u32,
+            source: found.version,
+            table: spec.table,
+            plan: spec.plan,
+            span: spec.span,
+            extents: spec.extents.len() as u32,
             pages: pages as u32,
             index_checksum: 0,
         };
@@ -92,32 +92,32 @@ impl Store {
         quiesce(source, file, found)?;
 
         let name = name_of(found.id);
-        let mut draft = self.disk.begin(&name, header.file_bytes())?;
-        let map = PageMap::new(recipe.extents, header.index().end.next_multiple_of(PAGE));
-        let original = Original::Plain(file, found.stamp.size);
+        let mut temp = self.disk.begin(&name, header.file_bytes())?;
+        let map = PageMap::new(spec.extents, header.index().end.next_multiple_of(PAGE));
+        let original = Original::Plain(file, found.version.size);
         let copied = copy_pages(
             original,
             &map,
-            |bytes, at| self.disk.write(&draft.file, bytes, at),
-            &mut pace,
+            |bytes, at| self.disk.write(&temp.file, bytes, at),
+            &mut throttle,
         );
         // A source that shrank fails the copy, and that is the better explanation.
         unchanged(source, file, found)?;
         let index = encode_index(map.extents(), &copied?);
         header.index_checksum = crc32fast::hash(&index);
-        self.disk.write(&draft.file, &[header.encode(), index].concat(), 0)?;
-        write_back(&draft.file, header.file_bytes(), |work| {
-            self.disk.step().and_then(|()| pace(work))
+        self.disk.write(&temp.file, &[header.encode(), index].concat(), 0)?;
+        write_back(&temp.file, header.file_bytes(), |work| {
+            self.disk.step().and_then(|()| throttle(work))
         })?;
-        self.disk.sync(&draft.file)?;
+        self.disk.sync(&temp.file)?;
 
-        let matches = Layout::open(draft.file.try_clone()?)?.matches(Some(original), pace);
+        let matches = Layout::open(temp.file.try_clone()?)?.matches(Some(original), throttle);
         unchanged(source, file, found)?;
         if !matches? {
             return Err(BuildError::Changed);
         }
-        colfs_system::evict(&draft.file);
-        self.publish(found.id, header, Some(&mut draft))?;
+        colfs_system::evict(&temp.file);
+        self.publish(found.id, header, Some(&mut temp))?;
         self.disk.remove(&format!("{name}{SET_ASIDE}"))?;
         Ok(self.disk.sync(self.disk.dir())?)
     }
@@ -127,12 +127,12 @@ impl Store {
     pub fn recheck(
         &self,
         source: &Source,
-        (file, found): (&File, &Found),
-        mut pace: impl FnMut(Work) -> io::Result<()>,
+        (file, found): (&File, &SourceFile),
+        mut throttle: impl FnMut(DeviceWork) -> io::Result<()>,
     ) -> Result<(), BuildError> {
         let Some(layout) = self.layout(found.id)? else { return Ok(()) };
         quiesce(source, file, found)?;
-        let mut matches = layout.header.source.resembles(&found.stamp);
+        let mut matches = layout.header.source.matches_but_for_ctime(&found.version);
         if matches {
             // Comparing goes in the layout's order, so both are first fetched in their own.
             let copies =
@@ -141,10 +141,10 @@ impl Store {
                 for start in range.clone().step_by(STEP_BYTES as usize) {
                     let step = start..range.end.min(start + STEP_BYTES);
                     device::fetch(file, &step);
-                    pace(Work { bytes: step.end - step.start, seeks: 0 })?;
+                    throttle(DeviceWork { bytes: step.end - step.start, seeks: 0 })?;
                 }
             }
-            let original = Original::Plain(file, found.stamp.size);
+            let original = Original::Plain(file, found.version.size);
             matches = match layout.matches(Some(original), |_| Ok(())) {
                 Err(error) if is_damage(&error) => false,
                 compared => compared?,
@@ -154,7 +154,7 @@ impl Store {
         if !matches {
             return Ok(self.delete(found.id)?);
         }
-        let header = Header { source: found.stamp, ..layout.header };
+        let header = Header { source: found.version, ..layout.header };
         let writable = colfs_system::reopen(&layout.file, OFlags::WRONLY)?;
         self.disk.write(&writable, &header.encode(), 0)?;
         self.disk.sync(&writable)?;
@@ -168,7 +168,7 @@ pub fn copy_pages(
     source: Original,
     map: &PageMap,
     write: impl Fn(&[u8], u64) -> io::Result<()>,
-    pace: &mut impl FnMut(Work) -> io::Result<()>,
+    throttle: &mut impl FnMut(DeviceWork) -> io::Result<()>,
 ) -> io::Result<Vec<u32>> {
     if let Original::Plain(file, _) = source {
         let _ = fadvise(file, 0, None, Advice::Random);
@@ -196,7 +196,10 @@ pub fn copy_pages(
                 write(&buffer, copy)?;
             }
         }
-        pace(Work { bytes: step.last().map_or(0, |last| last.source.end - start), seeks: 1 })?;
+        throttle(DeviceWork {
+            bytes: step.last().map_or(0, |last| last.source.end - start),
+            seeks: 1,
+        })?;
     }
     Ok(checksums)
 }
@@ -205,7 +208,7 @@ pub fn copy_pages(
 pub fn write_back(
     file: &File,
     size: u64,
-    mut pace: impl FnMut(Work) -> io::Result<()>,
+    mut throttle: impl FnMut(DeviceWork) -> io::Result<()>,
 ) -> io::Result<()> {
     let flags = libc::SYNC_FILE_RANGE_WRITE | libc::SYNC_FILE_RANGE_WAIT_AFTER;
     for start in (0..size).step_by(STEP_BYTES as usize) {
@@ -215,13 +218,13 @@ pub fn write_back(
         {
             return Err(io::Error::last_os_error());
         }
-        pace(Work { bytes: STEP_BYTES.min(size - start), seeks: 1 })?;
+        throttle(DeviceWork { bytes: STEP_BYTES.min(size - start), seeks: 1 })?;
     }
     Ok(())
 }
 
 /// Flushing write-protects every mapped page, so that any later store to one moves the stamp.
-pub fn quiesce(source: &Source, file: &File, found: &Found) -> Result<(), BuildError> {
+pub fn quiesce(source: &Source, file: &File, found: &SourceFile) -> Result<(), BuildError> {
     match file.sync_data() {
         Err(error) if !matches!(error.raw_os_error(), Some(libc::EINVAL | libc::EROFS)) => {
             Err(error.into())
@@ -230,9 +233,9 @@ pub fn quiesce(source: &Source, file: &File, found: &Found) -> Result<(), BuildE
     }
 }
 
-pub fn unchanged(source: &Source, file: &File, found: &Found) -> Result<(), BuildError> {
+pub fn unchanged(source: &Source, file: &File, found: &SourceFile) -> Result<(), BuildError> {
     if source.has_writers(found.id, file)? {
         return Err(BuildError::Busy);
     }
-    if Stamp::of(file)? == found.stamp { Ok(()) } else { Err(BuildError::Changed) }
+    if FileVersion::of(file)? == found.version { Ok(()) } else { Err(BuildError::Changed) }
 }

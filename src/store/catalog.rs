@@ -20,13 +20,13 @@ use parking_lot::Mutex;
 use rustix::fs::OFlags;
 use tracing::warn;
 
-use super::disk::{Disk, Draft, SET_ASIDE};
+use super::disk::{SET_ASIDE, StoreDir, TempFile};
 use super::in_place::Marker;
 use super::layout::read_header;
 use super::{Header, Layout, OpenError, is_damage};
 use crate::cache::{BoundedCache, bounded};
 use crate::memory::MemoryLimits;
-use crate::source::{FileId, Stamp};
+use crate::source::{FileId, FileVersion};
 
 /// The least that an open layout is charged, which bounds their descriptors too.
 const MIN_WEIGHT: usize = 128 << 10;
@@ -58,11 +58,11 @@ enum Key {
     /// In the store, by its [`Entry::serial`].
     Stored(FileId, u64),
     /// Inside this version of a replacement.
-    Embedded(FileId, Stamp),
+    Embedded(FileId, FileVersion),
 }
 
 pub struct Store {
-    pub(super) disk: Disk,
+    pub(super) disk: StoreDir,
     entries: DashMap<FileId, Entry>,
     open: BoundedCache<Key, Arc<Layout>>,
     serials: AtomicU64,
@@ -73,15 +73,15 @@ pub struct Store {
 impl Store {
     /// Opens or creates the store at `path` from `parent`, and locks it.
     pub fn open(parent: BorrowedFd, path: &Path) -> Result<Self, OpenError> {
-        Self::new(Disk::claim(parent, path)?)
+        Self::new(StoreDir::claim(parent, path)?)
     }
 
     /// Opens a store that a daemon may be using, to read it only.
     pub fn inspect(parent: BorrowedFd, path: &Path) -> Result<Self, OpenError> {
-        Self::new(Disk::inspect(parent, path)?)
+        Self::new(StoreDir::inspect(parent, path)?)
     }
 
-    fn new(disk: Disk) -> Result<Self, OpenError> {
+    fn new(disk: StoreDir) -> Result<Self, OpenError> {
         let names = disk.names()?;
         let ids = names.iter().filter_map(|name| id_of(name));
         Ok(Self {
@@ -135,25 +135,26 @@ impl Store {
     }
 
     /// The layout that may serve this version of a file.
-    pub fn serving(&self, id: FileId, stamp: &Stamp) -> Option<Arc<Layout>> {
+    pub fn serving(&self, id: FileId, version: &FileVersion) -> Option<Arc<Layout>> {
         let entry = *self.entries.get(&id)?;
-        if entry.header.is_some_and(|header| header.source != *stamp)
+        if entry.header.is_some_and(|header| header.source != *version)
             || entry.failures.is_some_and(|(_, until)| Instant::now() < until)
         {
             return None;
         }
         // The failure has been logged, and the source serves.
-        self.load(id, entry).ok()?.filter(|layout| layout.header.source == *stamp)
+        self.load(id, entry).ok()?.filter(|layout| layout.header.source == *version)
     }
 
     /// The layout inside a file that has this `marker`.
     pub fn embedded(
         &self,
         file: &Arc<File>,
-        (id, stamp): (FileId, Stamp),
+        (id, version): (FileId, FileVersion),
         marker: &Marker,
     ) -> io::Result<Arc<Layout>> {
-        self.open.get_or_insert_with(&Key::Embedded(id, stamp), || marker.open(file).map(Arc::new))
+        self.open
+            .get_or_insert_with(&Key::Embedded(id, version), || marker.open(file).map(Arc::new))
     }
 
     /// Lets go of deleted replacements, and so of their space. To be called about once a second.
@@ -224,11 +225,11 @@ impl Store {
         &self,
         id: FileId,
         header: Header,
-        draft: Option<&mut Draft>,
+        temp: Option<&mut TempFile>,
     ) -> io::Result<()> {
         let _changes = self.changes.lock();
-        match draft {
-            Some(draft) => draft.commit()?,
+        match temp {
+            Some(temp) => temp.commit()?,
             None if !self.has(id) => return Ok(()),
             None => {}
         }

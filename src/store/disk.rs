@@ -34,14 +34,14 @@ impl From<Errno> for OpenError {
     }
 }
 
-pub struct Disk {
+pub struct StoreDir {
     dir: OwnedFd,
     lock: parking_lot::Mutex<Option<File>>,
     #[cfg(test)]
     pub faults: super::tests::Faults,
 }
 
-impl Disk {
+impl StoreDir {
     /// Opens an existing store without locking it.
     pub fn inspect(parent: BorrowedFd, path: &Path) -> Result<Self, OpenError> {
         let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
@@ -141,14 +141,14 @@ impl Disk {
     }
 
     /// Starts a file of `size` bytes that takes the place of `name` once it is committed.
-    pub fn begin<'a>(&'a self, name: &'a str, size: u64) -> io::Result<Draft<'a>> {
+    pub fn begin<'a>(&'a self, name: &'a str, size: u64) -> io::Result<TempFile<'a>> {
         self.step()?;
         let temporary = format!("{name}.{:08x}{TEMPORARY}", rand::random::<u32>());
         let file = self.open(&temporary, OFlags::RDWR | OFlags::CREATE | OFlags::EXCL)?;
-        let draft = Draft { disk: self, name, temporary: Some(temporary), file };
+        let temp = TempFile { disk: self, name, temporary: Some(temporary), file };
         self.step()?;
-        match fs::fallocate(&draft.file, FallocateFlags::empty(), 0, size) {
-            Ok(()) | Err(Errno::OPNOTSUPP) => Ok(draft),
+        match fs::fallocate(&temp.file, FallocateFlags::empty(), 0, size) {
+            Ok(()) | Err(Errno::OPNOTSUPP) => Ok(temp),
             Err(errno) => Err(errno.into()),
         }
     }
@@ -195,14 +195,14 @@ pub fn has_room_for(dir: impl AsFd, bytes: u64, (most, parts): (u64, u64)) -> io
 }
 
 /// A temporary file that is removed unless it is committed.
-pub struct Draft<'a> {
-    disk: &'a Disk,
+pub struct TempFile<'a> {
+    disk: &'a StoreDir,
     name: &'a str,
     temporary: Option<String>,
     pub file: File,
 }
 
-impl Draft<'_> {
+impl TempFile<'_> {
     /// Gives the file its name, atomically. It must have been synced, and the name is durable only
     /// once the directory is.
     pub fn commit(&mut self) -> io::Result<()> {
@@ -214,7 +214,7 @@ impl Draft<'_> {
     }
 }
 
-impl Drop for Draft<'_> {
+impl Drop for TempFile<'_> {
     fn drop(&mut self) {
         if let Some(file) = self.temporary.take()
             && let Err(error) = self.disk.remove(&file)

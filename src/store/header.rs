@@ -7,7 +7,7 @@ use bytes::{Buf, BufMut};
 use colfs_format::PAGE;
 
 use super::damaged;
-use crate::source::{Stamp, Time};
+use crate::source::{FileVersion, Time};
 
 const MAGIC: &[u8; 8] = b"COLFSLAY";
 const VERSION: u32 = 1;
@@ -19,7 +19,7 @@ const CHECKSUM_BYTES: u64 = 4;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Header {
     /// The exact version of the file that the pages came from.
-    pub source: Stamp,
+    pub source: FileVersion,
     /// The table and plan that it was built for.
     pub table: u64,
     pub plan: u64,
@@ -63,7 +63,7 @@ impl Header {
         let [mtime, ctime] =
             [(); 2].map(|()| Time { seconds: rest.get_i64_le(), nanos: rest.get_u32_le() });
         let [extents, pages, index_checksum] = [(); 3].map(|()| rest.get_u32_le());
-        let source = Stamp { inode, size, mtime, ctime };
+        let source = FileVersion { inode, size, mtime, ctime };
         Ok(Self { source, table, plan, span, extents, pages, index_checksum })
     }
 

@@ -11,7 +11,7 @@ use rustix::fs::{Advice, fadvise};
 
 use super::arrange::MAX_LAYOUT_BYTES;
 use super::header::{HEADER_BYTES, data_start, page_checksum};
-use super::{Header, Original, PageMap, Work, damaged};
+use super::{DeviceWork, Header, Original, PageMap, damaged};
 use crate::device::PageCache;
 
 /// The most that is compared at a time.
@@ -78,7 +78,7 @@ impl Layout {
     pub fn matches(
         &self,
         source: Option<Original>,
-        mut pace: impl FnMut(Work) -> io::Result<()>,
+        mut throttle: impl FnMut(DeviceWork) -> io::Result<()>,
     ) -> io::Result<bool> {
         let (mut ours, mut theirs) = (Vec::new(), Vec::new());
         for (extent, copy) in self.pages.placed() {
@@ -96,7 +96,7 @@ impl Layout {
                 }
                 // What is still cached costs the device nothing.
                 let bytes = bytes_requested() - requested;
-                pace(Work { bytes, seeks: if bytes > 0 { 2 } else { 0 } })?;
+                throttle(DeviceWork { bytes, seeks: if bytes > 0 { 2 } else { 0 } })?;
             }
         }
         Ok(true)

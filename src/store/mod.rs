@@ -19,7 +19,7 @@ mod tests;
 mod verify;
 
 pub use arrange::{arrange, metadata_to_copy, tail_to_copy};
-pub use build::{BuildError, Recipe, Work};
+pub use build::{BuildError, DeviceWork, LayoutSpec};
 pub use catalog::{Store, Summary};
 pub use disk::OpenError;
 pub use header::Header;

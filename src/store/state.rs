@@ -29,10 +29,10 @@ impl Store {
         bytes.extend(body);
 
         let name = format!("{key}{SUFFIX}");
-        let mut draft = self.disk.begin(&name, bytes.len() as u64)?;
-        self.disk.write(&draft.file, &bytes, 0)?;
-        self.disk.sync(&draft.file)?;
-        draft.commit()?;
+        let mut temp = self.disk.begin(&name, bytes.len() as u64)?;
+        self.disk.write(&temp.file, &bytes, 0)?;
+        self.disk.sync(&temp.file)?;
+        temp.commit()?;
         self.disk.remove(&format!("{name}{SET_ASIDE}"))?;
         self.disk.sync(self.disk.dir())
     }

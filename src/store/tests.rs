@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use tempfile::TempDir;
 
 use super::*;
-use crate::source::{Found, Source};
+use crate::source::{Source, SourceFile};
 
 /// Fails the change after a number of good ones. As a crash, it fails every later one too.
 #[derive(Default)]
@@ -52,30 +52,30 @@ impl Fixture {
         self.dir.path().join(name)
     }
 
-    fn settled(&self) -> (File, Found) {
+    fn settled(&self) -> (File, SourceFile) {
         let (file, found) = self.source.open_file(Path::new("f")).unwrap();
-        std::thread::sleep(found.stamp.time_to_settle(Duration::ZERO));
+        std::thread::sleep(found.version.time_until_settled(Duration::ZERO));
         (file, found)
     }
 
     fn build(&self, plan: u64, mut meanwhile: impl FnMut()) -> Result<(), BuildError> {
         let (file, found) = self.settled();
         let extents = [(8, 10), (0, 3), (2, 4)].map(|(a, b)| a * PAGE..b * PAGE).into();
-        let pace = |_| {
+        let throttle = |_| {
             meanwhile();
             Ok(())
         };
         self.store.build(
             &self.source,
             (&file, &found),
-            Recipe { extents, span: 1, table: 1, plan },
-            pace,
+            LayoutSpec { extents, span: 1, table: 1, plan },
+            throttle,
         )
     }
 
     fn serving_plan(&self) -> Option<u64> {
         let (_, found) = self.source.open_file(Path::new("f")).unwrap();
-        self.store.serving(found.id, &found.stamp).map(|layout| layout.header.plan)
+        self.store.serving(found.id, &found.version).map(|layout| layout.header.plan)
     }
 
     fn verdicts(&self) -> Vec<Verdict> {

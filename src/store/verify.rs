@@ -13,7 +13,7 @@ use super::catalog::id_of;
 use super::disk::SET_ASIDE;
 use super::{Layout, Original, Store, in_place, is_damage, state};
 use crate::device;
-use crate::source::{FileId, Found, Source, Stamp, Unlisted};
+use crate::source::{FileId, FileVersion, Source, SourceFile, Unlisted};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -97,10 +97,12 @@ pub fn verify_in_place(source: &Source, mut progress: impl FnMut(usize, usize)) 
     let (mut marked, mut failed) = (Vec::new(), Vec::new());
     for found in source.walk(|_| true) {
         match found {
-            Ok(Found { path, .. }) => match source.resolve(&path).and_then(in_place::is_marked) {
-                Ok(is_marked) => marked.extend(is_marked.then_some(path)),
-                Err(error) => failed.push((path, Err(error))),
-            },
+            Ok(SourceFile { path, .. }) => {
+                match source.resolve(&path).and_then(in_place::is_marked) {
+                    Ok(is_marked) => marked.extend(is_marked.then_some(path)),
+                    Err(error) => failed.push((path, Err(error))),
+                }
+            }
             Err(Unlisted { path, error }) => failed.push((Path::new(".").join(path), Err(error))),
         }
     }
@@ -120,13 +122,13 @@ pub fn verify_in_place(source: &Source, mut progress: impl FnMut(usize, usize)) 
 /// `None` for a file that has been rewritten beneath the mount, and has only kept the mark.
 fn check_replacement(source: &Source, path: &Path) -> io::Result<Option<Verdict>> {
     let (file, found) = source.open_file(path)?;
-    if found.stamp.size < in_place::PROLOGUE_BYTES {
-        return match in_place::starts_as_replacement(&file, found.stamp.size)? {
+    if found.version.size < in_place::PROLOGUE_BYTES {
+        return match in_place::starts_as_replacement(&file, found.version.size)? {
             true => Err(super::damaged(in_place::CUT_SHORT)),
             false => Ok(None),
         };
     }
-    let marker = in_place::Marker::of_open(&file, &found.stamp)?;
+    let marker = in_place::Marker::of_open(&file, &found.version)?;
     let file = Arc::new(file);
     colfs_system::evict(&file);
     marker.map(|marker| marker.open(&file)).transpose()?;
@@ -139,7 +141,7 @@ fn check_layout(
     source: &Source,
     store: &Store,
     name: &str,
-    found: Option<&Found>,
+    found: Option<&SourceFile>,
 ) -> io::Result<Verdict> {
     let layout = Layout::open(store.disk.open(name, OFlags::RDONLY)?)?;
     // It is the device's copy that is in question.
@@ -152,7 +154,7 @@ fn check_layout(
         Some(Err(error)) if !is_gone(&error) => return Err(error),
         _ => return Ok(Verdict::Stale),
     };
-    let is_current = || Stamp::of(&file).map(|stamp| stamp == layout.header.source);
+    let is_current = || FileVersion::of(&file).map(|version| version == layout.header.source);
     let original = Original::Plain(&file, layout.header.source.size);
     match is_current()?.then(|| layout.matches(Some(original), |_| Ok(()))) {
         Some(Ok(true)) => Ok(Verdict::Ok),

@@ -16,7 +16,7 @@ use serde::de::DeserializeOwned;
 use signal_hook::consts::{SIGINT, SIGTERM};
 
 /// Fails once the user has asked to stop, so that everything is cleaned up on the way out.
-pub fn carry_on() -> Result<()> {
+pub fn check_interrupted() -> Result<()> {
     static INTERRUPTED: LazyLock<Arc<AtomicBool>> = LazyLock::new(|| {
         let flag = Arc::default();
         for signal in [SIGINT, SIGTERM] {
@@ -117,7 +117,7 @@ fn ask<T: DeserializeOwned>(command: &str, path: &Path, flags: &[&str]) -> Resul
     let mut colfs = Command::new(std::env::current_exe()?);
     let output = colfs.args([command, "--json"]).args(flags).arg("--").arg(path).output()?;
     let complaint = String::from_utf8_lossy(&output.stderr);
-    carry_on()?;
+    check_interrupted()?;
     ensure!(output.status.success(), "{}", complaint.trim().trim_start_matches("colfs: "));
     Ok(serde_json::from_slice(&output.stdout)?)
 }

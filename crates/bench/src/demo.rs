@@ -9,7 +9,7 @@ use colfs_system::cause;
 use colfs_workload::rainbow::Query;
 use serde::Serialize;
 
-use super::child::{Mount, carry_on, probe};
+use super::child::{Mount, check_interrupted, probe};
 use super::meter::{self, Meter};
 use super::reader::{Batch, Engine, Reader};
 
@@ -41,7 +41,7 @@ pub struct Pass {
 
 /// Works in a temporary directory under `dir`, and tells `out` what it is doing.
 pub fn demo(dir: &Path, out: &mut dyn Write) -> Result<Demo> {
-    carry_on()?;
+    check_interrupted()?;
     let scratch =
         tempfile::Builder::new().prefix("colfs-demo-").tempdir_in(dir).map_err(|error| {
             anyhow!(
@@ -75,7 +75,8 @@ pub fn demo(dir: &Path, out: &mut dyn Write) -> Result<Demo> {
         schema.len(),
         source.display()
     )?;
-    let raw_files = maintenance::write_table(&source, &schema, &generated, |_| carry_on())?;
+    let raw_files =
+        maintenance::write_table(&source, &schema, &generated, |_| check_interrupted())?;
     let seek_ms = probe(&source).ok().map(|model| model.access_ms());
 
     writeln!(out, "Mounting, and running {TRAINING_QUERIES} queries for colfs to learn from")?;
@@ -90,7 +91,7 @@ pub fn demo(dir: &Path, out: &mut dyn Write) -> Result<Demo> {
         raw_files.iter().filter_map(|path| Some(mount.path.join(path.file_name()?))).collect();
     let (reader, meter) = (Reader::start(Engine::Builtin, Path::new(""))?, Meter::under(&source)?);
     for queries in training.chunks(1) {
-        carry_on().and_then(|()| reader.run(&Batch { files: &files[..1], queries }))?;
+        check_interrupted().and_then(|()| reader.run(&Batch { files: &files[..1], queries }))?;
     }
     let pass = |files: &[PathBuf]| -> Result<Pass> {
         let mut pass = Pass {
@@ -98,7 +99,7 @@ pub fn demo(dir: &Path, out: &mut dyn Write) -> Result<Demo> {
             ..Pass::default()
         };
         for queries in measured.chunks(1) {
-            carry_on()?;
+            check_interrupted()?;
             meter::evict_files(&[&source, &store])?;
             let before = meter.read()?;
             let answered = reader.run(&Batch { files, queries })?;

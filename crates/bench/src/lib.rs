@@ -15,7 +15,7 @@ mod report;
 mod run;
 mod variant;
 
-pub use child::carry_on;
+pub use child::check_interrupted;
 pub use demo::demo;
 pub use disk::serve_disk;
 pub use plot::plot;

@@ -11,7 +11,7 @@ use colfs_plan::SeekModel;
 use colfs_system::cause;
 use colfs_workload::rainbow::{Column, Query};
 
-use super::child::{Guarded, Mount, carry_on, probe};
+use super::child::{Guarded, Mount, check_interrupted, probe};
 use super::files::{copy_state, copy_table, table_files};
 use super::meter::{self, Meter};
 use super::queries::Queries;
@@ -51,7 +51,7 @@ pub enum Data {
 pub type Progress<'a> = &'a mut dyn FnMut(&str, usize, usize);
 
 pub fn run(benchmark: &Benchmark, progress: Progress) -> Result<Report> {
-    carry_on()?;
+    check_interrupted()?;
     let scratch = tempfile::Builder::new()
         .prefix("colfs-bench-")
         .tempdir_in(&benchmark.dir)
@@ -150,7 +150,7 @@ impl Bench<'_> {
 
     fn step(&mut self, task: &str, done: usize, total: usize) -> Result<()> {
         (self.progress)(task, done, total);
-        carry_on()
+        check_interrupted()
     }
 
     fn generate(&mut self, dir: &Path, schema: &[Column]) -> Result<()> {
@@ -158,7 +158,7 @@ impl Bench<'_> {
         let progress = &mut self.progress;
         let step = |done| {
             progress("generating", done, generated.files);
-            carry_on()
+            check_interrupted()
         };
         self.meter.without_delays(|| {
             if !self.benchmark.engine.reads_orc() {
@@ -183,7 +183,7 @@ impl Bench<'_> {
         files: &[&Path],
         queries: &[Vec<String>],
     ) -> Result<super::reader::Answered> {
-        carry_on()?;
+        check_interrupted()?;
         let files: Vec<_> = files.iter().map(|name| root.join(name)).collect();
         self.reader.run(&Batch { files: &files, queries })
     }

@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 use colfs_format::sidecar_name;
 
 use super::advise::is_small;
-use super::rewrite::{Job, Layout, Outcome, Progress, Settings, run_jobs};
+use super::rewrite::{Arrangement, Job, Outcome, Progress, Settings, run_jobs};
 use super::rows::{Footer, TableSchema};
 use super::staging::Staging;
 use super::{DataFile, Listing};
@@ -43,7 +43,13 @@ pub fn compact(
             merged.into_iter().map(|(dir, files)| Job { dir: staging.path().join(dir), files });
         // The bins have their size already.
         let settings = Settings { file_bytes: u64::MAX, ..*settings };
-        outcome.add(run_jobs(&schema, jobs.collect(), &Layout::default(), &settings, progress)?);
+        outcome.add(run_jobs(
+            &schema,
+            jobs.collect(),
+            &Arrangement::default(),
+            &settings,
+            progress,
+        )?);
     }
     staging.commit(input, &listing).map(|()| outcome)
 }

@@ -12,7 +12,7 @@ use colfs_system::trim_above;
 use parking_lot::Mutex;
 use serde::Serialize;
 
-use super::order::{Keys, Order, Runs, Sorter};
+use super::order::{Keys, RowOrder, Runs, Sorter};
 use super::partition::Partitioner;
 use super::rows::{Codec, Output, TableSchema, read};
 use super::staging::Staging;
@@ -41,9 +41,9 @@ impl Settings {
 
 /// Where rows go.
 #[derive(Clone, Debug, Default)]
-pub struct Layout {
+pub struct Arrangement {
     pub partition_by: Vec<String>,
-    pub order: Option<Order>,
+    pub order: Option<RowOrder>,
 }
 
 #[derive(Clone, Copy, Debug, Default, Serialize)]
@@ -92,7 +92,7 @@ pub(super) struct Job<'a> {
 pub fn rewrite(
     input: &Path,
     out: &Path,
-    layout: &Layout,
+    layout: &Arrangement,
     settings: &Settings,
     progress: Progress,
 ) -> Result<Outcome> {
@@ -117,7 +117,7 @@ pub fn rewrite(
 pub(super) fn run_jobs(
     schema: &TableSchema,
     jobs: Vec<Job>,
-    layout: &Layout,
+    layout: &Arrangement,
     settings: &Settings,
     progress: Progress,
 ) -> Result<Outcome> {
@@ -162,7 +162,7 @@ pub(super) fn run_jobs(
 fn run_job(
     schema: &TableSchema,
     job: &Job,
-    layout: &Layout,
+    layout: &Arrangement,
     settings: &Settings,
     advance: &(dyn Fn(u64) -> Result<()> + Sync),
 ) -> Result<Outcome> {

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::cost::with_margins;
 use super::units::{Unit, units};
 use super::{Algorithm, Costs, Effort, Options, Problem, Shape, solve};
-use crate::Devices;
+use crate::CostModels;
 
 /// A unit that takes this many seeks' time to transfer gains too little from a copy.
 const MAX_UNIT_SEEKS: f64 = 16.0;
@@ -50,7 +50,7 @@ pub struct Strategy {
 pub fn draft(
     shape: &Shape,
     patterns: &[(ColumnSet, f64)],
-    devices: &Devices,
+    models: &CostModels,
     budget: f64,
     strategy: &Strategy,
     current: Option<&Blueprint>,
@@ -60,10 +60,10 @@ pub fn draft(
     patterns.truncate(MAX_PATTERNS);
 
     let mut units = units(shape, &patterns);
-    let largest = devices.source.bytes_in(MAX_UNIT_SEEKS * devices.source.access_ms());
+    let largest = models.source.bytes_in(MAX_UNIT_SEEKS * models.source.access_ms());
     units.retain(|unit| unit.bytes <= largest.max(1e6));
     let room = (budget - shape.tail_bytes) / f64::from(shape.row_groups);
-    let drafter = Drafter { shape, patterns: &patterns, devices, units, room, current };
+    let drafter = Drafter { shape, patterns: &patterns, models, units, room, current };
 
     let span = drafter.best_span(strategy.max_span);
     let crowded = drafter.select(room).len() < drafter.units.len();
@@ -92,7 +92,7 @@ pub fn draft(
 struct Drafter<'a> {
     shape: &'a Shape,
     patterns: &'a [(ColumnSet, f64)],
-    devices: &'a Devices,
+    models: &'a CostModels,
     units: Vec<Unit>,
     /// The bytes that each row group may take.
     room: f64,
@@ -155,7 +155,7 @@ impl Drafter<'_> {
             budget: if strategy.duplicates { spare.max(0.0) } else { 0.0 },
             start: start.collect(),
         };
-        let solution = solve(&problem, &self.devices.store, &options);
+        let solution = solve(&problem, &self.models.store, &options);
 
         let mut served = vec![0.0; solution.order.len()];
         for (route, pattern) in solution.routes.iter().zip(&problem.patterns) {
@@ -177,7 +177,7 @@ impl Drafter<'_> {
         };
         let blueprint =
             Blueprint { span, pieces: solution.order.iter().enumerate().map(piece).collect() };
-        let costs = Costs::of(&blueprint, self.shape, self.patterns, self.devices);
+        let costs = Costs::of(&blueprint, self.shape, self.patterns, self.models);
         (blueprint, costs)
     }
 

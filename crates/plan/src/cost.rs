@@ -7,7 +7,7 @@ use colfs_workload::{ColumnId, ColumnSet};
 
 use super::problem::{offsets, route};
 use super::{Blueprint, Piece};
-use crate::{Devices, SeekModel};
+use crate::{CostModels, SeekModel};
 
 /// A table's typical file.
 #[derive(Clone, Debug)]
@@ -61,9 +61,9 @@ impl Costs {
         blueprint: &Blueprint,
         shape: &Shape,
         patterns: &[(ColumnSet, f64)],
-        devices: &Devices,
+        models: &CostModels,
     ) -> Self {
-        let pricer = Pricer::new(blueprint, shape, devices);
+        let pricer = Pricer::new(blueprint, shape, models);
         let total: f64 = patterns.iter().map(|(_, weight)| weight).sum();
         patterns.iter().fold(Self::default(), |sum, (columns, weight)| {
             let (costs, share) = (pricer.visit(columns).1, weight / total.max(f64::MIN_POSITIVE));
@@ -94,8 +94,13 @@ pub struct Trace {
 }
 
 impl Blueprint {
-    pub fn trace(&self, shape: &Shape, devices: &Devices, patterns: &[(ColumnSet, f64)]) -> Trace {
-        let pricer = Pricer::new(self, shape, devices);
+    pub fn trace(
+        &self,
+        shape: &Shape,
+        models: &CostModels,
+        patterns: &[(ColumnSet, f64)],
+    ) -> Trace {
+        let pricer = Pricer::new(self, shape, models);
         let sizes =
             pricer.layout_offsets.windows(2).map(|at| (at[1] - at[0]) / f64::from(self.span));
         let visits = patterns.iter().map(|(columns, _)| pricer.visit(columns));
@@ -104,7 +109,7 @@ impl Blueprint {
 
     /// About how much extra space a typical file takes.
     pub fn bytes(&self, shape: &Shape) -> f64 {
-        let sizes = self.trace(shape, &Devices::same(SeekModel::memory()), &[]).sizes;
+        let sizes = self.trace(shape, &CostModels::same(SeekModel::memory()), &[]).sizes;
         let mut seen = HashSet::new();
         let space =
             self.pieces.iter().zip(sizes).map(|(piece, size)| match seen.insert(&piece.columns) {
@@ -123,7 +128,7 @@ pub(super) fn with_margins(bytes: f64) -> f64 {
 
 struct Pricer<'a> {
     shape: &'a Shape,
-    devices: &'a Devices,
+    models: &'a CostModels,
     span: u32,
     places: Vec<Option<usize>>,
     source_offsets: Vec<f64>,
@@ -133,7 +138,7 @@ struct Pricer<'a> {
 }
 
 impl<'a> Pricer<'a> {
-    fn new(blueprint: &Blueprint, shape: &'a Shape, devices: &'a Devices) -> Self {
+    fn new(blueprint: &Blueprint, shape: &'a Shape, models: &'a CostModels) -> Self {
         let places = shape.places();
         let mut replicas = vec![Vec::new(); shape.columns.len()];
         let source_offsets = offsets(shape.columns.iter().map(|&(_, bytes)| bytes));
@@ -149,7 +154,7 @@ impl<'a> Pricer<'a> {
         let layout_offsets = offsets((0..).zip(&blueprint.pieces).map(size));
         Self {
             shape,
-            devices,
+            models,
             span: blueprint.span,
             places,
             source_offsets,
@@ -160,7 +165,7 @@ impl<'a> Pricer<'a> {
 
     /// The pieces that it reads, and its costs.
     fn visit(&self, columns: &ColumnSet) -> (Vec<u32>, Costs) {
-        let Devices { source, store } = self.devices;
+        let CostModels { source, store } = self.models;
         let mut places: Vec<u32> = columns
             .iter()
             .filter_map(|&id| Some((*self.places.get(id as usize)?)? as u32))

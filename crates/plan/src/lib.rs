@@ -24,7 +24,7 @@ pub use blueprint::{Blueprint, Piece, Strategy, draft};
 pub use budget::Budget;
 pub use choose::{Spot, choose, nearest};
 pub use cost::{Costs, Shape, Trace, recommend_row_group_bytes};
-pub use model::{Curve, Devices, SeekModel};
+pub use model::{CostModels, Curve, SeekModel};
 pub use problem::{Pattern, Problem, Solution};
 pub use solve::{Algorithm, Effort, Options, solve};
 pub use sweep::{Want, sweep};

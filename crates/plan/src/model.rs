@@ -41,12 +41,12 @@ pub enum Curve {
 
 /// The models of the two places that a read can be served from.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Devices {
+pub struct CostModels {
     pub source: SeekModel,
     pub store: SeekModel,
 }
 
-impl Devices {
+impl CostModels {
     /// A store on the same device as its source.
     pub fn same(model: SeekModel) -> Self {
         Self { source: model.clone(), store: model }

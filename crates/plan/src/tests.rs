@@ -6,7 +6,7 @@ use super::anneal::{Random, step};
 use super::duplicate::Draft;
 use super::sift::Line;
 use super::*;
-use crate::{Curve, Devices, SeekModel};
+use crate::{CostModels, Curve, SeekModel};
 
 fn problems(items: std::ops::Range<usize>) -> impl proptest::strategy::Strategy<Value = Problem> {
     use proptest::strategy::Strategy;
@@ -154,7 +154,7 @@ fn drafted(continuation: f64, budget: f64, patterns: &[(&[u32], f64)]) -> (Bluep
         max_span: u32::MAX,
         duplicates: false,
     };
-    draft(&shape, &patterns, &Devices::same(SeekModel::hdd()), budget, &strategy, None)
+    draft(&shape, &patterns, &CostModels::same(SeekModel::hdd()), budget, &strategy, None)
 }
 
 fn copied(blueprint: &Blueprint) -> Vec<u32> {

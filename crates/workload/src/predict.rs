@@ -17,7 +17,7 @@ const MAX_EVIDENCE: usize = 32;
 
 /// A column that may be read next.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Guess {
+pub struct Prediction {
     pub column: ColumnId,
     pub probability: f64,
     /// The seeks that leaving it out is expected to cost. The columns of a pattern share these.
@@ -33,7 +33,7 @@ pub fn guess<'a>(
     patterns: impl Iterator<Item = (&'a ColumnSet, f64)>,
     seen: &ColumnSet,
     width: Option<usize>,
-) -> Vec<Guess> {
+) -> Vec<Prediction> {
     let seen = &seen[..seen.len().min(MAX_EVIDENCE)];
     let mut weights = 0.0;
     let weigh = |(columns, weight): (&'a ColumnSet, f64)| {
@@ -54,7 +54,7 @@ pub fn guess<'a>(
         let probability = likelihood / total * if shared == seen.len() { 1.0 } else { 0.5 };
         let seeks = probability * (SWEEPS_TO_RECOVER / (columns.len() - shared) as f64).min(1.0);
         for &column in columns.iter() {
-            let blank = Guess { column, probability: 0.0, seeks: 0.0 };
+            let blank = Prediction { column, probability: 0.0, seeks: 0.0 };
             let guess = guesses.entry(column).or_insert(blank);
             guess.probability += probability;
             guess.seeks += seeks;

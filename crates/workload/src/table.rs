@@ -14,8 +14,8 @@ use serde::{Deserialize, Serialize};
 use super::predict::guess;
 use super::scans::Scans;
 use super::{
-    Adaptation, ColumnId, ColumnNames, ColumnSet, Guess, PatternCache, Place, Process, Seconds,
-    Seen, Visit,
+    Adaptation, ColumnId, ColumnNames, ColumnSet, PatternCache, Place, Prediction, Process,
+    Seconds, Seen, Visit,
 };
 
 /// Tail probes longer than this are not worth a copy.
@@ -193,7 +193,7 @@ impl Binding {
         place: Place,
         process: Option<Process>,
         now: Seconds,
-    ) -> Vec<Guess> {
+    ) -> Vec<Prediction> {
         let landmarks = self.set(&seen.landmarks);
         let State { learned, scans, .. } = &*self.table.state.read();
         let fitting = scans

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use colfs_format::{Chunk, ColumnMap};
 
-use super::aim::{Aim, CHECKSUM_BLOCK, Origin};
+use super::read_kind::{CHECKSUM_BLOCK, Origin, ReadKind};
 
 /// The longest probe for a footer that is known to come in pieces.
 const MAX_SPLIT_PROBE: u64 = 17 << 10;
@@ -73,10 +73,10 @@ impl Tracker {
     /// Notes a read, and returns the visits that it ended.
     pub fn record(&mut self, map: &ColumnMap, bytes: &Range<u64>, origin: Origin) -> Vec<Visit> {
         let continues = self.only_run && self.run.end == bytes.start;
-        match Aim::of(map, bytes, origin) {
-            Aim::Columns if continues => self.run.end = bytes.end,
-            Aim::Columns => (self.run, self.only_run) = (bytes.clone(), self.open.is_empty()),
-            Aim::Tail => {
+        match ReadKind::of(map, bytes, origin) {
+            ReadKind::Columns if continues => self.run.end = bytes.end,
+            ReadKind::Columns => (self.run, self.only_run) = (bytes.clone(), self.open.is_empty()),
+            ReadKind::Tail => {
                 let size = map.footer().end;
                 // Hadoop sends a probe in pieces, and the first ones looked like columns.
                 let in_pieces = continues && size.saturating_sub(self.run.start) <= MAX_SPLIT_PROBE;
@@ -87,7 +87,7 @@ impl Tracker {
                 self.tail_probe = if start > 0 { size.saturating_sub(start) } else { 0 };
                 return Vec::new();
             }
-            Aim::Footer(_) | Aim::Index(_) => return Vec::new(),
+            ReadKind::Footer(_) | ReadKind::Index(_) => return Vec::new(),
         }
         self.reads_directly |= origin == Origin::Direct;
         let chunks = map.overlapping(bytes);

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
-use colfs_plan::Devices;
+use colfs_plan::CostModels;
 use colfs_workload::Table;
 use tracing::info;
 
@@ -15,8 +15,8 @@ use crate::daemon::control::Progress;
 use crate::daemon::journal::{Building, Swap};
 use crate::daemon::ledger::{Plan, table_id};
 use crate::serve::{Server, access};
-use crate::source::{Found, Stamp};
-use crate::store::{BuildError, Recipe, arrange, metadata_to_copy};
+use crate::source::{FileVersion, SourceFile};
+use crate::store::{BuildError, LayoutSpec, arrange, metadata_to_copy};
 
 /// The seeks of a build beyond its transfers: metadata, the journal and syncs.
 const BUILD_SEEKS: f64 = 20.0;
@@ -31,7 +31,7 @@ const FASTER_DEVICE: f64 = 4.0;
 
 /// A build that did not succeed, and need not be tried again yet.
 pub struct Setback {
-    stamp: Stamp,
+    version: FileVersion,
     plan: u64,
     /// `None` if it would fail the same way.
     retry: Option<Instant>,
@@ -40,7 +40,7 @@ pub struct Setback {
 /// Weighs the reads that a table's files can expect against the cost of building them.
 pub struct Economy<'a> {
     server: &'a Server,
-    devices: &'a Devices,
+    devices: &'a CostModels,
     heat: f64,
     bytes: f64,
     /// A layout's size as a share of its file's.
@@ -50,9 +50,9 @@ pub struct Economy<'a> {
 impl Economy<'_> {
     /// How many times over a build repays if each visit is `saved_ms` faster. A file is expected
     /// to be visited as often again as it has been, or as its table has been on average.
-    pub fn payback(&self, file: &Found, saved_ms: f64) -> f64 {
-        let Devices { source, store } = self.devices;
-        let (size, copied) = (file.stamp.size as f64, self.share * file.stamp.size as f64);
+    pub fn payback(&self, file: &SourceFile, saved_ms: f64) -> f64 {
+        let CostModels { source, store } = self.devices;
+        let (size, copied) = (file.version.size as f64, self.share * file.version.size as f64);
         let own = self.server.visits.get(&file.id).map_or(0.0, |visits| *visits as f64);
         let visits = own.min(self.heat).max(self.heat * size / self.bytes.max(1.0));
         let build_ms = source.transfer_ms(copied)
@@ -65,8 +65,8 @@ impl Economy<'_> {
 struct Job<'a> {
     table: &'a Arc<Table>,
     plan: Arc<Plan>,
-    devices: Arc<Devices>,
-    file: &'a Found,
+    devices: Arc<CostModels>,
+    file: &'a SourceFile,
     /// Only its ctime has moved, so its layout is compared rather than rebuilt.
     recheck: bool,
     payback: f64,
@@ -76,15 +76,15 @@ impl<'a> Optimizer<'a> {
     pub(super) fn economy<'e>(
         &self,
         table: &Table,
-        files: &[&Found],
-        devices: &'e Devices,
+        files: &[&SourceFile],
+        devices: &'e CostModels,
         share: f64,
     ) -> Economy<'e>
     where
         'a: 'e,
     {
         let heat = table.heats(self.server.workload.now()).iter().map(|(_, heat)| heat).sum();
-        let bytes = files.iter().map(|file| file.stamp.size as f64).sum();
+        let bytes = files.iter().map(|file| file.version.size as f64).sum();
         Economy { server: self.server, devices, heat, bytes, share }
     }
 
@@ -150,9 +150,9 @@ impl<'a> Optimizer<'a> {
             return Vec::new();
         };
         let devices = Arc::new(devices);
-        let files: Vec<&Found> =
+        let files: Vec<&SourceFile> =
             survey.files_near(table).iter().filter(|f| self.may_belong(f, table)).collect();
-        let bytes: f64 = files.iter().map(|file| file.stamp.size as f64).sum();
+        let bytes: f64 = files.iter().map(|file| file.version.size as f64).sum();
         let share = self
             .daemon
             .ledger
@@ -167,10 +167,11 @@ impl<'a> Optimizer<'a> {
         for &file in &files {
             // A layout that cannot be read is as good as none, and a build takes its place.
             let layout = self.server.store.header(file.id).unwrap_or(None);
-            let layout = layout.filter(|header| header.source.resembles(&file.stamp));
+            let layout = layout.filter(|header| header.source.matches_but_for_ctime(&file.version));
             let marker = survey.replaced.get(&file.id);
-            let is_slow =
-                |own: Devices| FASTER_DEVICE * own.source.access_ms() >= devices.source.access_ms();
+            let is_slow = |own: CostModels| {
+                FASTER_DEVICE * own.source.access_ms() >= devices.source.access_ms()
+            };
             let may_gain = plan.forced || self.devices_of_file(file).is_some_and(is_slow);
             if !may_gain || (marker.is_some() && !self.daemon.settings.in_place) {
                 continue;
@@ -178,7 +179,7 @@ impl<'a> Optimizer<'a> {
             let has_layout = layout.is_some() || marker.is_some();
             let before_ms = if has_layout { plan.previous_ms } else { plan.predicted.source_ms };
             let payback = economy.payback(file, before_ms - plan.predicted.layout_ms);
-            let is_new = !has_layout && SystemTime::from(file.stamp.ctime) > plan.made;
+            let is_new = !has_layout && SystemTime::from(file.version.ctime) > plan.made;
             let wanted = mode != Mode::Background || plan.requested || is_new || payback >= 1.0;
             // A file with two names may be in two tables, and stays with the first.
             let is_foreign =
@@ -186,14 +187,14 @@ impl<'a> Optimizer<'a> {
             let outdated = layout.is_none_or(|h| h.plan != plan.id && !is_foreign(h.table))
                 && marker.is_none_or(|marker| marker.plan != plan.id);
             let build = (wanted && outdated) || self.daemon.settings.rebuild_forever;
-            let recheck = !build && layout.is_some_and(|header| header.source != file.stamp);
+            let recheck = !build && layout.is_some_and(|header| header.source != file.version);
 
             if !build && !recheck {
                 standing = if outdated { Standing::NotRepaid } else { standing };
             } else if mode == Mode::Background && self.is_set_back(file, &plan) {
                 standing = Standing::Incomplete;
             } else if mode == Mode::Background
-                && !file.stamp.time_to_settle(self.daemon.settings.settle).is_zero()
+                && !file.version.time_until_settled(self.daemon.settings.settle).is_zero()
             {
                 standing = Standing::Settling;
             } else {
@@ -210,9 +211,9 @@ impl<'a> Optimizer<'a> {
         jobs
     }
 
-    fn is_set_back(&self, file: &Found, plan: &Plan) -> bool {
+    fn is_set_back(&self, file: &SourceFile, plan: &Plan) -> bool {
         self.memory.setbacks.get(&file.id).is_some_and(|setback| {
-            (setback.stamp, setback.plan) == (file.stamp, plan.id)
+            (setback.version, setback.plan) == (file.version, plan.id)
                 && setback.retry.is_none_or(|retry| Instant::now() < retry)
         })
     }
@@ -220,15 +221,16 @@ impl<'a> Optimizer<'a> {
     /// Returns whether it built a layout.
     fn attempt(&mut self, job: &Job, share: f64, mode: Mode) -> bool {
         let Job { table, plan, devices, file, .. } = job;
-        let wait = file.stamp.time_to_settle(Duration::ZERO);
+        let wait = file.version.time_until_settled(Duration::ZERO);
         std::thread::sleep(if wait < MAX_WAIT { wait } else { Duration::ZERO });
         let member = self.member(file, table).filter(|member| member.found == **file);
-        let Some(member) = member.filter(|_| file.stamp.time_to_settle(Duration::ZERO).is_zero())
+        let Some(member) =
+            member.filter(|_| file.version.time_until_settled(Duration::ZERO).is_zero())
         else {
             let retry = Some(Instant::now() + RETRY);
             self.memory
                 .setbacks
-                .insert(file.id, Setback { stamp: file.stamp, plan: plan.id, retry });
+                .insert(file.id, Setback { version: file.version, plan: plan.id, retry });
             return false;
         };
 
@@ -259,7 +261,9 @@ impl<'a> Optimizer<'a> {
             Err(BuildError::Io(_) | BuildError::NoRoom) => Some(RETRY),
         };
         let retry = retry.and_then(|retry| Instant::now().checked_add(retry));
-        self.memory.setbacks.insert(file.id, Setback { stamp: file.stamp, plan: plan.id, retry });
+        self.memory
+            .setbacks
+            .insert(file.id, Setback { version: file.version, plan: plan.id, retry });
         false
     }
 
@@ -268,7 +272,7 @@ impl<'a> Optimizer<'a> {
         job: &Job,
         member: &Member,
         budget: u64,
-        devices: &Devices,
+        devices: &CostModels,
         mode: Mode,
     ) -> Result<(), BuildError> {
         let (Job { table, plan, .. }, found) = (job, &member.found);
@@ -316,15 +320,15 @@ impl<'a> Optimizer<'a> {
         plan: &Plan,
         member: &Member,
         budget: u64,
-        devices: &Devices,
+        devices: &CostModels,
         mode: Mode,
     ) -> Result<u64, BuildError> {
         let (Member { file, found, map, binding, .. }, store) = (member, &self.server.store);
         let metadata = metadata_to_copy(map, binding.table().learned().tail_probe);
         let extents = arrange(&plan.blueprint, map, |id| binding.index(id), metadata, budget);
         let (span, table) = (plan.blueprint.span, table_id(binding.table()));
-        let recipe = Recipe { extents, span, table, plan: plan.id };
-        store.build(&self.server.source, (file, found), recipe, self.pacer(devices, mode))?;
+        let spec = LayoutSpec { extents, span, table, plan: plan.id };
+        store.build(&self.server.source, (file, found), spec, self.pacer(devices, mode))?;
 
         let Some(layout) = store.layout(found.id)? else { return Ok(0) };
         if !self.judge(plan, member, &layout, devices, mode) {

@@ -125,7 +125,7 @@ impl Optimizer<'_> {
         let tables = self.server.workload.tables();
         let names: HashSet<&str> = tables.iter().map(|table| table.name()).collect();
         self.schedules.retain(|name, _| names.contains(&**name));
-        self.server.usage.retain_tables(|name| names.contains(name));
+        self.server.stats.retain_tables(|name| names.contains(name));
         self.server.workload.drop_bindings();
         self.forget_tables_of_files();
         colfs_system::trim_above(0);

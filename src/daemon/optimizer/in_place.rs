@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
-use colfs_plan::Devices;
+use colfs_plan::CostModels;
 use colfs_system::is_gone;
 use colfs_workload::Table;
 use tracing::info;
@@ -12,9 +12,9 @@ use super::models::assumed;
 use super::survey::{Member, Survey};
 use super::{Mode, Optimizer};
 use crate::daemon::ledger::{Plan, table_id};
-use crate::source::{FileId, Found, Unlisted};
+use crate::source::{FileId, SourceFile, Unlisted};
 use crate::store::BuildError;
-use crate::store::in_place::{Marker, Order, examine};
+use crate::store::in_place::{Marker, ReplaceSpec, examine};
 
 const RETRY: Duration = Duration::from_secs(600);
 
@@ -23,18 +23,18 @@ impl Optimizer<'_> {
     /// added to `unlisted`.
     pub(super) fn markers<'f>(
         &mut self,
-        files: impl Iterator<Item = &'f Found>,
+        files: impl Iterator<Item = &'f SourceFile>,
         unlisted: &mut Vec<Unlisted>,
     ) -> HashMap<FileId, Marker> {
         let known = std::mem::take(&mut self.memory.markers);
-        for found in files.filter(|found| Marker::is_possible(&found.stamp)) {
-            let read = || Marker::of(self.server.source.resolve(&found.path)?, &found.stamp);
+        for found in files.filter(|found| Marker::is_possible(&found.version)) {
+            let read = || Marker::of(self.server.source.resolve(&found.path)?, &found.version);
             let marker = match known.get(&found.id) {
-                Some(&(stamp, marker)) if stamp == found.stamp => Ok(marker),
+                Some(&(version, marker)) if version == found.version => Ok(marker),
                 _ => read(),
             };
             match marker {
-                Ok(marker) => _ = self.memory.markers.insert(found.id, (found.stamp, marker)),
+                Ok(marker) => _ = self.memory.markers.insert(found.id, (found.version, marker)),
                 Err(error) if is_gone(&error) => {}
                 Err(error) => {
                     self.report_unreadable(&found.path, &error);
@@ -67,13 +67,13 @@ impl Optimizer<'_> {
         plan: &Plan,
         member: &Member,
         budget: u64,
-        devices: &Devices,
+        devices: &CostModels,
         mode: Mode,
     ) -> Result<Option<u64>, BuildError> {
         let Member { file, found, map, binding, embedded } = member;
         let devices = &*devices.for_layouts(true);
         let tail_probe = binding.table().learned().tail_probe;
-        let order = Order {
+        let spec = ReplaceSpec {
             original: member.original(),
             map,
             blueprint: &plan.blueprint,
@@ -86,7 +86,7 @@ impl Optimizer<'_> {
         // Afterwards there is no original to measure against.
         let approve =
             |layout: &_| embedded.is_some() || self.judge(plan, member, layout, devices, mode);
-        self.daemon.fs.swapper().replace((file, found), &order, self.pacer(devices, mode), approve)
+        self.daemon.fs.swapper().replace((file, found), &spec, self.pacer(devices, mode), approve)
     }
 
     /// Restores the files of the tables that have lost their plans.
@@ -125,8 +125,8 @@ impl Optimizer<'_> {
     }
 
     /// Reports a file that does not pass for a replacement, if that is because it was cut short.
-    pub(super) fn check_whole(&mut self, listed: &Found) {
-        let check = |(file, found): (_, Found)| Marker::of_open(&file, &found.stamp);
+    pub(super) fn check_whole(&mut self, listed: &SourceFile) {
+        let check = |(file, found): (_, SourceFile)| Marker::of_open(&file, &found.version);
         if let Err(error) = self.server.source.open_file(&listed.path).and_then(check) {
             self.report_unreadable(&listed.path, &error);
         }
@@ -137,8 +137,8 @@ impl Optimizer<'_> {
         &mut self,
         table: &Table,
         survey: &'s Survey,
-    ) -> Vec<(&'s Found, &'s Marker)> {
-        let marked = |file: &'s Found| Some((file, survey.replaced.get(&file.id)?));
+    ) -> Vec<(&'s SourceFile, &'s Marker)> {
+        let marked = |file: &'s SourceFile| Some((file, survey.replaced.get(&file.id)?));
         let mut files: Vec<_> = survey.files_near(table).iter().filter_map(marked).collect();
         // One that cannot be opened may be this table's.
         files
@@ -146,7 +146,7 @@ impl Optimizer<'_> {
         files
     }
 
-    fn restore(&self, listed: &Found, mode: Mode) -> Result<(), BuildError> {
+    fn restore(&self, listed: &SourceFile, mode: Mode) -> Result<(), BuildError> {
         if self.daemon.orders.is_halted() {
             return Err(BuildError::Io(std::io::ErrorKind::Interrupted.into()));
         }

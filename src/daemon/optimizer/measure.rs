@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use colfs_format::whole_pages;
-use colfs_plan::{Costs, Devices};
+use colfs_plan::{CostModels, Costs};
 use colfs_workload::ColumnSet;
 use tracing::{info, warn};
 
@@ -14,7 +14,7 @@ use super::{Mode, Optimizer};
 use crate::daemon::Standing;
 use crate::daemon::ledger::{Plan, Rejected};
 use crate::device::DirectReader;
-use crate::serve::{Forecast, Sweep, Sweeper};
+use crate::serve::{Forecast, PrefetchPlan, PrefetchPlanner};
 use crate::store::Layout;
 
 const SAMPLES: usize = 6;
@@ -37,7 +37,7 @@ impl Optimizer<'_> {
         plan: &Plan,
         member: &Member,
         layout: &Layout,
-        devices: &Devices,
+        devices: &CostModels,
         mode: Mode,
     ) -> bool {
         let table = member.binding.table();
@@ -79,18 +79,18 @@ impl Optimizer<'_> {
         &self,
         member: &Member,
         layout: &Layout,
-        devices: &Devices,
+        devices: &CostModels,
         mode: Mode,
     ) -> io::Result<Costs> {
         let (source, copy) = (DirectReader::open(&member.file)?, DirectReader::open(&layout.file)?);
-        let replay = |sweep: &Sweep| {
+        let replay = |sweep: &PrefetchPlan| {
             let copied = sweep.layout.iter().map(|range| (&copy, range));
             let reads: Vec<_> =
                 copied.chain(sweep.source.iter().map(|range| (&source, range))).collect();
             let turn = |reads: &[(&DirectReader, &Range<u64>)]| {
                 let times =
                     || reads.iter().map(|(file, range)| file.time(range)).sum::<io::Result<f64>>();
-                let ms = self.server.traffic.alone(times)?;
+                let ms = self.server.io_gate.alone(times)?;
                 self.make_way(ms, mode).map(|()| ms)
             };
             reads.chunks(READS_PER_TURN).map(turn).sum::<io::Result<f64>>()
@@ -139,27 +139,27 @@ fn sweeps(
     member: &Member,
     layout: &Layout,
     columns: &ColumnSet,
-    devices: &Devices,
-) -> Option<(Sweep, Sweep)> {
+    devices: &CostModels,
+) -> Option<(PrefetchPlan, PrefetchPlan)> {
     let Member { map, binding, .. } = member;
     let forecasts: Vec<_> =
         columns.iter().filter_map(|&id| binding.index(id)).map(Forecast::certain).collect();
     let span = layout.header.span.min(MAX_ROW_GROUPS);
-    let sweeper = Sweeper {
+    let planner = PrefetchPlanner {
         map,
         layout: Some((&layout.pages, span)),
         has_source: !layout.is_whole,
-        devices,
+        models: devices,
         holds: &|_, _| false,
     };
 
-    let (mut plain, mut planned) = (Sweep::default(), Sweep::default());
+    let (mut plain, mut planned) = (PrefetchPlan::default(), PrefetchPlan::default());
     for row_group in 0..span.min(map.row_groups()) {
         let chunks =
             forecasts.iter().flat_map(|forecast| map.chunks_of(row_group, forecast.column));
-        let chunks = chunks.filter(|chunk| chunk.size() <= sweeper.largest_chunk());
+        let chunks = chunks.filter(|chunk| chunk.size() <= planner.largest_chunk());
         plain.source.extend(chunks.map(|chunk| whole_pages(&chunk.bytes)));
-        let sweep = sweeper.plan(&(0..0), row_group, &forecasts);
+        let sweep = planner.plan(&(0..0), row_group, &forecasts);
         planned.source.extend(sweep.source);
         if row_group == 0 {
             planned.layout = sweep.layout;

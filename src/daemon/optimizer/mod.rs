@@ -10,10 +10,10 @@ mod in_place;
 mod measure;
 mod models;
 mod orders;
-mod pace;
 mod review;
 mod schedule;
 mod survey;
+mod throttle;
 mod tidy;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
@@ -33,7 +33,7 @@ use self::schedule::Schedule;
 use self::survey::{Memory, Survey};
 use super::control::Progress;
 use super::mount::Daemon;
-use super::{Standing, calibrate, survives};
+use super::{Standing, calibrate, catch_panic};
 use crate::serve::{Role, Server};
 
 const TICK: Duration = Duration::from_millis(500);
@@ -102,7 +102,7 @@ pub fn run(daemon: &Daemon) {
 impl Optimizer<'_> {
     fn guarded(&mut self, work: impl FnOnce(&mut Self)) -> bool {
         self.failures.clear();
-        let finished = survives(|| work(self));
+        let finished = catch_panic(|| work(self));
         self.daemon.journal.building.lock().take();
         finished
     }
@@ -167,7 +167,7 @@ impl Optimizer<'_> {
         ensure!(!self.daemon.orders.is_paused(), PAUSED);
         let volumes = &self.server.volumes;
         if mode == Mode::Requested
-            && volumes.all().iter().all(|v| v.role == Role::Store || volumes.devices(v).is_none())
+            && volumes.all().iter().all(|v| v.role == Role::Store || volumes.models(v).is_none())
         {
             let errors = volumes.all().into_iter().find_map(|volume| volume.probe_error());
             bail!("{}", errors.unwrap_or_default());

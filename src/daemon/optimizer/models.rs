@@ -3,22 +3,22 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use colfs_plan::{Devices, SeekModel};
+use colfs_plan::{CostModels, SeekModel};
 use colfs_workload::Table;
 
 use super::survey::Survey;
 use super::{Mode, Optimizer};
 use crate::daemon::calibrate::calibrate;
 use crate::serve::Volume;
-use crate::source::Found;
+use crate::source::SourceFile;
 
 /// A probe that failed is tried again after this long, or when someone asks.
 const PROBE_RETRY: Duration = Duration::from_secs(600);
 
 /// The models for work that goes ahead without a probe, because it was forced or is a restore.
 /// They are never a volume's own, so nothing is built unasked on their word.
-pub fn assumed() -> Devices {
-    Devices::same(SeekModel::hdd())
+pub fn assumed() -> CostModels {
+    CostModels::same(SeekModel::hdd())
 }
 
 impl Optimizer<'_> {
@@ -40,7 +40,7 @@ impl Optimizer<'_> {
         table: &Table,
         survey: &Survey,
         mode: Mode,
-    ) -> Result<Devices, String> {
+    ) -> Result<CostModels, String> {
         let server = self.server;
         let files = survey.files_near(table).iter();
         let mut volumes: Vec<_> = files.map(|file| server.volume_of(file.id, &file.path)).collect();
@@ -50,7 +50,7 @@ impl Optimizer<'_> {
             volumes.push(server.volumes.source.clone());
         }
         volumes.iter().for_each(|volume| self.calibrate(volume, mode));
-        let known = volumes.iter().filter_map(|volume| server.volumes.devices(volume));
+        let known = volumes.iter().filter_map(|volume| server.volumes.models(volume));
         let slowest = known.max_by(|a, b| a.source.access_ms().total_cmp(&b.source.access_ms()));
         slowest.or_else(|| (mode == Mode::Forced).then(assumed)).ok_or_else(|| {
             let mut all = volumes.iter().chain([&server.volumes.store]);
@@ -59,7 +59,7 @@ impl Optimizer<'_> {
     }
 
     /// The models for the device that one file is on, if that has been probed.
-    pub(super) fn devices_of_file(&self, file: &Found) -> Option<Devices> {
-        self.server.volumes.devices(&self.server.volume_of(file.id, &file.path))
+    pub(super) fn devices_of_file(&self, file: &SourceFile) -> Option<CostModels> {
+        self.server.volumes.models(&self.server.volume_of(file.id, &file.path))
     }
 }

@@ -5,7 +5,7 @@ use std::io;
 use std::sync::Arc;
 use std::time::{Instant, SystemTime};
 
-use colfs_plan::{self as plan, Blueprint, Costs, Devices, Shape};
+use colfs_plan::{self as plan, Blueprint, CostModels, Costs, Shape};
 use colfs_workload::{ColumnId, ColumnSet, Table};
 use tracing::{debug, info, warn};
 
@@ -14,7 +14,7 @@ use super::survey::{Member, Survey};
 use super::{Mode, Optimizer};
 use crate::daemon::Standing;
 use crate::daemon::ledger::{Outlook, Plan};
-use crate::source::Found;
+use crate::source::SourceFile;
 use crate::store::{Summary, metadata_to_copy};
 
 /// The rise in cost under the current plan that calls for a new one.
@@ -71,7 +71,7 @@ impl Optimizer<'_> {
         table: &Table,
         survey: &Survey,
         share: f64,
-        devices: &Devices,
+        devices: &CostModels,
         mode: Mode,
     ) {
         let started = Instant::now();
@@ -105,8 +105,9 @@ impl Optimizer<'_> {
         debug!(table = ?table.name(), ?costs, current = ?current.map(|c| c.1), "drafted");
         let share = blueprint.bytes(&review.shape) / review.shape.file_bytes();
         let files = survey.files_near(table).iter().filter(|found| self.may_belong(found, table));
-        let files: Vec<&Found> = files.collect();
-        let bytes = (share * files.iter().map(|found| found.stamp.size as f64).sum::<f64>()) as u64;
+        let files: Vec<&SourceFile> = files.collect();
+        let bytes =
+            (share * files.iter().map(|found| found.version.size as f64).sum::<f64>()) as u64;
         let outlook = Some(Outlook { gain: costs.gain(), bytes });
 
         // A plan that outgrows the budget has pieces cut from it, and is not what it was priced as.
@@ -215,9 +216,10 @@ impl Optimizer<'_> {
 
     /// The mean of a few files: the most visited, and among equals the newest.
     fn shape(&mut self, table: &Table, survey: &Survey) -> Option<Shape> {
-        let mut files: Vec<&Found> = survey.files_near(table).iter().collect();
-        let visits = |found: &Found| self.server.visits.get(&found.id).map_or(0, |visits| *visits);
-        files.sort_by_cached_key(|found| std::cmp::Reverse((visits(found), found.stamp.mtime)));
+        let mut files: Vec<&SourceFile> = survey.files_near(table).iter().collect();
+        let visits =
+            |found: &SourceFile| self.server.visits.get(&found.id).map_or(0, |visits| *visits);
+        files.sort_by_cached_key(|found| std::cmp::Reverse((visits(found), found.version.mtime)));
         let sample: Vec<Member> =
             files.iter().filter_map(|f| self.member(f, table)).take(SAMPLE_FILES).collect();
 
@@ -262,7 +264,7 @@ struct Review<'a> {
     survey: &'a Survey,
     /// The budget, as a share of each file.
     share: f64,
-    devices: &'a Devices,
+    devices: &'a CostModels,
     mode: Mode,
     shape: Shape,
     /// Each with its heat.

@@ -14,7 +14,7 @@ use colfs_workload::{Binding, Table, is_hidden, table_dir};
 
 use super::Optimizer;
 use crate::daemon::ledger::table_id;
-use crate::source::{FileId, FileMap, Found, NO_ROOM_FOR_MAP, Stamp, Unlisted};
+use crate::source::{FileId, FileMap, FileVersion, NO_ROOM_FOR_MAP, SourceFile, Unlisted};
 use crate::store::in_place::Marker;
 use crate::store::{Layout, Original};
 
@@ -24,7 +24,7 @@ const MAX_VISITED_FILES: usize = 500_000;
 
 pub struct Survey {
     /// By table directory. One directory may hold several tables, and files of none.
-    files: HashMap<String, Vec<Found>>,
+    files: HashMap<String, Vec<SourceFile>>,
     /// The bytes of those files, by table directory.
     bytes: HashMap<String, f64>,
     /// Files that are there under several names.
@@ -36,15 +36,15 @@ pub struct Survey {
 }
 
 impl Survey {
-    pub fn files(&self) -> impl Iterator<Item = &Found> {
+    pub fn files(&self) -> impl Iterator<Item = &SourceFile> {
         self.files.values().flatten()
     }
 
-    pub fn files_near(&self, table: &Table) -> &[Found] {
+    pub fn files_near(&self, table: &Table) -> &[SourceFile] {
         self.files_in(table.dir())
     }
 
-    pub fn files_in(&self, dir: &str) -> &[Found] {
+    pub fn files_in(&self, dir: &str) -> &[SourceFile] {
         self.files.get(dir).map_or(&[], Vec::as_slice)
     }
 
@@ -78,9 +78,9 @@ pub fn may_pass(error: &io::Error) -> bool {
 #[derive(Default)]
 pub struct Memory {
     /// The table of each version of a file that has been mapped, if it has one.
-    tables: HashMap<FileId, (Stamp, Option<u64>)>,
+    tables: HashMap<FileId, (FileVersion, Option<u64>)>,
     /// For each version of a file that might have one.
-    pub markers: HashMap<FileId, (Stamp, Option<Marker>)>,
+    pub markers: HashMap<FileId, (FileVersion, Option<Marker>)>,
     /// Files with a layout that have moved out of their table's directories.
     pub strays: Vec<PathBuf>,
     /// Files with a layout that the last search could not rule out, and when to search again.
@@ -94,7 +94,7 @@ pub struct Memory {
 /// An open file of a table.
 pub struct Member {
     pub file: Arc<File>,
-    pub found: Found,
+    pub found: SourceFile,
     pub map: Arc<FileMap>,
     pub binding: Arc<Binding>,
     /// The layout inside it, if it has been reordered in place.
@@ -103,7 +103,7 @@ pub struct Member {
 
 impl Member {
     pub fn original(&self) -> Original<'_> {
-        Original::of(&self.file, self.found.stamp.size, self.embedded.as_deref())
+        Original::of(&self.file, self.found.version.size, self.embedded.as_deref())
     }
 }
 
@@ -118,7 +118,7 @@ impl Optimizer<'_> {
                 .into_iter()
                 .filter(|t| self.daemon.ledger.course(t).to_restore),
         );
-        let mut files = HashMap::<String, Vec<Found>>::new();
+        let mut files = HashMap::<String, Vec<SourceFile>>::new();
         let (found, mut unlisted) =
             self.list(&tables.iter().map(|table| table.dir().into()).collect());
         for (dir, found) in found {
@@ -140,7 +140,7 @@ impl Optimizer<'_> {
                 *visits > 0
             });
         }
-        let size = |files: &[Found]| files.iter().map(|found| found.stamp.size as f64).sum();
+        let size = |files: &[SourceFile]| files.iter().map(|found| found.version.size as f64).sum();
         let bytes = files.iter().map(|(dir, files)| (dir.clone(), size(files))).collect();
         let replaced = self.markers(files.values().flatten(), &mut unlisted);
         Survey { files, bytes, linked, replaced, unlisted }
@@ -171,7 +171,7 @@ impl Optimizer<'_> {
         &mut self,
         enter: impl Fn(&Path) -> bool,
         matters: impl Fn(&Path) -> bool,
-        mut each: impl FnMut(Found),
+        mut each: impl FnMut(SourceFile),
     ) -> Vec<Unlisted> {
         let (source, mut unlisted) = (&self.server.source, Vec::new());
         for found in source.walk(&enter) {
@@ -205,12 +205,12 @@ impl Optimizer<'_> {
     }
 
     /// The files of these table directories, each with the one that it is in.
-    fn list(&mut self, dirs: &HashSet<String>) -> (Vec<(String, Found)>, Vec<Unlisted>) {
+    fn list(&mut self, dirs: &HashSet<String>) -> (Vec<(String, SourceFile)>, Vec<Unlisted>) {
         let (enter, mut files) = (leads_to(dirs), Vec::new());
         if dirs.is_empty() {
             return (files, Vec::new());
         }
-        let add = |found: Found| {
+        let add = |found: SourceFile| {
             files.extend(table_dir(&found.path).filter(|dir| dirs.contains(dir)).zip(Some(found)));
         };
         let unlisted = self.walk(&enter, |path| may_hide(path, dirs, &enter), add);
@@ -237,41 +237,43 @@ impl Optimizer<'_> {
         self.memory.tables.clear();
     }
 
-    fn known_table(&self, found: &Found) -> Option<Option<u64>> {
+    fn known_table(&self, found: &SourceFile) -> Option<Option<u64>> {
         self.memory
             .tables
             .get(&found.id)
-            .filter(|(stamp, _)| *stamp == found.stamp)
+            .filter(|(version, _)| *version == found.version)
             .map(|&(_, table)| table)
     }
 
     /// Whether the file is in `table`, as far as is known without reading it.
-    pub(super) fn may_belong(&self, found: &Found, table: &Table) -> bool {
+    pub(super) fn may_belong(&self, found: &SourceFile, table: &Table) -> bool {
         self.known_table(found).is_none_or(|known| known == Some(table_id(table)))
     }
 
     /// Opens and maps the file if it is in `table`.
-    pub(super) fn member(&mut self, found: &Found, table: &Table) -> Option<Member> {
+    pub(super) fn member(&mut self, found: &SourceFile, table: &Table) -> Option<Member> {
         let member = self.may_belong(found, table).then(|| self.open(found))??;
         (member.binding.table().name() == table.name()).then_some(member)
     }
 
-    fn open(&mut self, listed: &Found) -> Option<Member> {
+    fn open(&mut self, listed: &SourceFile) -> Option<Member> {
         self.try_open(listed)
             .inspect_err(|error| self.report_unreadable(&listed.path, error))
             .ok()?
     }
 
-    fn try_open(&mut self, listed: &Found) -> io::Result<Option<Member>> {
+    fn try_open(&mut self, listed: &SourceFile) -> io::Result<Option<Member>> {
         let source = &self.server.source;
         let (file, found) = source.open_file(&listed.path)?;
         let file = Arc::new(file);
-        let embedded = Marker::of_open(&file, &found.stamp)?
-            .map(|marker| self.server.store.embedded(&file, (found.id, found.stamp), &marker))
+        let embedded = Marker::of_open(&file, &found.version)?
+            .map(|marker| self.server.store.embedded(&file, (found.id, found.version), &marker))
             .transpose()?;
-        let original = Original::of(&file, found.stamp.size, embedded.as_deref());
-        let shown =
-            Found { stamp: Stamp { size: original.size(), ..found.stamp }, ..found.clone() };
+        let original = Original::of(&file, found.version.size, embedded.as_deref());
+        let shown = SourceFile {
+            version: FileVersion { size: original.size(), ..found.version },
+            ..found.clone()
+        };
         let map = match source.map(&shown, |bytes| original.read(bytes)) {
             Err(Unmapped::Unreadable(io::ErrorKind::OutOfMemory)) => {
                 return Err(io::Error::other(NO_ROOM_FOR_MAP));
@@ -280,11 +282,11 @@ impl Optimizer<'_> {
             map => map.ok(),
         };
         let Some(map) = map else {
-            self.memory.tables.insert(found.id, (found.stamp, None));
+            self.memory.tables.insert(found.id, (found.version, None));
             return Ok(None);
         };
         let Some(binding) = self.server.bind(&found.path, &map) else { return Ok(None) };
-        self.memory.tables.insert(found.id, (found.stamp, Some(table_id(binding.table()))));
+        self.memory.tables.insert(found.id, (found.version, Some(table_id(binding.table()))));
         Ok(Some(Member { file, found, map, binding, embedded }))
     }
 }

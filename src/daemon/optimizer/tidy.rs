@@ -10,7 +10,7 @@ use super::models::assumed;
 use super::survey::{Survey, may_pass};
 use super::{Mode, Optimizer};
 use crate::daemon::ledger::table_id;
-use crate::source::{FileId, Found, Stamp};
+use crate::source::{FileId, FileVersion, SourceFile};
 use crate::store::Summary;
 
 /// A search of the whole source that met an error is repeated after this long.
@@ -28,13 +28,16 @@ impl Optimizer<'_> {
             .extract_if(.., |l| !planned.contains(&l.header.table))
             .for_each(|l| store.retire(l.id));
 
-        let mut stamps: HashMap<FileId, Stamp> =
-            survey.files().map(|found| (found.id, found.stamp)).collect();
-        let missing = layouts.iter().map(|layout| layout.id).filter(|id| !stamps.contains_key(id));
+        let mut versions: HashMap<FileId, FileVersion> =
+            survey.files().map(|found| (found.id, found.version)).collect();
+        let missing =
+            layouts.iter().map(|layout| layout.id).filter(|id| !versions.contains_key(id));
         let (strays, saw_everything) = self.find_strays(missing.collect(), survey);
-        stamps.extend(strays.iter().map(|found| (found.id, found.stamp)));
+        versions.extend(strays.iter().map(|found| (found.id, found.version)));
         let is_current = |Summary { id, header }: &Summary| {
-            stamps.get(id).map_or(!saw_everything, |stamp| stamp.resembles(&header.source))
+            versions
+                .get(id)
+                .map_or(!saw_everything, |version| version.matches_but_for_ctime(&header.source))
         };
         layouts.extract_if(.., |layout| !is_current(layout)).for_each(|l| store.retire(l.id));
         if !self.daemon.settings.observe {
@@ -55,7 +58,7 @@ impl Optimizer<'_> {
         let unbuilt =
             planned.iter().flat_map(|dir| survey.files_in(dir)).filter(|f| !store.has(f.id));
         let mut used: f64 = layouts.iter().map(|layout| layout.header.file_bytes() as f64).sum();
-        let mut wanted = used + unbuilt.map(|file| share * file.stamp.size as f64).sum::<f64>();
+        let mut wanted = used + unbuilt.map(|file| share * file.version.size as f64).sum::<f64>();
         while let Some(layout) =
             layouts.pop_if(|l| used > total as f64 || (wanted > total as f64 && excess(l) > 0.0))
         {
@@ -68,18 +71,24 @@ impl Optimizer<'_> {
     /// Finds files that have left their table's directories, and lets their layouts serve again.
     /// Only one that is not where it was last seen costs a walk of the whole source. Also returns
     /// whether those that were not found are known to be gone.
-    fn find_strays(&mut self, mut missing: HashSet<FileId>, survey: &Survey) -> (Vec<Found>, bool) {
+    fn find_strays(
+        &mut self,
+        mut missing: HashSet<FileId>,
+        survey: &Survey,
+    ) -> (Vec<SourceFile>, bool) {
         let (store, source) = (&self.server.store, &self.server.source);
         let remembered =
             self.memory.strays.iter().filter_map(|path| Some(source.open_file(path).ok()?.1));
-        let mut strays: Vec<Found> = remembered.filter(|found| missing.remove(&found.id)).collect();
+        let mut strays: Vec<SourceFile> =
+            remembered.filter(|found| missing.remove(&found.id)).collect();
         let was_searched =
             self.memory.unfound.as_ref().is_some_and(|(unfound, retry)| {
                 missing.is_subset(unfound) && Instant::now() < *retry
             });
         let mut saw_everything = false;
         if !missing.is_empty() && !was_searched {
-            let find = |found: Found| strays.extend(missing.remove(&found.id).then_some(found));
+            let find =
+                |found: SourceFile| strays.extend(missing.remove(&found.id).then_some(found));
             let unlisted = self.walk(|_| true, |_| true, find);
             saw_everything = !unlisted.iter().chain(&survey.unlisted).any(|u| may_pass(&u.error));
             self.memory.unfound =
@@ -89,15 +98,16 @@ impl Optimizer<'_> {
 
         for found in &strays {
             let has_moved =
-                matches!(store.header(found.id), Ok(Some(h)) if h.source != found.stamp);
-            let has_settled = found.stamp.time_to_settle(self.daemon.settings.settle).is_zero();
+                matches!(store.header(found.id), Ok(Some(h)) if h.source != found.version);
+            let has_settled =
+                found.version.time_until_settled(self.daemon.settings.settle).is_zero();
             if has_moved
                 && has_settled
                 && let Ok((file, now)) = source.open_file(&found.path)
                 && now == *found
                 && let devices = self.devices_of_file(found).unwrap_or_else(assumed)
-                && let pace = self.pacer(&devices, Mode::Background)
-                && let Err(error) = store.recheck(source, (&file, found), pace)
+                && let throttle = self.pacer(&devices, Mode::Background)
+                && let Err(error) = store.recheck(source, (&file, found), throttle)
             {
                 debug!(path = ?found.path, %error, "its source serves, until the next round");
             }

@@ -12,7 +12,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use super::mount::Daemon;
-use super::{Overview, survives};
+use super::{Overview, catch_panic};
 
 /// Enough that a browser's idle connections do not hold up a scrape.
 const THREADS: usize = 8;
@@ -34,7 +34,7 @@ pub(super) fn serve(listener: TcpListener, daemon: &Arc<Daemon>) -> io::Result<(
         thread::Builder::new().name("web".into()).spawn(move || {
             for stream in listener.incoming() {
                 match stream {
-                    Ok(stream) => _ = survives(|| drop(converse(stream, &daemon))),
+                    Ok(stream) => _ = catch_panic(|| drop(serve_connection(stream, &daemon))),
                     Err(_) => thread::sleep(PATIENCE),
                 }
             }
@@ -43,7 +43,7 @@ pub(super) fn serve(listener: TcpListener, daemon: &Arc<Daemon>) -> io::Result<(
     Ok(())
 }
 
-fn converse(mut stream: TcpStream, daemon: &Daemon) -> io::Result<()> {
+fn serve_connection(mut stream: TcpStream, daemon: &Daemon) -> io::Result<()> {
     let (mut bytes, mut length, started) = ([0; MAX_REQUEST_BYTES], 0, Instant::now());
     stream.set_write_timeout(Some(PATIENCE))?;
     let response = loop {

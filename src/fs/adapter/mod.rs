@@ -1,12 +1,12 @@
 //! The FUSE side of [`Filesystem`]: each handler is one call and one reply.
 
 mod backings;
-mod crew;
 mod invalidate;
 mod lane;
 mod open;
 mod reply;
 mod slow;
+mod workers;
 
 use std::ffi::OsStr;
 use std::io;
@@ -20,10 +20,10 @@ use rustix::fs::{self, AtFlags, OFlags, SeekFrom, Timestamps};
 use tracing::warn;
 
 use self::backings::Backings;
-pub use self::crew::Crew;
 pub use self::invalidate::invalidate;
 use self::reply::errno;
 use self::slow::Lanes;
+pub use self::workers::WorkerPool;
 use super::Filesystem;
 use super::attributes::Changes;
 use super::creator::{Caller, Creator};
@@ -42,7 +42,7 @@ const FUSE_HAS_SYNCFS: InitFlags = InitFlags::from_bits_retain(1 << 43);
 pub struct Adapter {
     fs: Arc<Filesystem>,
     modes: Modes,
-    crew: Arc<Crew>,
+    workers: Arc<WorkerPool>,
     backings: Backings,
     lanes: Lanes,
     /// A stack hands each request the buffer that is still in the processor's cache.
@@ -62,9 +62,14 @@ pub struct Modes {
 
 impl Adapter {
     /// `threads` is how many take requests.
-    pub fn new(fs: Arc<Filesystem>, modes: Modes, crew: Arc<Crew>, threads: usize) -> Self {
+    pub fn new(
+        fs: Arc<Filesystem>,
+        modes: Modes,
+        workers: Arc<WorkerPool>,
+        threads: usize,
+    ) -> Self {
         let (backings, buffers) = Default::default();
-        Self { fs, modes, crew, backings, lanes: Lanes::new(threads), buffers }
+        Self { fs, modes, workers, backings, lanes: Lanes::new(threads), buffers }
     }
 }
 
@@ -109,23 +114,23 @@ impl fuser::Filesystem for Adapter {
     }
 
     fn lookup(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
-        let _shift = self.crew.shift(request.pid());
+        let _active = self.workers.begin(request.pid());
         reply::entry(reply, self.fs.lock_name(name).lookup((parent.0, name)));
     }
 
     fn forget(&self, request: &Request, id: INodeNo, lookups: u64) {
-        let _shift = self.crew.shift(request.pid());
+        let _active = self.workers.begin(request.pid());
         self.fs.nodes.forget(id.0, lookups);
     }
 
     /// The default would take a shift for each node, and might rest with others still to do.
     fn batch_forget(&self, request: &Request, nodes: &[Forget]) {
-        let _shift = self.crew.shift(request.pid());
+        let _active = self.workers.begin(request.pid());
         nodes.iter().for_each(|node| self.fs.nodes.forget(node.ino().0, node.nlookup()));
     }
 
     fn getattr(&self, request: &Request, id: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {
-        let _shift = self.crew.shift(request.pid());
+        let _active = self.workers.begin(request.pid());
         reply::attr(reply, id, self.fs.lock_node(id.0).stat(id.0));
     }
 
@@ -148,7 +153,7 @@ impl fuser::Filesystem for Adapter {
         _kill_suid_gid: bool,
         reply: ReplyAttr,
     ) {
-        let _shift = self.crew.shift(request.pid());
+        let _active = self.workers.begin(request.pid());
         let times = atime.or(mtime).map(|_| Timestamps {
             last_access: reply::timespec(atime),
             last_modification: reply::timespec(mtime),
@@ -165,7 +170,7 @@ impl fuser::Filesystem for Adapter {
     }
 
     fn access(&self, request: &Request, id: INodeNo, mask: AccessFlags, reply: ReplyEmpty) {
-        let _shift = self.crew.shift(request.pid());
+        let _active = self.workers.begin(request.pid());
         reply::empty(
             reply,
             self.fs.lock_node(id.0).access(id.0, fs::Access::from_bits_retain(mask.bits() as _)),
@@ -173,7 +178,7 @@ impl fuser::Filesystem for Adapter {
     }
 
     fn readlink(&self, request: &Request, id: INodeNo, reply: ReplyData) {
-        let _shift = self.crew.shift(request.pid());
+        let _active = self.workers.begin(request.pid());
         match self.fs.lock_node(id.0).readlink(id.0) {
             Ok(target) => reply.data(target.as_bytes()),
             Err(error) => reply.error(errno(error)),
@@ -191,7 +196,7 @@ impl fuser::Filesystem for Adapter {
         owner: Owner,
         reply: ReplyEntry,
     ) {
-        let _shift = self.crew.shift(request.pid());
+        let _active = self.workers.begin(request.pid());
         reply::entry(
             reply,
             self.fs.lock_name(name).mknod((parent.0, name), mode, device, creator(owner, umask)),
@@ -208,7 +213,7 @@ impl fuser::Filesystem for Adapter {
         owner: Owner,
         reply: ReplyEntry,
     ) {
-        let _shift = self.crew.shift(request.pid());
+        let _active = self.workers.begin(request.pid());
         reply::entry(
             reply,
             self.fs.lock_name(name).mkdir((parent.0, name), mode, creator(owner, umask)),
@@ -216,7 +221,7 @@ impl fuser::Filesystem for Adapter {
     }
 
     fn unlink(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
-        let _shift = self.crew.shift(request.pid());
+        let _active = self.workers.begin(request.pid());
         let (leftovers, name) = (self.fs.with_leftovers(&[(parent.0, name)]), name.to_owned());
         self.after_clearing(leftovers, reply, move |fs| {
             fs.lock_name(&name).remove((parent.0, &name), AtFlags::empty())
@@ -224,7 +229,7 @@ impl fuser::Filesystem for Adapter {
     }
 
     fn rmdir(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
-        let _shift = self.crew.shift(request.pid());
+        let _active = self.workers.begin(request.pid());
         let owned = name.to_owned();
         let remove = move |fs: &Filesystem| fs.remove((parent.0, &owned), AtFlags::REMOVEDIR);
         match remove(&self.fs) {
@@ -246,7 +251,7 @@ impl fuser::Filesystem for Adapter {
         owner: Owner,
         reply: ReplyEntry,
     ) {
-        let _shift = self.crew.shift(request.pid());
+        let _active = self.workers.begin(request.pid());
         reply::entry(
             reply,
             self.fs.lock_name(name).symlink((parent.0, name), target, creator(owner, 0)),
@@ -264,7 +269,7 @@ impl fuser::Filesystem for Adapter {
         _: Option<Owner>,
         reply: ReplyEmpty,
     ) {
-        let _shift = self.crew.shift(request.pid());
+        let _active = self.workers.begin(request.pid());
         let flags = fs::RenameFlags::from_bits_retain(flags.bits());
         let leftovers = self.fs.with_leftovers(&[(parent.0, name), (new_parent.0, new_name)]);
         let (from, to) = (name.to_owned(), new_name.to_owned());
@@ -282,7 +287,7 @@ impl fuser::Filesystem for Adapter {
         name: &OsStr,
         reply: ReplyEntry,
     ) {
-        let _shift = self.crew.shift(request.pid());
+        let _active = self.workers.begin(request.pid());
         let (key, name) = (name_key(name), name.to_owned());
         let link = move |fs: &Filesystem| fs.link(id.0, (parent.0, &name));
         let change = Change::Keeps(fs::Access::EXISTS);
@@ -290,7 +295,7 @@ impl fuser::Filesystem for Adapter {
     }
 
     fn open(&self, request: &Request, id: INodeNo, flags: OpenFlags, _: bool, reply: ReplyOpen) {
-        let _shift = self.crew.shift(request.pid());
+        let _active = self.workers.begin(request.pid());
         let (flags, caller) = (oflags(flags.0), caller(request));
         let change = match flags & OFlags::RWMODE {
             _ if flags.contains(OFlags::TRUNC) => Change::Discards,
@@ -316,7 +321,7 @@ impl fuser::Filesystem for Adapter {
         owner: Owner,
         reply: ReplyCreate,
     ) {
-        let _shift = self.crew.shift(request.pid());
+        let _active = self.workers.begin(request.pid());
         match self.fs.lock_name(name).create(
             (parent.0, name),
             mode,
@@ -339,7 +344,7 @@ impl fuser::Filesystem for Adapter {
         owner: Option<LockOwner>,
         reply: ReplyData,
     ) {
-        let _shift = self.crew.shift(request.pid());
+        let _active = self.workers.begin(request.pid());
         let request = serve::Request { offset, length, process: owner.map(|owner| owner.0) };
         self.lanes.reads.run(self, move |this| {
             let mut buffer = this.buffers.lock().pop().unwrap_or_default();
@@ -363,7 +368,7 @@ impl fuser::Filesystem for Adapter {
         _: Option<LockOwner>,
         reply: ReplyWrite,
     ) {
-        let _shift = self.crew.shift(request.pid());
+        let _active = self.workers.begin(request.pid());
         let append = flags.0 & libc::O_APPEND != 0 && !how.contains(WriteFlags::FUSE_WRITE_CACHE);
         let drop_privileges = how.contains(WriteFlags::FUSE_WRITE_KILL_SUIDGID);
         let write = Write { offset, append, drop_privileges };
@@ -396,14 +401,14 @@ impl fuser::Filesystem for Adapter {
         _: CopyFileRangeFlags,
         reply: ReplyWrite,
     ) {
-        let _shift = self.crew.shift(request.pid());
+        let _active = self.workers.begin(request.pid());
         self.lanes.writes.run(self, move |this| {
             reply::written(reply, this.fs.copy((from.0, from_offset), (to.0, to_offset), length));
         });
     }
 
     fn syncfs(&self, request: &Request, _: INodeNo, reply: ReplyEmpty) {
-        let _shift = self.crew.shift(request.pid());
+        let _active = self.workers.begin(request.pid());
         self.writing(reply, Filesystem::sync_volumes);
     }
 
@@ -415,7 +420,7 @@ impl fuser::Filesystem for Adapter {
         _: LockOwner,
         reply: ReplyEmpty,
     ) {
-        let _shift = self.crew.shift(request.pid());
+        let _active = self.workers.begin(request.pid());
         reply::empty(reply, self.fs.flush(handle.0));
     }
 
@@ -429,7 +434,7 @@ impl fuser::Filesystem for Adapter {
         _: bool,
         reply: ReplyEmpty,
     ) {
-        let _shift = self.crew.shift(request.pid());
+        let _active = self.workers.begin(request.pid());
         self.backings.release(id.0);
         self.fs.release(handle.0);
         reply.ok();
@@ -443,7 +448,7 @@ impl fuser::Filesystem for Adapter {
         data_only: bool,
         reply: ReplyEmpty,
     ) {
-        let _shift = self.crew.shift(request.pid());
+        let _active = self.workers.begin(request.pid());
         self.writing(reply, move |fs| fs.sync(handle.0, data_only));
     }
 
@@ -457,7 +462,7 @@ impl fuser::Filesystem for Adapter {
         mode: i32,
         reply: ReplyEmpty,
     ) {
-        let _shift = self.crew.shift(request.pid());
+        let _active = self.workers.begin(request.pid());
         let mode = fs::FallocateFlags::from_bits_retain(mode as u32);
         self.writing(reply, move |fs| fs.allocate(handle.0, mode, offset, length));
     }
@@ -471,7 +476,7 @@ impl fuser::Filesystem for Adapter {
         whence: i32,
         reply: ReplyLseek,
     ) {
-        let _shift = self.crew.shift(request.pid());
+        let _active = self.workers.begin(request.pid());
         // The kernel answers the other kinds itself.
         let to = if whence == libc::SEEK_DATA { SeekFrom::Data } else { SeekFrom::Hole };
         match self.fs.seek(handle.0, to(offset as u64)) {
@@ -481,7 +486,7 @@ impl fuser::Filesystem for Adapter {
     }
 
     fn opendir(&self, request: &Request, id: INodeNo, _: OpenFlags, reply: ReplyOpen) {
-        let _shift = self.crew.shift(request.pid());
+        let _active = self.workers.begin(request.pid());
         match self.fs.lock_node(id.0).open_dir(id.0) {
             Ok(handle) => reply.opened(FileHandle(handle), FopenFlags::empty()),
             Err(error) => reply.error(errno(error)),
@@ -496,7 +501,7 @@ impl fuser::Filesystem for Adapter {
         offset: u64,
         mut reply: ReplyDirectory,
     ) {
-        let _shift = self.crew.shift(request.pid());
+        let _active = self.workers.begin(request.pid());
         let add =
             |id, next, kind, name: &OsStr| reply.add(INodeNo(id), next, reply::kind(kind), name);
         match self.fs.list((id.0, handle.0), offset, add) {
@@ -513,7 +518,7 @@ impl fuser::Filesystem for Adapter {
         _: OpenFlags,
         reply: ReplyEmpty,
     ) {
-        let _shift = self.crew.shift(request.pid());
+        let _active = self.workers.begin(request.pid());
         self.fs.release_dir(handle.0);
         reply.ok();
     }
@@ -526,12 +531,12 @@ impl fuser::Filesystem for Adapter {
         _: bool,
         reply: ReplyEmpty,
     ) {
-        let _shift = self.crew.shift(request.pid());
+        let _active = self.workers.begin(request.pid());
         self.writing(reply, move |fs| fs.sync_dir(handle.0));
     }
 
     fn statfs(&self, request: &Request, id: INodeNo, reply: ReplyStatfs) {
-        let _shift = self.crew.shift(request.pid());
+        let _active = self.workers.begin(request.pid());
         match self.fs.lock_node(id.0).statfs(id.0) {
             Ok(s) => {
                 let (block, name, fragment) =
@@ -554,7 +559,7 @@ impl fuser::Filesystem for Adapter {
         _: u32,
         reply: ReplyEmpty,
     ) {
-        let _shift = self.crew.shift(request.pid());
+        let _active = self.workers.begin(request.pid());
         let flags = fs::XattrFlags::from_bits_retain(flags as u32);
         reply::empty(
             reply,
@@ -563,17 +568,17 @@ impl fuser::Filesystem for Adapter {
     }
 
     fn getxattr(&self, request: &Request, id: INodeNo, name: &OsStr, room: u32, reply: ReplyXattr) {
-        let _shift = self.crew.shift(request.pid());
+        let _active = self.workers.begin(request.pid());
         reply::xattr(reply, room, self.fs.lock_node(id.0).xattr(id.0, name));
     }
 
     fn listxattr(&self, request: &Request, id: INodeNo, room: u32, reply: ReplyXattr) {
-        let _shift = self.crew.shift(request.pid());
+        let _active = self.workers.begin(request.pid());
         reply::xattr(reply, room, self.fs.lock_node(id.0).xattr_names(id.0, caller(request)));
     }
 
     fn removexattr(&self, request: &Request, id: INodeNo, name: &OsStr, reply: ReplyEmpty) {
-        let _shift = self.crew.shift(request.pid());
+        let _active = self.workers.begin(request.pid());
         reply::empty(reply, self.fs.lock_node(id.0).remove_xattr(id.0, name));
     }
 }

@@ -12,7 +12,7 @@ use tracing::warn;
 
 use crate::fs::NodeId;
 use crate::fs::names::Entry;
-use crate::source::{Stamp, Time};
+use crate::source::{FileVersion, Time};
 
 /// With a cached name, a reader silently opened a table that had been renamed over.
 pub const UNCACHED: Duration = Duration::ZERO;
@@ -67,14 +67,14 @@ pub fn xattr(reply: ReplyXattr, room: u32, result: io::Result<Vec<u8>>) {
 }
 
 pub fn attributes(id: NodeId, stat: &Stat) -> FileAttr {
-    let stamp = Stamp::from(stat);
+    let version = FileVersion::from(stat);
     FileAttr {
         ino: INodeNo(id),
-        size: stamp.size,
+        size: version.size,
         blocks: stat.st_blocks as u64,
         atime: Time { seconds: stat.st_atime, nanos: stat.st_atime_nsec as u32 }.into(),
-        mtime: stamp.mtime.into(),
-        ctime: stamp.ctime.into(),
+        mtime: version.mtime.into(),
+        ctime: version.ctime.into(),
         crtime: UNIX_EPOCH,
         kind: kind(fs::FileType::from_raw_mode(stat.st_mode)),
         perm: (stat.st_mode & 0o7777) as u16,

@@ -48,7 +48,7 @@ impl Adapter {
         let lane =
             if change == Change::Discards { &self.lanes.clearing } else { &self.lanes.restores };
         match self.fs.lock_if_original(id, change, &keys).transpose() {
-            Some(steady) => done(self, steady.and_then(|fs| operation(&fs))),
+            Some(locked) => done(self, locked.and_then(|fs| operation(&fs))),
             None => lane.run(self, move |this| {
                 done(this, this.fs.change_replacement(id, change, &keys, operation));
             }),

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::{Reader, Role};
 use crate::serve::Server;
-use crate::source::Stamp;
+use crate::source::FileVersion;
 
 /// Of the handles of a table that could be left to the kernel, one in this many is learned from.
 const SAMPLE: u64 = 32;
@@ -21,13 +21,13 @@ pub struct Bypass {
 impl Bypass {
     /// Whether the kernel is to serve a handle that was just opened for reading.
     pub fn grant(&self, server: &Server, reader: &Reader) -> bool {
-        let Ok((stamp, None)) = reader.version(server) else { return false };
-        let is_unmapped = || matches!(server.source.known_map(reader.id, stamp), Some(Err(_)));
+        let Ok((version, None)) = reader.version(server) else { return false };
+        let is_unmapped = || matches!(server.source.known_map(reader.id, version), Some(Err(_)));
         let grants = match reader.role {
             Role::Other => true,
             Role::Data if is_unmapped() => true,
-            Role::Data => !reader.may_gain(server, &stamp) && !self.samples(),
-            Role::Sidecar => !reader.may_gain(server, &stamp),
+            Role::Data => !reader.may_gain(server, &version) && !self.samples(),
+            Role::Sidecar => !reader.may_gain(server, &version),
         };
         self.granted.fetch_add(grants.into(), Relaxed);
         grants
@@ -44,10 +44,10 @@ impl Bypass {
 
 impl Reader {
     /// Whether a layout or a prefetch could save its reads more than the daemon costs them.
-    fn may_gain(&self, server: &Server, stamp: &Stamp) -> bool {
+    fn may_gain(&self, server: &Server, version: &FileVersion) -> bool {
         let seeks_matter = self.volume.model().is_none_or(|model| model.seeks_slowly())
-            || server.store.serving(self.id, stamp).is_some();
-        seeks_matter && !self.cache.seems_to_hold_all(&self.file, stamp.size)
+            || server.store.serving(self.id, version).is_some();
+        seeks_matter && !self.cache.seems_to_hold_all(&self.file, version.size)
     }
 }
 

@@ -12,7 +12,7 @@ use super::{Reader, Role, View};
 use crate::serve::Server;
 use crate::serve::access::{self, Record};
 use crate::serve::assemble::Copies;
-use crate::source::{FileMap, Found, Mapped, Stamp};
+use crate::source::{FileMap, FileVersion, MapResult, SourceFile};
 
 /// A handle that reads nothing for this long has finished its visits.
 const IDLE: Seconds = 5.0;
@@ -27,7 +27,7 @@ pub struct State {
     pub process: Option<Process>,
     /// A descriptor was closed, and there has been no read since.
     pub closed: bool,
-    view: Option<(Stamp, Option<Arc<View>>)>,
+    view: Option<(FileVersion, Option<Arc<View>>)>,
     /// The reads so far, while the file is mapped in the background.
     backlog: Option<Vec<(Range<u64>, Origin)>>,
     released: bool,
@@ -39,8 +39,8 @@ impl State {
         Self { streamed: Some(0), ..Self::default() }
     }
 
-    fn knows(&self, stamp: Stamp) -> bool {
-        self.view.as_ref().is_some_and(|(known, _)| *known == stamp)
+    fn knows(&self, version: FileVersion) -> bool {
+        self.view.as_ref().is_some_and(|(known, _)| *known == version)
     }
 
     fn view(&self) -> Option<Arc<View>> {
@@ -79,10 +79,10 @@ impl Reader {
 
     fn end_visits(&self, server: &Server, state: &mut State) {
         if let (Some(1..), Role::Data) = (state.streamed, self.role)
-            && let Ok((stamp, _)) = self.version(server)
-            && let Some(Ok(map)) = server.source.known_map(self.id, stamp)
+            && let Ok((version, _)) = self.version(server)
+            && let Some(Ok(map)) = server.source.known_map(self.id, version)
         {
-            self.adopt(server, state, stamp, Some(map));
+            self.adopt(server, state, version, Some(map));
         }
         let visits = state.tracker.finish();
         self.report(server, state, visits);
@@ -92,24 +92,24 @@ impl Reader {
     pub(super) fn observe(
         self: &Arc<Self>,
         copies: &Copies,
-        stamp: Stamp,
+        version: FileVersion,
         bytes: &Range<u64>,
         process: Option<Process>,
     ) -> Option<Arc<View>> {
         let server = copies.server;
         let mut state = self.state.lock();
-        if !state.knows(stamp) {
+        if !state.knows(version) {
             let mapped = match state.backlog {
-                Some(_) => server.source.known_map(self.id, stamp),
+                Some(_) => server.source.known_map(self.id, version),
                 // Mapping may wait for the device's gate, whose holders take this lock.
-                None => MutexGuard::unlocked(&mut state, || self.map_now(copies, stamp, bytes)),
+                None => MutexGuard::unlocked(&mut state, || self.map_now(copies, version, bytes)),
             };
             match mapped {
-                _ if state.knows(stamp) => {}
-                Some(map) => self.adopt(server, &mut state, stamp, map.ok()),
+                _ if state.knows(version) => {}
+                Some(map) => self.adopt(server, &mut state, version, map.ok()),
                 None if state.backlog.is_some() => {}
                 None if server.mapper.enqueue(self.clone()) => state.backlog = Some(Vec::new()),
-                None => self.adopt(server, &mut state, stamp, None),
+                None => self.adopt(server, &mut state, version, None),
             }
         }
         state.process = process.or(state.process);
@@ -125,7 +125,12 @@ impl Reader {
     }
 
     /// The map, unless it needs several ranges from the middle of the file that are not cached.
-    fn map_now(&self, copies: &Copies, stamp: Stamp, demand: &Range<u64>) -> Option<Mapped> {
+    fn map_now(
+        &self,
+        copies: &Copies,
+        version: FileVersion,
+        demand: &Range<u64>,
+    ) -> Option<MapResult> {
         let read = |bytes: Range<u64>| {
             let mut buffer = Vec::new();
             let found = copies.read_or_fetch(&bytes, &mut buffer, || {
@@ -139,36 +144,42 @@ impl Reader {
         };
         let is_quick =
             |needs: &[Range<u64>]| needs.len() < 2 || needs.iter().all(|n| copies.has(n));
-        copies.server.source.map_if(&self.found(stamp), read, is_quick)
+        copies.server.source.map_if(&self.found(version), read, is_quick)
     }
 
     /// Maps the file however long that takes, and learns from the reads that came meanwhile.
     pub(in crate::serve) fn map_late(&self, server: &Server) {
-        let Ok((stamp, None)) = self.version(server) else { return };
-        let read = |bytes| server.traffic.reading(|| read_range(&self.file, bytes));
-        let map = server.source.map(&self.found(stamp), read).ok();
+        let Ok((version, None)) = self.version(server) else { return };
+        let read = |bytes| server.io_gate.reading(|| read_range(&self.file, bytes));
+        let map = server.source.map(&self.found(version), read).ok();
         let mut state = self.state.lock();
         if state.backlog.is_some() {
-            self.adopt(server, &mut state, stamp, map);
+            self.adopt(server, &mut state, version, map);
         }
         if state.released {
             self.end_visits(server, &mut state);
         }
     }
 
-    fn found(&self, stamp: Stamp) -> Found {
-        Found { path: self.path.clone(), id: self.id, stamp }
+    fn found(&self, version: FileVersion) -> SourceFile {
+        SourceFile { path: self.path.clone(), id: self.id, version }
     }
 
     /// Starts on another version of the file.
-    fn adopt(&self, server: &Server, state: &mut State, stamp: Stamp, map: Option<Arc<FileMap>>) {
+    fn adopt(
+        &self,
+        server: &Server,
+        state: &mut State,
+        version: FileVersion,
+        map: Option<Arc<FileMap>>,
+    ) {
         let visits = state.tracker.finish();
         self.report(server, state, visits);
         let view = map.and_then(|map| {
             let binding = server.bind(&self.path, &map)?;
-            Some(View { account: server.usage.account(binding.table().name()), binding, map })
+            Some(View { counters: server.stats.counters(binding.table().name()), binding, map })
         });
-        state.view = Some((stamp, view.map(Arc::new)));
+        state.view = Some((version, view.map(Arc::new)));
         self.end_stream(server, state);
         for (bytes, origin) in state.backlog.take().unwrap_or_default() {
             self.record(server, state, &bytes, origin);

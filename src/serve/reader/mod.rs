@@ -25,10 +25,10 @@ pub use self::bypass::Bypass;
 use self::learn::State;
 use super::access::{self, Record};
 use super::assemble::Copies;
-use super::usage::Account;
-use super::{Server, Side, Sweep, Volume};
+use super::stats::TableCounters;
+use super::{PrefetchPlan, Server, Side, Volume};
 use crate::device::PageCache;
-use crate::source::{FileId, FileMap, Stamp};
+use crate::source::{FileId, FileMap, FileVersion};
 use crate::store::Layout;
 use crate::store::in_place::Marker;
 
@@ -58,7 +58,7 @@ enum Role {
 struct View {
     map: Arc<FileMap>,
     binding: Arc<Binding>,
-    account: Account,
+    counters: TableCounters,
 }
 
 pub struct Reader {
@@ -69,7 +69,7 @@ pub struct Reader {
     cache: PageCache,
     volume: Arc<Volume>,
     /// What the file was last found to be.
-    marked: Mutex<Option<(Stamp, Option<Marker>)>>,
+    marked: Mutex<Option<(FileVersion, Option<Marker>)>>,
     /// The layout inside it, if it is a replacement. The handle has nothing else to read.
     embedded: Mutex<Option<(Marker, Arc<Layout>)>>,
     /// The latest reads, while each has run on from the one before.
@@ -93,7 +93,7 @@ impl Reader {
             Arc::new(Self { cache, volume, file, id, path, role, marked, embedded, run, state });
         // Asking takes the right to read the file, which may be lost while it is open. If it fails
         // now, each read asks again.
-        let _ = Stamp::of(&reader.file).and_then(|stamp| reader.marker(&stamp));
+        let _ = FileVersion::of(&reader.file).and_then(|version| reader.marker(&version));
         reader
     }
 
@@ -110,39 +110,39 @@ impl Reader {
     }
 
     /// Its marker, if this version of the file is a replacement.
-    pub fn marker(&self, stamp: &Stamp) -> io::Result<Option<Marker>> {
+    pub fn marker(&self, version: &FileVersion) -> io::Result<Option<Marker>> {
         let mut marked = self.marked.lock();
         let marker = match *marked {
-            Some((known, marker)) if known == *stamp => marker,
-            Some((_, None)) if !Marker::is_possible(stamp) => None,
-            known => match (Marker::of_open(&self.file, stamp), known) {
+            Some((known, marker)) if known == *version => marker,
+            Some((_, None)) if !Marker::is_possible(version) => None,
+            known => match (Marker::of_open(&self.file, version), known) {
                 (Err(error), Some((known, marker)))
                     if error.kind() == io::ErrorKind::PermissionDenied
-                        && known.size == stamp.size =>
+                        && known.size == version.size =>
                 {
                     marker
                 }
                 (marker, _) => marker?,
             },
         };
-        *marked = Some((*stamp, marker));
+        *marked = Some((*version, marker));
         Ok(marker)
     }
 
     /// The version of the file as the mount shows it, and its layout if it is a replacement.
-    fn version(&self, server: &Server) -> io::Result<(Stamp, Option<Arc<Layout>>)> {
-        let stamp = Stamp::of(&self.file)?;
-        let Some(marker) = self.marker(&stamp)? else { return Ok((stamp, None)) };
+    fn version(&self, server: &Server) -> io::Result<(FileVersion, Option<Arc<Layout>>)> {
+        let version = FileVersion::of(&self.file)?;
+        let Some(marker) = self.marker(&version)? else { return Ok((version, None)) };
         let held = self.embedded.lock().clone().filter(|(held, _)| *held == marker);
         let layout = match held {
             Some((_, layout)) => layout,
             None => {
-                let layout = server.store.embedded(&self.file, (self.id, stamp), &marker)?;
+                let layout = server.store.embedded(&self.file, (self.id, version), &marker)?;
                 *self.embedded.lock() = Some((marker, layout.clone()));
                 layout
             }
         };
-        Ok((Stamp { size: layout.header.source.size, ..stamp }, Some(layout)))
+        Ok((FileVersion { size: layout.header.source.size, ..version }, Some(layout)))
     }
 
     /// Reads into `buffer`, and returns the bytes.
@@ -169,17 +169,17 @@ impl Reader {
         buffer: &mut Vec<u8>,
     ) -> io::Result<Range<usize>> {
         let (requested, started) = (bytes_requested(), Instant::now());
-        let (stamp, embedded) = self.version(server)?;
+        let (version, embedded) = self.version(server)?;
         let bytes =
-            request.offset..stamp.size.min(request.offset.saturating_add(request.length.into()));
+            request.offset..version.size.min(request.offset.saturating_add(request.length.into()));
         if bytes.is_empty() {
             return Ok(0..0);
         }
         let plain = Copies {
             server,
-            account: &server.usage.other,
+            counters: &server.stats.other,
             id: self.id,
-            size: stamp.size,
+            size: version.size,
             source: &self.file,
             source_cache: self.cache,
             volume: &self.volume,
@@ -190,12 +190,12 @@ impl Reader {
             if self.role != Role::Data || self.streams(&bytes) {
                 return self.read_source(&plain, &bytes, buffer);
             }
-            let layout = embedded.clone().or_else(|| server.store.serving(self.id, &stamp));
+            let layout = embedded.clone().or_else(|| server.store.serving(self.id, &version));
             let copies = Copies { layout: layout.as_deref(), ..plain };
-            view = self.observe(&copies, stamp, &bytes, request.process);
+            view = self.observe(&copies, version, &bytes, request.process);
             match &view {
                 Some(view) => self.read_table(
-                    &Copies { account: &view.account, ..copies },
+                    &Copies { counters: &view.counters, ..copies },
                     view,
                     &bytes,
                     buffer,
@@ -210,11 +210,11 @@ impl Reader {
 
         let start = bytes.start - self.run_before(&bytes);
         *self.run.lock() = Some(start..bytes.end);
-        let account = view.as_ref().map_or(plain.account, |view| &view.account);
+        let counters = view.as_ref().map_or(plain.counters, |view| &view.counters);
         let device_bytes = bytes_requested() - requested;
-        account.reads.fetch_add(1, Relaxed);
-        account.cache_hits.fetch_add((device_bytes == 0).into(), Relaxed);
-        account.device_bytes.fetch_add(device_bytes, Relaxed);
+        counters.reads.fetch_add(1, Relaxed);
+        counters.cache_hits.fetch_add((device_bytes == 0).into(), Relaxed);
+        counters.device_bytes.fetch_add(device_bytes, Relaxed);
         if let Some(log) = server.access_log.as_ref().filter(|_| self.path != *"") {
             let (time, ms) = (access::now(), started.elapsed().as_micros() as f64 / 1e3);
             let (path, length) = (self.path.to_string_lossy().into(), found.len() as u64);
@@ -262,25 +262,28 @@ impl Reader {
         if let Some(layout) = plain.whole() {
             return self.read_unplanned(plain, layout, bytes, buffer);
         }
-        plain.server.traffic.reading(|| {
+        plain.server.io_gate.reading(|| {
             // Where the cache cannot be asked, only the first read is taken for a miss.
             let is_miss = self.cache.is_visible() || self.run.lock().is_none();
             if self.role == Role::Sidecar && is_miss {
                 // Read as asked, it would add a seek for each chunk of its file.
                 let start = bytes.start / SIDECAR_WINDOW * SIDECAR_WINDOW;
                 let window = whole_pages(&(start..plain.size.min(start + SIDECAR_WINDOW)));
-                plain.fetch(&Sweep { layout: Vec::new(), source: vec![window] });
+                plain.fetch(&PrefetchPlan { layout: Vec::new(), source: vec![window] });
                 return plain.read(&[], bytes, buffer);
             }
             // A read that runs on from the last is left to the kernel's readahead.
             let (requested, jumps) = (bytes_requested(), self.run_before(bytes) == 0);
-            let gauge = &self.volume.drive.gauge;
+            let sampler = &self.volume.drive.sampler;
             match self.volume.model().filter(|_| jumps && self.cache.is_visible()) {
-                Some(model) => _ = gauge.sample(&[(&self.file, whole_pages(bytes))], &model),
-                None => gauge.pass(),
+                Some(model) => _ = sampler.sample(&[(&self.file, whole_pages(bytes))], &model),
+                None => sampler.pass(),
             }
             let found = plain.read(&[], bytes, buffer);
-            plain.account.seeks.fetch_add((jumps && bytes_requested() > requested).into(), Relaxed);
+            plain
+                .counters
+                .seeks
+                .fetch_add((jumps && bytes_requested() > requested).into(), Relaxed);
             found
         })
     }
@@ -296,7 +299,7 @@ impl Reader {
         copies.read_or_fetch(bytes, buffer, || {
             let ahead = if self.run_before(bytes) > 0 { PASS_WINDOW } else { 0 };
             let pages = whole_pages(&(bytes.start..copies.size.min(bytes.end + ahead)));
-            let sweep = Sweep { layout: layout.pages.gather(pages), source: Vec::new() };
+            let sweep = PrefetchPlan { layout: layout.pages.gather(pages), source: Vec::new() };
             copies.fetch(&sweep);
             copies.after(&sweep, bytes)
         })

@@ -12,7 +12,7 @@ use rustix::fs::{OFlags, fgetxattr, getxattr};
 use rustix::io::Errno;
 use twox_hash::XxHash3_64;
 
-use crate::source::{Stamp, Time, xattr};
+use crate::source::{FileVersion, Time, xattr};
 use crate::store::header::HEADER_BYTES;
 use crate::store::{Header, Layout, damaged};
 
@@ -87,34 +87,35 @@ pub struct Marker {
 
 impl Marker {
     pub(super) fn new(file: &File, header: &Header) -> io::Result<Self> {
-        let (Stamp { size: original_size, mtime, .. }, plan) = (header.source, header.plan);
+        let (FileVersion { size: original_size, mtime, .. }, plan) = (header.source, header.plan);
         Ok(Self { original_size, plan, size: file.metadata()?.len(), mtime, seal: seal(file)? })
     }
 
     /// A replacement is whole pages long, which spares nearly every other file a system call.
-    pub fn is_possible(stamp: &Stamp) -> bool {
-        stamp.size > 0 && stamp.size.is_multiple_of(PAGE)
+    pub fn is_possible(version: &FileVersion) -> bool {
+        version.size > 0 && version.size.is_multiple_of(PAGE)
     }
 
     /// That of the regular file behind `fd`, which may be an `O_PATH` descriptor.
     /// It finds only a whole replacement, and is cheap enough for every `stat`.
-    pub fn of(fd: impl AsFd, stamp: &Stamp) -> io::Result<Option<Self>> {
-        if !Self::is_possible(stamp) {
+    pub fn of(fd: impl AsFd, version: &FileVersion) -> io::Result<Option<Self>> {
+        if !Self::is_possible(version) {
             return Ok(None);
         }
         let Some(marker) = Self::read(&fd, |value| getxattr(path_of(&fd), XATTR, value))? else {
             return Ok(None);
         };
-        let holds = marker.size == stamp.size
-            && (marker.mtime == stamp.mtime || seal(&reopen(&fd, OFlags::RDONLY)?)? == marker.seal);
+        let holds = marker.size == version.size
+            && (marker.mtime == version.mtime
+                || seal(&reopen(&fd, OFlags::RDONLY)?)? == marker.seal);
         Ok(holds.then_some(marker))
     }
 
     /// That of a file that is about to be read. It takes no descriptor, and fails for a
     /// replacement that was cut short, whose bytes are no version of the file.
-    pub fn of_open(file: &File, stamp: &Stamp) -> io::Result<Option<Self>> {
+    pub fn of_open(file: &File, version: &FileVersion) -> io::Result<Option<Self>> {
         let is_cut_short = || {
-            let size = stamp.size;
+            let size = version.size;
             // A program that edits footers leaves a whole Parquet file.
             io::Result::Ok(
                 size > PARQUET_MAGIC.len() as u64
@@ -123,14 +124,14 @@ impl Marker {
             )
         };
         match Self::read(file, |value| fgetxattr(file, XATTR, value)) {
-            Ok(Some(marker)) if stamp.size == marker.size => {
-                Ok((marker.mtime == stamp.mtime || seal(file)? == marker.seal).then_some(marker))
+            Ok(Some(marker)) if version.size == marker.size => {
+                Ok((marker.mtime == version.mtime || seal(file)? == marker.seal).then_some(marker))
             }
-            Ok(Some(marker)) if stamp.size < marker.size && is_cut_short()? => {
+            Ok(Some(marker)) if version.size < marker.size && is_cut_short()? => {
                 Err(damaged(CUT_SHORT))
             }
             // A filesystem whose attributes fail must still be able to serve ordinary files.
-            Err(error) if starts_as_replacement(file, stamp.size).unwrap_or(true) => Err(error),
+            Err(error) if starts_as_replacement(file, version.size).unwrap_or(true) => Err(error),
             _ => Ok(None),
         }
     }

@@ -5,14 +5,14 @@
 //! has just shown that another has the same bytes. `docs/in-place.md` gives the format and the steps.
 
 mod arrange;
-mod draft;
 mod format;
 mod names;
+mod new_file;
 mod replace;
 mod restore;
 mod safety;
-mod site;
 mod swap;
+mod target;
 #[cfg(test)]
 mod tests;
 
@@ -21,7 +21,7 @@ use std::fs::File;
 pub(super) use format::{CUT_SHORT, PROLOGUE_BYTES, check, starts_as_replacement};
 pub use format::{Marker, XATTR, decode_prologue, is_marked};
 pub use names::{has_leftover, is_reserved, left_beside, name_key, shown_name, stash_of};
-pub use replace::Order;
+pub use replace::ReplaceSpec;
 pub use restore::Restored;
 pub use safety::examine;
 

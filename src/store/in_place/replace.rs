@@ -9,23 +9,23 @@ use colfs_system::read_range;
 use colfs_workload::ColumnId;
 
 use super::arrange::{Arrangement, Arranger};
-use super::draft::Draft;
 use super::format::{Marker, Prologue, check};
 use super::names::STASH;
-use super::site::Site;
-use super::swap::Way;
+use super::new_file::NewFile;
+use super::swap::Direction;
+use super::target::SwapTarget;
 use super::{Swapper, examine, step};
-use crate::source::Found;
+use crate::source::SourceFile;
 use crate::store::build::{copy_pages, quiesce, unchanged, write_back};
 use crate::store::disk::has_room_for;
 use crate::store::header::encode_index;
-use crate::store::{BuildError, Header, Layout, Original, Work, damaged};
+use crate::store::{BuildError, DeviceWork, Header, Layout, Original, damaged};
 
 /// The second copy lasts only until the swap, so it may use all but this much, or a hundredth.
 const RESERVE: (u64, u64) = (256 << 20, 100);
 
 /// What to make of a file.
-pub struct Order<'a> {
+pub struct ReplaceSpec<'a> {
     pub original: Original<'a>,
     pub map: &'a ColumnMap,
     pub blueprint: &'a Blueprint,
@@ -43,56 +43,56 @@ impl Swapper<'_> {
     /// finished layout, and if it objects, nothing is swapped.
     pub fn replace(
         &self,
-        (file, found): (&File, &Found),
-        order: &Order,
-        mut pace: impl FnMut(Work) -> io::Result<()>,
+        (file, found): (&File, &SourceFile),
+        spec: &ReplaceSpec,
+        mut throttle: impl FnMut(DeviceWork) -> io::Result<()>,
         approve: impl FnOnce(&Layout) -> bool,
     ) -> Result<Option<u64>, BuildError> {
-        let Order { original, map, index, tail_probe, budget, .. } = *order;
+        let ReplaceSpec { original, map, index, tail_probe, budget, .. } = *spec;
         let relocation = &examine(self.source, (file, found), original, map)?;
         let arrangement =
-            Arranger { map, relocation, index, tail_probe, budget }.fit(order.blueprint)?;
-        let site = Site::new(self.source, &found.path)?;
-        if !has_room_for(&site.dir, arrangement.size(), RESERVE)? {
+            Arranger { map, relocation, index, tail_probe, budget }.fit(spec.blueprint)?;
+        let target = SwapTarget::new(self.source, &found.path)?;
+        if !has_room_for(&target.dir, arrangement.size(), RESERVE)? {
             return Err(io::Error::from_raw_os_error(libc::ENOSPC).into());
         }
         quiesce(self.source, file, found)?;
 
-        let mut draft = Draft::new(&site, file, arrangement.size())?;
-        draft.mark(None)?;
-        let written = write(&draft, &site, found, order, &arrangement, &mut pace);
+        let mut new_file = NewFile::new(&target, file, arrangement.size())?;
+        new_file.mark(None)?;
+        let written = write(&new_file, &target, found, spec, &arrangement, &mut throttle);
         // A source that changed may fail any step, and that is the better explanation.
         unchanged(self.source, file, found)?;
-        draft.mark(Some(Marker::new(&draft.file, &written?)?))?;
-        draft.finish(file)?;
-        let layout = prove(&draft.file, order, pace);
+        new_file.mark(Some(Marker::new(&new_file.file, &written?)?))?;
+        new_file.finish(file)?;
+        let layout = prove(&new_file.file, spec, throttle);
         unchanged(self.source, file, found)?;
         if !approve(&layout?) {
             return Ok(None);
         }
-        colfs_system::evict(&draft.file);
-        self.swap(&site, (file, found), &draft, Way::Replace)?;
+        colfs_system::evict(&new_file.file);
+        self.swap(&target, (file, found), &new_file, Direction::Replace)?;
         Ok(Some(arrangement.size() - original.size()))
     }
 }
 
 fn write(
-    draft: &Draft,
-    site: &Site,
-    found: &Found,
-    order: &Order,
+    new_file: &NewFile,
+    target: &SwapTarget,
+    found: &SourceFile,
+    spec: &ReplaceSpec,
     arrangement: &Arrangement,
-    mut pace: impl FnMut(Work) -> io::Result<()>,
+    mut throttle: impl FnMut(DeviceWork) -> io::Result<()>,
 ) -> io::Result<Header> {
     let Arrangement { pages, trailer } = arrangement;
     let checksums =
-        copy_pages(order.original, pages, |bytes, at| draft.write(bytes, at), &mut pace)?;
+        copy_pages(spec.original, pages, |bytes, at| new_file.write(bytes, at), &mut throttle)?;
     let index = encode_index(pages.extents(), &checksums);
     let header = Header {
-        source: crate::source::Stamp { size: order.original.size(), ..found.stamp },
-        table: order.table,
-        plan: order.plan,
-        span: order.blueprint.span,
+        source: crate::source::FileVersion { size: spec.original.size(), ..found.version },
+        table: spec.table,
+        plan: spec.plan,
+        span: spec.blueprint.span,
         extents: pages.extents().len() as u32,
         pages: checksums.len() as u32,
         index_checksum: crc32fast::hash(&index),
@@ -100,17 +100,17 @@ fn write(
     let prologue = Prologue {
         size: arrangement.size(),
         trailer_checksum: crc32fast::hash(trailer),
-        sidecar: describe_sidecar(site)?,
+        sidecar: describe_sidecar(target)?,
     };
-    draft.write(&[prologue.encode(), header.encode(), index].concat(), 0)?;
-    draft.write(trailer, pages.data().end)?;
-    write_back(&draft.file, arrangement.size(), |work| step().and_then(|()| pace(work)))?;
+    new_file.write(&[prologue.encode(), header.encode(), index].concat(), 0)?;
+    new_file.write(trailer, pages.data().end)?;
+    write_back(&new_file.file, arrangement.size(), |work| step().and_then(|()| throttle(work)))?;
     Ok(header)
 }
 
 /// Enough to make the sidecar again, should the replacement be copied without its stash.
-fn describe_sidecar(site: &Site) -> io::Result<(u32, u32)> {
-    let Some(file) = site.open(&site.sidecar)?.or(site.open(&site.beside(STASH))?) else {
+fn describe_sidecar(target: &SwapTarget) -> io::Result<(u32, u32)> {
+    let Some(file) = target.open(&target.sidecar)?.or(target.open(&target.beside(STASH))?) else {
         return Ok((0, 0));
     };
     let (mut file, mut checksum) = (BufReader::new(file), crc32fast::Hasher::new());
@@ -128,12 +128,12 @@ fn describe_sidecar(site: &Site) -> io::Result<(u32, u32)> {
 /// its footer must lead to each chunk's own bytes.
 fn prove(
     file: &File,
-    order: &Order,
-    pace: impl FnMut(Work) -> io::Result<()>,
+    spec: &ReplaceSpec,
+    throttle: impl FnMut(DeviceWork) -> io::Result<()>,
 ) -> io::Result<Layout> {
     colfs_system::evict(file);
     let (prologue, layout) = check(file)?.ok_or_else(|| damaged("it was not written"))?;
-    if !layout.matches(Some(order.original), pace)? {
+    if !layout.matches(Some(spec.original), throttle)? {
         return Err(damaged("the reordered file differs from its original"));
     }
     let new =
@@ -145,7 +145,7 @@ fn prove(
             chunk.size() == old.size() && matches!(&runs[..], [run] if run.copies.contains(&copy))
         })
     };
-    match new.columns() == order.map.columns() && order.map.chunks().iter().all(is_in_place) {
+    match new.columns() == spec.map.columns() && spec.map.chunks().iter().all(is_in_place) {
         true => Ok(layout),
         false => Err(damaged("the reordered file's footer is wrong")),
     }

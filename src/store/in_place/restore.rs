@@ -9,16 +9,16 @@ use colfs_format::sidecar_of;
 use colfs_system::is_gone;
 use serde::Serialize;
 
-use super::draft::Draft;
 use super::format::{CUT_SHORT, Prologue, check, is_marked, starts_as_replacement};
 use super::names::{RESERVED, STASH, owner};
-use super::site::Site;
-use super::swap::Way;
+use super::new_file::NewFile;
+use super::swap::Direction;
+use super::target::SwapTarget;
 use super::{PROLOGUE_BYTES, Swapper};
 use crate::device;
-use crate::source::{Found, Source, Unlisted};
+use crate::source::{Source, SourceFile, Unlisted};
 use crate::store::build::{STEP_BYTES, quiesce, unchanged};
-use crate::store::{BuildError, Original, Work, damaged};
+use crate::store::{BuildError, DeviceWork, Original, damaged};
 
 /// What `colfs restore` did.
 #[derive(Debug, Default, Serialize)]
@@ -32,45 +32,46 @@ impl Swapper<'_> {
     /// Returns whether the file was a replacement.
     pub fn restore(
         &self,
-        file: (&File, &Found),
-        pace: impl FnMut(Work) -> io::Result<()>,
+        file: (&File, &SourceFile),
+        throttle: impl FnMut(DeviceWork) -> io::Result<()>,
     ) -> Result<bool, BuildError> {
         // Under a mount, a sidecar that is missing was deleted, and must stay so.
-        self.restore_with(file, false, pace)
+        self.restore_with(file, false, throttle)
     }
 
     fn restore_with(
         &self,
-        (file, found): (&File, &Found),
+        (file, found): (&File, &SourceFile),
         remakes_sidecar: bool,
-        mut pace: impl FnMut(Work) -> io::Result<()>,
+        mut throttle: impl FnMut(DeviceWork) -> io::Result<()>,
     ) -> Result<bool, BuildError> {
-        let size = found.stamp.size;
+        let size = found.version.size;
         if size < PROLOGUE_BYTES && starts_as_replacement(file, size)? && is_marked(file)? {
             return Err(damaged(CUT_SHORT).into());
         }
         let Some((prologue, layout)) = check(file)? else { return Ok(false) };
-        let (original, site) = (Original::Held(&layout), Site::new(self.source, &found.path)?);
+        let (original, target) =
+            (Original::Held(&layout), SwapTarget::new(self.source, &found.path)?);
         quiesce(self.source, file, found)?;
 
-        let mut draft = Draft::new(&site, file, original.size())?;
+        let mut new_file = NewFile::new(&target, file, original.size())?;
         for start in (0..original.size()).step_by(STEP_BYTES as usize) {
             let bytes = start..original.size().min(start + STEP_BYTES);
             original.fetch(&colfs_format::whole_pages(&bytes));
-            draft.write(&original.read(bytes.clone())?, start)?;
-            pace(Work { bytes: 2 * (bytes.end - start), seeks: 2 })?;
+            new_file.write(&original.read(bytes.clone())?, start)?;
+            throttle(DeviceWork { bytes: 2 * (bytes.end - start), seeks: 2 })?;
         }
-        draft.finish(file)?;
-        colfs_system::evict(&draft.file);
-        device::fetch(&draft.file, &(0..original.size()));
-        if !layout.matches(Some(Original::Plain(&draft.file, original.size())), pace)? {
+        new_file.finish(file)?;
+        colfs_system::evict(&new_file.file);
+        device::fetch(&new_file.file, &(0..original.size()));
+        if !layout.matches(Some(Original::Plain(&new_file.file, original.size())), throttle)? {
             return Err(damaged("the restored file reads back wrong").into());
         }
         unchanged(self.source, file, found)?;
         if remakes_sidecar {
-            remake_sidecar(&site, &prologue, &draft.file, file)?;
+            remake_sidecar(&target, &prologue, &new_file.file, file)?;
         }
-        self.swap(&site, (file, found), &draft, Way::Restore)?;
+        self.swap(&target, (file, found), &new_file, Direction::Restore)?;
         Ok(true)
     }
 
@@ -112,7 +113,7 @@ fn paths_in(source: &Source) -> (BTreeSet<PathBuf>, Vec<Unlisted>) {
     let (mut paths, mut unlisted) = (BTreeSet::new(), Vec::new());
     for found in source.walk(|_| true) {
         match found {
-            Ok(Found { path, .. }) => {
+            Ok(SourceFile { path, .. }) => {
                 let name = path.file_name().unwrap_or_default();
                 let owner = RESERVED.iter().find_map(|suffix| owner(name, suffix));
                 paths.insert(path.with_file_name(owner.unwrap_or(name)));
@@ -125,22 +126,22 @@ fn paths_in(source: &Source) -> (BTreeSet<PathBuf>, Vec<Unlisted>) {
 
 /// Makes the stash again for a replacement that was copied without it.
 fn remake_sidecar(
-    site: &Site,
+    target: &SwapTarget,
     prologue: &Prologue,
     original: &File,
     like: &File,
 ) -> Result<(), BuildError> {
-    let ((block, checksum), stash) = (prologue.sidecar, site.beside(STASH));
-    if block < 8 || site.has(&stash)? || site.has(&site.sidecar)? {
+    let ((block, checksum), stash) = (prologue.sidecar, target.beside(STASH));
+    if block < 8 || target.has(&stash)? || target.has(&target.sidecar)? {
         return Ok(());
     }
     let bytes = sidecar_of(io::BufReader::new(original).by_ref(), block)?;
     // One that did not match its file is not worth having.
     if crc32fast::hash(&bytes) == checksum {
-        let mut draft = Draft::new(site, like, bytes.len() as u64)?;
-        draft.write(&bytes, 0)?;
-        draft.finish(like)?;
-        draft.link(&stash)?;
+        let mut new_file = NewFile::new(target, like, bytes.len() as u64)?;
+        new_file.write(&bytes, 0)?;
+        new_file.finish(like)?;
+        new_file.link(&stash)?;
     }
     Ok(())
 }

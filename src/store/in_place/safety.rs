@@ -8,7 +8,7 @@ use colfs_system::Ancestors;
 
 use super::format::starts_as_replacement;
 use super::names::SWAP;
-use crate::source::{Found, Lease, Source, handle_hash};
+use crate::source::{Lease, Source, SourceFile, handle_hash};
 use crate::store::arrange::MAX_LAYOUT_BYTES;
 use crate::store::{BuildError, Original};
 
@@ -19,7 +19,7 @@ const MEMORY_PER_FOOTER_BYTE: usize = 8;
 /// How the file's footer can be patched, unless something speaks against replacing it.
 pub fn examine(
     source: &Source,
-    (file, found): (&File, &Found),
+    (file, found): (&File, &SourceFile),
     original: Original,
     map: &ColumnMap,
 ) -> Result<Relocation, BuildError> {

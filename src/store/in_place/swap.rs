@@ -16,11 +16,11 @@ use rustix::fs::RenameFlags;
 use tracing::warn;
 use twox_hash::XxHash3_64;
 
-use super::draft::{Draft, refused};
 use super::names::SWAP;
-use super::site::Site;
+use super::new_file::{NewFile, refused};
+use super::target::SwapTarget;
 use super::{Handover, Swapper};
-use crate::source::{Found, Lease, Stamp};
+use crate::source::{FileVersion, Lease, SourceFile};
 use crate::store::BuildError;
 
 /// A writer may have found the old file by its name, and have yet to reach the lease.
@@ -28,7 +28,7 @@ const GRACE: Duration = Duration::from_millis(if cfg!(test) { 0 } else { 30 });
 const NOTE: &str = "swap-";
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Way {
+pub enum Direction {
     Replace,
     /// This must work wherever a file was copied to, so it does without what a filesystem lacks.
     Restore,
@@ -37,30 +37,31 @@ pub enum Way {
 impl Swapper<'_> {
     pub(super) fn swap(
         &self,
-        site: &Site,
-        old: (&File, &Found),
-        draft: &Draft,
-        way: Way,
+        target: &SwapTarget,
+        old: (&File, &SourceFile),
+        new_file: &NewFile,
+        direction: Direction,
     ) -> Result<(), BuildError> {
-        let _swapping = site.lock_for_swap();
-        let path = site.path.as_os_str().as_encoded_bytes();
+        let _swapping = target.lock_for_swap();
+        let path = target.path.as_os_str().as_encoded_bytes();
         match self.store.map_or(Ok(()), |store| store.save(&note_of(path), &path)) {
             // A writer is waiting, and a full store must not stop it.
-            Err(error) if way == Way::Restore => {
-                warn!(path = ?site.path, %error, "cannot note a swap in the store");
+            Err(error) if direction == Direction::Restore => {
+                warn!(path = ?target.path, %error, "cannot note a swap in the store");
             }
             noted => noted?,
         }
-        let prepared = site.clear_swap().and_then(|()| match way {
-            Way::Replace => site.stash_sidecar(),
-            Way::Restore => Ok(()),
+        let prepared = target.clear_swap().and_then(|()| match direction {
+            Direction::Replace => target.stash_sidecar(),
+            Direction::Restore => Ok(()),
         });
-        let swapped =
-            prepared.map_err(Into::into).and_then(|()| self.exchange(site, old, draft, way));
+        let swapped = prepared
+            .map_err(Into::into)
+            .and_then(|()| self.exchange(target, old, new_file, direction));
         // Once the file is written to, what is left beside it can no longer be shown to be a copy.
-        let cleared = self.finish(site).or_else(|error| {
-            warn!(path = ?site.path, %error, "cannot clear up after a swap; trying again");
-            self.finish(site)
+        let cleared = self.finish(target).or_else(|error| {
+            warn!(path = ?target.path, %error, "cannot clear up after a swap; trying again");
+            self.finish(target)
         });
         swapped.and(cleared.map_err(Into::into))
     }
@@ -68,49 +69,54 @@ impl Swapper<'_> {
     /// Whichever step fails, the mount is on the file that has the name.
     fn exchange(
         &self,
-        site: &Site,
-        (old, found): (&File, &Found),
-        draft: &Draft,
-        way: Way,
+        target: &SwapTarget,
+        (old, found): (&File, &SourceFile),
+        new_file: &NewFile,
+        direction: Direction,
     ) -> Result<(), BuildError> {
-        let (name, swap, new) = (&site.name, &site.beside(SWAP), &draft.file);
-        let discard = |file| if site.is(swap, file)? { site.remove(swap) } else { Ok(()) };
+        let (name, swap, new) = (&target.name, &target.beside(SWAP), &new_file.file);
+        let discard = |file| if target.is(swap, file)? { target.remove(swap) } else { Ok(()) };
         let mut handover = self.mount.map(|mount| mount.prepare(old, new)).transpose()?;
         let node = handover.as_deref().map(Handover::key);
         let mut rename = |flags| {
-            site.rename(swap, name, flags)?;
+            target.rename(swap, name, flags)?;
             handover.iter_mut().for_each(|handover| handover.follow());
             io::Result::Ok(())
         };
 
-        let (locked, is_quiet) = site.lock_for_renaming(node);
-        if way == Way::Replace && !is_quiet {
+        let (locked, is_quiet) = target.lock_for_renaming(node);
+        if direction == Direction::Replace && !is_quiet {
             return Err(BuildError::Listed);
         }
         let lease = match Lease::take(old)? {
             Lease::Refused => return Err(BuildError::Busy),
-            Lease::Unavailable if way == Way::Replace => return Err(BuildError::Changed),
+            Lease::Unavailable if direction == Direction::Replace => {
+                return Err(BuildError::Changed);
+            }
             lease => lease,
         };
         let before = state_of(old)?;
-        if Stamp::of(old)? != found.stamp
-            || !site.is(name, old)?
-            || (way == Way::Replace && site.has(&site.sidecar)?)
+        if FileVersion::of(old)? != found.version
+            || !target.is(name, old)?
+            || (direction == Direction::Replace && target.has(&target.sidecar)?)
         {
             return Err(BuildError::Changed);
         }
-        draft.link(swap)?;
+        new_file.link(swap)?;
         match rename(RenameFlags::EXCHANGE) {
-            Ok(()) if site.is(swap, old)? => {}
+            Ok(()) if target.is(swap, old)? => {}
             // Another file had just been renamed over it.
             Ok(()) => {
                 rename(RenameFlags::EXCHANGE)?;
                 discard(new)?;
                 return Err(BuildError::Changed);
             }
-            Err(error) if way == Way::Restore && error.kind() == io::ErrorKind::InvalidInput => {
+            Err(error)
+                if direction == Direction::Restore
+                    && error.kind() == io::ErrorKind::InvalidInput =>
+            {
                 rename(RenameFlags::empty())?;
-                return Ok(site.sync()?);
+                return Ok(target.sync()?);
             }
             Err(error) => {
                 discard(new)?;
@@ -120,18 +126,18 @@ impl Swapper<'_> {
                 });
             }
         }
-        let placed = Stamp::of(new)?;
+        let placed = FileVersion::of(new)?;
         drop(locked);
 
-        let synced = site.sync();
+        let synced = target.sync();
         std::thread::sleep(GRACE);
         if !lease.saw_writer()? && state_of(old)? == before {
             return Ok(synced.and_then(|()| discard(old))?);
         }
         // If the new file has been touched too, both are kept.
-        let _locked = site.lock_for_renaming(node);
+        let _locked = target.lock_for_renaming(node);
         let lease = Lease::take(new)?;
-        if !lease.saw_writer()? && site.is(name, new)? && Stamp::of(new)? == placed {
+        if !lease.saw_writer()? && target.is(name, new)? && FileVersion::of(new)? == placed {
             rename(RenameFlags::EXCHANGE)?;
             if !lease.saw_writer()? {
                 discard(new)?;
@@ -140,17 +146,17 @@ impl Swapper<'_> {
         Err(BuildError::Busy)
     }
 
-    fn finish(&self, site: &Site) -> io::Result<()> {
-        site.clear_up()?;
-        let note = note_of(site.path.as_os_str().as_encoded_bytes());
+    fn finish(&self, target: &SwapTarget) -> io::Result<()> {
+        target.clear_up()?;
+        let note = note_of(target.path.as_os_str().as_encoded_bytes());
         self.store.map_or(Ok(()), |store| store.forget(&note))
     }
 
     /// Deals with whatever a swap left beside the file at `path`, once a swap under way is over.
     pub fn clear_up(&self, path: &Path) -> io::Result<()> {
-        let site = Site::new(self.source, path)?;
-        let _swapping = site.lock_for_swap();
-        self.finish(&site)
+        let target = SwapTarget::new(self.source, path)?;
+        let _swapping = target.lock_for_swap();
+        self.finish(&target)
     }
 
     /// Clears up after the swaps that an earlier mount did not finish.

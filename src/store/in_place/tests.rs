@@ -12,8 +12,8 @@ use colfs_plan::{Blueprint, Piece};
 use colfs_workload::rainbow::Column;
 use tempfile::TempDir;
 
-use super::{Order, Swapper, check};
-use crate::source::{Found, Source};
+use super::{ReplaceSpec, Swapper, check};
+use crate::source::{Source, SourceFile};
 use crate::store::{BuildError, Original, Store};
 
 const NAME: &str = "part-00000.parquet";
@@ -79,9 +79,9 @@ impl Fixture {
         Swapper { source: &self.source, store: Some(&self.store), mount: None }
     }
 
-    fn settled(&self) -> (File, Found) {
+    fn settled(&self) -> (File, SourceFile) {
         let (file, found) = self.source.open_file(Path::new(NAME)).unwrap();
-        thread::sleep(found.stamp.time_to_settle(Duration::ZERO));
+        thread::sleep(found.version.time_until_settled(Duration::ZERO));
         (file, found)
     }
 
@@ -92,8 +92,8 @@ impl Fixture {
             return self.swapper().restore((&file, &found), |_| Ok(())).map(drop);
         }
         let pieces = [3, 1, 3].map(|column| Piece { columns: vec![column], worth: 1.0 });
-        let order = Order {
-            original: Original::Plain(&file, found.stamp.size),
+        let spec = ReplaceSpec {
+            original: Original::Plain(&file, found.version.size),
             map: &map_bytes(&self.bytes).unwrap(),
             blueprint: &Blueprint { span: 2, pieces: pieces.into() },
             index: &Some,
@@ -102,7 +102,7 @@ impl Fixture {
             table: 1,
             plan: 1,
         };
-        self.swapper().replace((&file, &found), &order, |_| Ok(()), |_| true).map(drop)
+        self.swapper().replace((&file, &found), &spec, |_| Ok(()), |_| true).map(drop)
     }
 
     /// Whether it is a replacement, and its original bytes.

@@ -24,7 +24,7 @@ use super::partition::as_partitioned;
 use super::rows::TableSchema;
 
 #[derive(Clone, Debug)]
-pub enum Order {
+pub enum RowOrder {
     /// Each column, and whether it descends.
     Sort(Vec<(String, bool)>),
     Z(Vec<String>),
@@ -50,7 +50,7 @@ impl Keys {
     pub fn new(
         schema: &TableSchema,
         partition_by: &[usize],
-        order: Option<&Order>,
+        order: Option<&RowOrder>,
         tile_bytes: u64,
         survey: Survey,
     ) -> Result<Option<Self>> {
@@ -66,16 +66,16 @@ impl Keys {
         match order {
             None if partition_by.is_empty() => return Ok(None),
             None => {}
-            Some(Order::Sort(by)) => {
+            Some(RowOrder::Sort(by)) => {
                 let found = schema.find_all(by.iter().map(|(name, _)| name.as_str()))?;
                 keys.columns.extend(found.into_iter().zip(by.iter().map(|by| options(by.1))));
             }
-            Some(Order::Z(names) | Order::Quadtree(names)) => {
+            Some(RowOrder::Z(names) | RowOrder::Quadtree(names)) => {
                 let columns = schema.find_all(names.iter().map(String::as_str))?;
-                let tile_bytes = matches!(order, Some(Order::Quadtree(_))).then_some(tile_bytes);
+                let tile_bytes = matches!(order, Some(RowOrder::Quadtree(_))).then_some(tile_bytes);
                 keys.curve = Some(Curve::new(schema, columns, tile_bytes, survey)?);
             }
-            Some(Order::Nested(order)) => {
+            Some(RowOrder::Nested(order)) => {
                 keys.nested = Some(Nested::new(&schema.parquet, *order, survey)?)
             }
         }

@@ -32,7 +32,7 @@ const MAX_RUNS: usize = 64;
 /// Less than this says more about the request than about the bandwidth.
 const MIN_TRANSFER: u64 = 128 << 10;
 
-pub struct Gauge {
+pub struct LatencySampler {
     pub block: Option<Block>,
     /// Reads that went to the device untimed.
     passed: AtomicU64,
@@ -59,7 +59,7 @@ impl Turn {
     }
 }
 
-impl Gauge {
+impl LatencySampler {
     pub fn new(block: Option<Block>) -> Self {
         let credited = Instant::now();
         let turn =

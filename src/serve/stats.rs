@@ -53,13 +53,13 @@ impl<T> Counters<T> {
 }
 
 /// The counters of one table, or of everything else.
-pub type Account = Arc<Counters<AtomicU64>>;
+pub type TableCounters = Arc<Counters<AtomicU64>>;
 
 #[derive(Default)]
-pub struct Usage {
+pub struct ReadStats {
     /// Files of no table, copies of whole files, and reads that came before a file's map.
-    pub(super) other: Account,
-    tables: DashMap<String, Account>,
+    pub(super) other: TableCounters,
+    tables: DashMap<String, TableCounters>,
     unread: DashMap<FileId, Unread>,
 }
 
@@ -68,7 +68,7 @@ struct Unread {
     /// By [`Side`].
     pages: [RangeSet<u64>; 2],
     touched: Instant,
-    account: Account,
+    counters: TableCounters,
 }
 
 impl Unread {
@@ -86,22 +86,22 @@ impl Unread {
     }
 }
 
-impl Usage {
-    pub(super) fn account(&self, table: &str) -> Account {
-        let known = self.tables.get(table).map(|account| account.clone());
+impl ReadStats {
+    pub(super) fn counters(&self, table: &str) -> TableCounters {
+        let known = self.tables.get(table).map(|counters| counters.clone());
         known.unwrap_or_else(|| self.tables.entry(table.into()).or_default().clone())
     }
 
     pub fn of_table(&self, table: &str) -> Counters {
-        self.tables.get(table).map(|account| load(&account)).unwrap_or_default()
+        self.tables.get(table).map(|counters| load(&counters)).unwrap_or_default()
     }
 
     /// Keeps the counters of only these tables apart. The others' stay in the total.
     pub fn retain_tables(&self, is_kept: impl Fn(&str) -> bool) {
-        self.tables.retain(|table, account| {
+        self.tables.retain(|table, counters| {
             if !is_kept(table) {
                 self.other
-                    .zip(account, |other, own| other.fetch_add(own.swap(0, Relaxed), Relaxed));
+                    .zip(counters, |other, own| other.fetch_add(own.swap(0, Relaxed), Relaxed));
             }
             is_kept(table)
         });
@@ -109,7 +109,7 @@ impl Usage {
     }
 
     pub fn total(&self) -> Counters {
-        let tables = self.tables.iter().map(|account| load(&account));
+        let tables = self.tables.iter().map(|counters| load(&counters));
         tables.fold(load(&self.other), |sum, table| sum.zip(&table, |a, b| a + b))
     }
 
@@ -118,27 +118,27 @@ impl Usage {
         id: FileId,
         side: Side,
         runs: &[Range<u64>],
-        account: &Account,
+        counters: &TableCounters,
     ) {
         let blank = || Unread {
             pages: Default::default(),
             touched: Instant::now(),
-            account: account.clone(),
+            counters: counters.clone(),
         };
         for run in runs.iter().filter(|run| !run.is_empty()) {
             let mut unread = self.unread.entry(id).or_insert_with(blank);
             // Pages that are asked for twice are fetched once.
             let new = run.end - run.start - unread.take(side, run.clone());
             unread.pages[side as usize].insert(run.clone());
-            unread.account = account.clone();
-            account.bytes_prefetched.fetch_add(new, Relaxed);
+            unread.counters = counters.clone();
+            counters.bytes_prefetched.fetch_add(new, Relaxed);
         }
     }
 
     pub(super) fn served(&self, id: FileId, side: Side, bytes: &Range<u64>) {
         if let Some(mut unread) = self.unread.get_mut(&id) {
             let used = unread.take(side, whole_pages(bytes));
-            unread.account.bytes_prefetch_used.fetch_add(used, Relaxed);
+            unread.counters.bytes_prefetch_used.fetch_add(used, Relaxed);
         }
     }
 
@@ -148,13 +148,13 @@ impl Usage {
             let is_over = unread.touched.elapsed() > PATIENCE;
             if is_over {
                 let left = unread.pages.iter().flat_map(RangeSet::iter).map(|r| r.end - r.start);
-                unread.account.bytes_prefetch_wasted.fetch_add(left.sum(), Relaxed);
+                unread.counters.bytes_prefetch_wasted.fetch_add(left.sum(), Relaxed);
             }
             !is_over
         });
     }
 }
 
-fn load(account: &Account) -> Counters {
-    account.zip(account, |counter, _| counter.load(Relaxed))
+fn load(counters: &TableCounters) -> Counters {
+    counters.zip(counters, |counter, _| counter.load(Relaxed))
 }

@@ -29,27 +29,27 @@ impl From<Time> for SystemTime {
 
 /// A version of a file. Anything derived from its bytes is valid only while this is unchanged.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Stamp {
+pub struct FileVersion {
     pub inode: u64,
     pub size: u64,
     pub mtime: Time,
     pub ctime: Time,
 }
 
-impl Stamp {
+impl FileVersion {
     pub fn of(file: impl AsFd) -> io::Result<Self> {
         Ok(Self::from(&fstat(file)?))
     }
 
     /// Whether they differ at most in ctime, as after a rename or a chmod. They also do after a
     /// rewrite that restored the mtime, so this is a reason to compare, not to trust.
-    pub fn resembles(&self, other: &Self) -> bool {
+    pub fn matches_but_for_ctime(&self, other: &Self) -> bool {
         *self == Self { ctime: self.ctime, ..*other }
     }
 
     /// How much longer until the file has been unchanged for `settle`, and for long enough that
     /// any further change must move its ctime.
-    pub fn time_to_settle(&self, settle: Duration) -> Duration {
+    pub fn time_until_settled(&self, settle: Duration) -> Duration {
         let tick = Duration::from_millis(if self.ctime.nanos == 0 { 2000 } else { 20 });
         match SystemTime::from(self.ctime).elapsed() {
             Ok(age) => settle.max(tick).saturating_sub(age),
@@ -58,7 +58,7 @@ impl Stamp {
     }
 }
 
-impl From<&Stat> for Stamp {
+impl From<&Stat> for FileVersion {
     fn from(stat: &Stat) -> Self {
         Self {
             inode: stat.st_ino,

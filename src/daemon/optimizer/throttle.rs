@@ -3,10 +3,10 @@
 use std::io;
 use std::time::{Duration, Instant};
 
-use colfs_plan::Devices;
+use colfs_plan::CostModels;
 
 use super::{Mode, Optimizer};
-use crate::store::Work;
+use crate::store::DeviceWork;
 
 /// The share of the device's time that background work takes while readers use it.
 const BUSY_SHARE: f64 = 0.1;
@@ -16,9 +16,9 @@ impl Optimizer<'_> {
     /// To be called after each step of a build.
     pub(super) fn pacer(
         &self,
-        devices: &Devices,
+        devices: &CostModels,
         mode: Mode,
-    ) -> impl FnMut(Work) -> io::Result<()> {
+    ) -> impl FnMut(DeviceWork) -> io::Result<()> {
         let (model, mut started) = (&devices.source, Instant::now());
         move |work| {
             let device_ms =
@@ -38,7 +38,7 @@ impl Optimizer<'_> {
     }
 
     fn courtesy(&self, device_ms: f64, mode: Mode) -> Duration {
-        let yields = mode == Mode::Background && self.server.traffic.is_busy();
+        let yields = mode == Mode::Background && self.server.io_gate.is_busy();
         let rest_ms = if yields { device_ms * (1.0 / BUSY_SHARE - 1.0) } else { 0.0 };
         Duration::from_secs_f64(rest_ms.min(LONGEST_REST_MS) / 1e3)
     }

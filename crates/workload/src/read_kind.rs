@@ -28,7 +28,7 @@ impl Origin {
 
 /// What a read is after.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Aim {
+pub enum ReadKind {
     Columns,
     /// The end of the file. A probe for it may start among the columns.
     Tail,
@@ -38,7 +38,7 @@ pub enum Aim {
     Index(usize),
 }
 
-impl Aim {
+impl ReadKind {
     pub fn of(map: &ColumnMap, bytes: &Range<u64>, origin: Origin) -> Self {
         let (footer, sliver) = (map.footer(), origin.sliver());
         let reaches_footer = match origin {
@@ -77,12 +77,12 @@ mod tests {
         let map = ColumnMap::new(vec!["a".into()], chunks, 210_000..220_000);
         let map = map.with_groups(starts.map(group).into());
 
-        let aim = |bytes| Aim::of(&map, &bytes, Origin::Direct);
-        assert_eq!(aim(90_003..100_003), Aim::Footer(0));
-        assert_eq!(aim(89_600..155_136), Aim::Footer(0), "aligned and buffered");
-        assert_eq!(aim(99_840..101_376), Aim::Index(1));
-        assert_eq!(aim(4608..90_112), Aim::Columns, "a sliver of each");
-        assert_eq!(aim(89_600..90_112), Aim::Columns);
-        assert_eq!(aim(190_003..200_003), Aim::Tail);
+        let kind = |bytes| ReadKind::of(&map, &bytes, Origin::Direct);
+        assert_eq!(kind(90_003..100_003), ReadKind::Footer(0));
+        assert_eq!(kind(89_600..155_136), ReadKind::Footer(0), "aligned and buffered");
+        assert_eq!(kind(99_840..101_376), ReadKind::Index(1));
+        assert_eq!(kind(4608..90_112), ReadKind::Columns, "a sliver of each");
+        assert_eq!(kind(89_600..90_112), ReadKind::Columns);
+        assert_eq!(kind(190_003..200_003), ReadKind::Tail);
     }
 }

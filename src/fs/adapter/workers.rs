@@ -20,7 +20,7 @@ const LONE_STREAK: u32 = 16;
 /// takes longer than answering from the cache.
 const WATCH: Duration = Duration::from_micros(100);
 
-pub struct Crew {
+pub struct WorkerPool {
     cores: usize,
     device: OnceLock<OwnedFd>,
     state: Mutex<State>,
@@ -32,7 +32,7 @@ struct State {
     listening: usize,
     /// Each wakes when its sender is dropped. The latest is last.
     resting: Vec<Sender<()>>,
-    disbanded: bool,
+    stopped: bool,
     /// The thread behind the latest requests, and how many they were.
     streak: (u32, u32),
 }
@@ -40,19 +40,19 @@ struct State {
 /// One request. It must outlive the reply and every lock, since dropping it may put the thread to
 /// rest.
 #[must_use]
-pub struct Shift<'a> {
-    crew: &'a Crew,
+pub struct ActiveRequest<'a> {
+    workers: &'a WorkerPool,
     is_lone: bool,
 }
 
 /// A member ends with the session, which then waits for all the others.
-struct Membership(Arc<Crew>);
+struct Worker(Arc<WorkerPool>);
 
 thread_local! {
-    static MEMBERSHIP: OnceCell<Membership> = const { OnceCell::new() };
+    static WORKER: OnceCell<Worker> = const { OnceCell::new() };
 }
 
-impl Crew {
+impl WorkerPool {
     pub fn new(cores: usize) -> Arc<Self> {
         Arc::new(Self { cores, device: OnceLock::new(), state: Mutex::default() })
     }
@@ -63,12 +63,12 @@ impl Crew {
     }
 
     /// To be called by every handler that may block. `caller` is a thread id, or 0 if unknown.
-    pub(super) fn shift(self: &Arc<Self>, caller: u32) -> Shift<'_> {
+    pub(super) fn begin(self: &Arc<Self>, caller: u32) -> ActiveRequest<'_> {
         let mut state = self.state.lock();
-        MEMBERSHIP.with(|membership| {
-            membership.get_or_init(|| {
+        WORKER.with(|worker| {
+            worker.get_or_init(|| {
                 state.listening += 1;
-                Membership(self.clone())
+                Worker(self.clone())
             });
         });
         state.listening -= 1;
@@ -80,7 +80,7 @@ impl Crew {
             (last, count) if last == caller => (caller, count.saturating_add(1)),
             _ => (caller, 1),
         };
-        Shift { crew: self, is_lone: caller != 0 && state.streak.1 >= LONE_STREAK }
+        ActiveRequest { workers: self, is_lone: caller != 0 && state.streak.1 >= LONE_STREAK }
     }
 
     /// Returns when a request is waiting, or soon anyway.
@@ -93,10 +93,10 @@ impl Crew {
     }
 }
 
-impl Drop for Shift<'_> {
+impl Drop for ActiveRequest<'_> {
     fn drop(&mut self) {
-        let mut state = self.crew.state.lock();
-        if state.listening > self.crew.cores && !state.disbanded && !thread::panicking() {
+        let mut state = self.workers.state.lock();
+        if state.listening > self.workers.cores && !state.stopped && !thread::panicking() {
             let (alarm, rest) = bounded(0);
             state.resting.push(alarm);
             drop(state);
@@ -106,16 +106,16 @@ impl Drop for Shift<'_> {
         state.listening += 1;
         drop(state);
         if self.is_lone {
-            self.crew.watch();
+            self.workers.watch();
         }
     }
 }
 
-impl Drop for Membership {
+impl Drop for Worker {
     fn drop(&mut self) {
         let state = &mut *self.0.state.lock();
         state.listening += state.resting.drain(..).count();
-        state.disbanded = true;
+        state.stopped = true;
     }
 }
 
@@ -132,12 +132,12 @@ mod tests {
 
     #[test]
     fn few_threads_share_quick_requests_and_all_come_for_slow_ones() {
-        let crew = Crew::new(2);
+        let workers = WorkerPool::new(2);
         let (requests, queue) = unbounded::<Arc<Barrier>>();
         let (reply, replies) = unbounded();
         let member = || {
             for barrier in &queue {
-                let _shift = crew.shift(0);
+                let _active = workers.begin(0);
                 barrier.wait();
                 reply.send(thread::current().id()).unwrap();
             }
@@ -151,7 +151,7 @@ mod tests {
                 (0..at_once).for_each(|_| requests.send(barrier.clone()).unwrap());
                 let served: Vec<_> = replies.iter().take(at_once).collect();
                 let idle = |state: &State| state.listening + state.resting.len();
-                while idle(&crew.state.lock()) < THREADS {
+                while idle(&workers.state.lock()) < THREADS {
                     thread::yield_now();
                 }
                 served

@@ -10,20 +10,20 @@ use parking_lot::RwLock;
 const QUIET: Duration = Duration::from_millis(500);
 
 /// Knows whether readers are using the device, and can hold them back for a measurement.
-pub struct Traffic {
+pub struct IoGate {
     gate: RwLock<()>,
     epoch: Instant,
     /// Milliseconds after `epoch`.
     busy_until: AtomicU64,
 }
 
-impl Default for Traffic {
+impl Default for IoGate {
     fn default() -> Self {
         Self { gate: RwLock::new(()), epoch: Instant::now(), busy_until: AtomicU64::new(0) }
     }
 }
 
-impl Traffic {
+impl IoGate {
     /// Runs a reader's request that needs the device. Calls must not nest.
     pub fn reading<T>(&self, read: impl FnOnce() -> T) -> T {
         let _shared = self.gate.read();

@@ -11,26 +11,26 @@ use rustix::io::Errno;
 
 use super::format::{Marker, XATTR};
 use super::names::DRAFT;
-use super::site::Site;
 use super::step;
+use super::target::SwapTarget;
 use crate::source::xattr;
 use crate::store::BuildError;
 
 const ACL: &str = "system.posix_acl_access";
 
-pub struct Draft<'a> {
-    site: &'a Site<'a>,
+pub struct NewFile<'a> {
+    target: &'a SwapTarget<'a>,
     pub file: File,
     /// Only where the filesystem has no nameless files.
     name: Option<OsString>,
 }
 
-impl<'a> Draft<'a> {
+impl<'a> NewFile<'a> {
     /// An empty file with the owner of `old`, and room for `size` bytes.
-    pub fn new(site: &'a Site, old: &File, size: u64) -> Result<Self, BuildError> {
+    pub fn new(target: &'a SwapTarget, old: &File, size: u64) -> Result<Self, BuildError> {
         let create = |name: &OsStr, flags| {
             fs::openat(
-                &site.dir,
+                &target.dir,
                 name,
                 flags | OFlags::RDWR | OFlags::CLOEXEC,
                 Mode::RUSR | Mode::WUSR,
@@ -39,21 +39,21 @@ impl<'a> Draft<'a> {
         step()?;
         let (fd, name) = match create(".".as_ref(), OFlags::TMPFILE) {
             Err(Errno::NOTSUP) => {
-                let name = site.beside(DRAFT);
-                site.remove(&name)?;
+                let name = target.beside(DRAFT);
+                target.remove(&name)?;
                 (create(&name, OFlags::CREATE | OFlags::EXCL), Some(name))
             }
             fd => (fd, None),
         };
         let fd = fd.map_err(|errno| refused(errno.into(), "its directory is not writable"))?;
-        let draft = Self { site, file: fd.into(), name };
+        let new_file = Self { target, file: fd.into(), name };
 
         let old = old.metadata()?;
-        fchown(&draft.file, Some(old.uid()), Some(old.gid()))
+        fchown(&new_file.file, Some(old.uid()), Some(old.gid()))
             .map_err(|error| refused(error, "its owner cannot be kept; run this as root"))?;
         step()?;
-        match fs::fallocate(&draft.file, FallocateFlags::empty(), 0, size) {
-            Ok(()) | Err(Errno::NOTSUP | Errno::INVAL) => Ok(draft),
+        match fs::fallocate(&new_file.file, FallocateFlags::empty(), 0, size) {
+            Ok(()) | Err(Errno::NOTSUP | Errno::INVAL) => Ok(new_file),
             Err(errno) => Err(io::Error::from(errno).into()),
         }
     }
@@ -110,14 +110,14 @@ impl<'a> Draft<'a> {
 
     pub fn link(&self, name: &OsStr) -> io::Result<()> {
         step()?;
-        Ok(fs::linkat(CWD, path_of(&self.file), &self.site.dir, name, AtFlags::SYMLINK_FOLLOW)?)
+        Ok(fs::linkat(CWD, path_of(&self.file), &self.target.dir, name, AtFlags::SYMLINK_FOLLOW)?)
     }
 }
 
-impl Drop for Draft<'_> {
+impl Drop for NewFile<'_> {
     fn drop(&mut self) {
-        if let Some(Err(error)) = self.name.take().map(|name| self.site.remove(&name)) {
-            tracing::warn!(path = ?self.site.path, %error, "cannot delete the draft beside a file");
+        if let Some(Err(error)) = self.name.take().map(|name| self.target.remove(&name)) {
+            tracing::warn!(path = ?self.target.path, %error, "cannot delete the draft beside a file");
         }
     }
 }

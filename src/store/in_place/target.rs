@@ -18,7 +18,7 @@ use crate::store::{Original, is_damage};
 
 const COMPARE_BYTES: u64 = 4 << 20;
 
-pub struct Site<'a> {
+pub struct SwapTarget<'a> {
     source: &'a Source,
     pub path: PathBuf,
     pub dir: File,
@@ -28,7 +28,7 @@ pub struct Site<'a> {
     pub sidecar: OsString,
 }
 
-impl<'a> Site<'a> {
+impl<'a> SwapTarget<'a> {
     pub fn new(source: &'a Source, path: &Path) -> io::Result<Self> {
         let (dir, name) = path.parent().zip(path.file_name()).ok_or(io::ErrorKind::InvalidInput)?;
         let dir = reopen(source.resolve(dir)?, OFlags::RDONLY | OFlags::DIRECTORY)?;
