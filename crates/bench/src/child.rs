@@ -28,13 +28,15 @@ pub fn check_interrupted() -> Result<()> {
     Ok(())
 }
 
+/// A child process that gets SIGTERM when this is dropped or the parent dies.
 pub struct Guarded(pub Child);
 
 impl Guarded {
+    /// Starts `command` in a process group of its own.
     pub fn spawn(command: &mut Command) -> std::io::Result<Self> {
         // SAFETY: the closure makes one system call, which is safe between fork and exec.
         unsafe { command.pre_exec(|| Ok(set_parent_process_death_signal(Some(Signal::TERM))?)) };
-        // In a group of its own, Ctrl-C does not reach it, and things are taken down in order.
+        // A separate group keeps Ctrl-C from reaching the child, so teardown happens in order.
         command.process_group(0).spawn().map(Self)
     }
 
@@ -60,12 +62,15 @@ impl Drop for Guarded {
     }
 }
 
+/// A colfs mount, served by a child process until this is dropped.
 pub struct Mount {
+    /// The mount point.
     pub path: PathBuf,
     _daemon: Guarded,
 }
 
 impl Mount {
+    /// Runs `colfs mount` with extra `flags`, and waits until the mount is ready.
     pub fn new(source: &Path, path: &Path, store: &Path, flags: &[String]) -> Result<Self> {
         std::fs::create_dir_all(path)?;
         let log = store.with_extension("log");
@@ -82,7 +87,7 @@ impl Mount {
         Ok(Self { path: path.into(), _daemon: daemon })
     }
 
-    /// What `colfs status` says of it.
+    /// Runs `colfs status` on the mount.
     pub fn status(&self) -> Result<Status> {
         ask("status", &self.path, &[])
     }
@@ -96,6 +101,7 @@ impl Mount {
 /// The keys of `colfs status --json` that are needed here.
 #[derive(Deserialize)]
 pub struct Status {
+    /// How many files have a layout.
     pub files_optimized: usize,
     pub store_bytes: u64,
     pub tables: Vec<TableStatus>,
@@ -104,6 +110,7 @@ pub struct Status {
 /// One of [`Status::tables`].
 #[derive(Deserialize)]
 pub struct TableStatus {
+    /// The speed-up that the cost model predicts for the table's plan, if it has one.
     pub predicted_gain: Option<f64>,
 }
 

@@ -1,4 +1,5 @@
-//! The whole story in one command.
+//! `colfs demo`: generates a table, trains a mount on it, and times the same queries without colfs,
+//! before layouts are built and after.
 
 use std::io::Write;
 use std::path::{Path, PathBuf};
@@ -13,33 +14,41 @@ use super::child::{Mount, check_interrupted, probe};
 use super::meter::{self, Meter};
 use super::reader::{Batch, Engine, Reader};
 
+/// How many queries the mount learns from.
 const TRAINING_QUERIES: usize = 150;
+/// How many further queries are timed in each pass.
 const MEASURED_QUERIES: usize = 8;
 /// A device that seeks faster than this is flash.
 const FLASH_MS: f64 = 1.5;
 
+/// The results of the demo.
 #[derive(Debug, Serialize)]
 pub struct Demo {
+    /// The queries run directly on the source directory.
     pub raw: Pass,
+    /// The queries run through the mount, before it has layouts.
     pub before: Pass,
+    /// The queries run through the mount, once it has layouts.
     pub after: Pass,
     pub files_optimized: usize,
-    /// `None` where the device cannot be probed.
+    /// The device's measured access time. `None` where it cannot be probed.
     pub seek_ms: Option<f64>,
+    /// The speed-up that the cost model predicts for the layouts on a hard disk.
     pub modelled_hdd_gain: f64,
 }
 
-/// The measured queries, each from a cold cache.
+/// The totals for one run of the measured queries, each from a cold cache.
 #[derive(Debug, Default, Serialize)]
 pub struct Pass {
-    /// `None` where the filesystem has no one block device.
+    /// The read requests that reached the device. `None` if the filesystem has no single device.
     pub device_reads: Option<f64>,
     pub seconds: f64,
     #[serde(skip)]
     digests: Vec<String>,
 }
 
-/// Works in a temporary directory under `dir`, and tells `out` what it is doing.
+/// Runs the demo in a temporary directory under `dir`, and writes its progress and results to
+/// `out`.
 pub fn demo(dir: &Path, out: &mut dyn Write) -> Result<Demo> {
     check_interrupted()?;
     let scratch =
@@ -80,7 +89,7 @@ pub fn demo(dir: &Path, out: &mut dyn Write) -> Result<Demo> {
     let seek_ms = probe(&source).ok().map(|model| model.access_ms());
 
     writeln!(out, "Mounting, and running {TRAINING_QUERIES} queries for colfs to learn from")?;
-    // The layout is planned for a hard disk, and only when asked, so that there is a before.
+    // Plan for a hard disk, and build only when asked, so that a pass without layouts can be timed.
     let mount = Mount::new(
         &source,
         &mountpoint,

@@ -36,6 +36,7 @@ pub fn table_files(dir: &Path) -> Result<Vec<(PathBuf, ColumnMap)>> {
     Ok(files)
 }
 
+/// Copies every regular file under `from` to the same relative path under `to`.
 pub fn copy_table(from: &Path, to: &Path) -> io::Result<()> {
     for path in files_under(from)? {
         fs::create_dir_all(to.join(&path).with_file_name(""))?;

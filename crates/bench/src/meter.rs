@@ -10,11 +10,12 @@ use serde::{Deserialize, Serialize};
 
 use super::files::files_under;
 
-/// What a device has done.
+/// A snapshot of a device's counters, or the difference between two.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct Reading {
     pub reads: f64,
     pub read_bytes: f64,
+    /// The seconds that the device spent serving requests.
     pub busy_s: f64,
 }
 
@@ -30,6 +31,7 @@ impl std::ops::Sub for Reading {
     }
 }
 
+/// Where the counters of the device under test come from.
 pub enum Meter {
     /// An emulated disk's `stats` file.
     Emulated(PathBuf),
@@ -40,10 +42,12 @@ pub enum Meter {
 }
 
 impl Meter {
+    /// The meter for the block device that holds `dir`.
     pub fn under(dir: &Path) -> io::Result<Self> {
         Ok(Block::under(File::open(dir)?).map_or(Self::Absent, Self::Kernel))
     }
 
+    /// The counters now. All are zero if there is no device.
     pub fn read(&self) -> Result<Reading> {
         match self {
             Self::Emulated(path) => {

@@ -8,6 +8,7 @@ const ROW_HEIGHT: f64 = 38.0;
 const TOP: f64 = 58.0;
 const COLOURS: [&str; 2] = ["#1f5fa8", "#e0a030"];
 
+/// The SVG text of a chart with each variant's device and wall time, and the modelled limit.
 pub fn plot(report: &Report) -> String {
     let longest =
         report.rows.iter().flat_map(|row| [row.device_s, row.wall_s]).fold(1e-9, f64::max);

@@ -8,13 +8,15 @@ use rand::seq::SliceRandom;
 
 use super::Benchmark;
 
-/// The queries, as column names.
+/// A benchmark's training and measured queries, each as the names of the columns that it reads.
 pub struct Queries {
     pub training: Vec<Vec<String>>,
     pub measured: Vec<Vec<String>>,
 }
 
 impl Queries {
+    /// Repeats each query by its weight, shuffles them, and holds some back from training to be
+    /// measured.
     pub fn split(benchmark: &Benchmark) -> Result<Self> {
         let repeated = benchmark
             .workload
@@ -40,6 +42,7 @@ impl Queries {
         })
     }
 
+    /// Whether no training query read exactly these columns.
     pub fn is_unseen(&self, query: &Vec<String>) -> bool {
         !self.training.contains(query)
     }

@@ -23,6 +23,7 @@ use twox_hash::XxHash3_64;
 
 use super::child::Guarded;
 
+/// The Python script that drives the engines. It takes and answers requests as lines of JSON.
 const ENGINES: &str = include_str!("../../../scripts/engines.py");
 const BATCH_ROWS: usize = 8192;
 
@@ -45,10 +46,12 @@ pub enum Engine {
 }
 
 impl Engine {
+    /// Whether the engine is run on ORC files rather than Parquet.
     pub fn reads_orc(self) -> bool {
         matches!(self, Self::SparkOrc | Self::PyarrowOrc)
     }
 
+    /// The engine's name on the command line.
     pub fn name(self) -> String {
         clap::ValueEnum::to_possible_value(&self)
             .map(|value| value.get_name().into())
@@ -59,20 +62,26 @@ impl Engine {
 /// Queries that run at the same time, each a list of columns.
 #[derive(Serialize)]
 pub struct Batch<'a> {
+    /// The files that every query scans.
     pub files: &'a [PathBuf],
     pub queries: &'a [Vec<String>],
 }
 
+/// The result of running a `Batch`.
 #[derive(Debug, Deserialize)]
 pub struct Answered {
     /// For each query, a digest of every value that it read.
     pub digests: Vec<String>,
+    /// The wall time of the whole batch.
     pub seconds: f64,
 }
 
+/// Runs queries with one engine. It holds the Python child and its pipes, or `None` for the
+/// built-in reader.
 pub struct Reader(Option<Mutex<(ChildStdin, BufReader<ChildStdout>, Guarded)>>);
 
 impl Reader {
+    /// Starts `engine` under the interpreter `python`, which the built-in reader does not need.
     pub fn start(engine: Engine, python: &Path) -> Result<Self> {
         if engine == Engine::Builtin {
             return Ok(Self(None));
@@ -91,6 +100,7 @@ impl Reader {
         Ok(Self(Some(Mutex::new((input, BufReader::new(output), child)))))
     }
 
+    /// Runs the batch's queries at the same time, and waits for all of them.
     pub fn run(&self, batch: &Batch) -> Result<Answered> {
         if self.0.is_some() { self.ask(batch) } else { run_builtin(batch) }
     }

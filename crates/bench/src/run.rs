@@ -19,37 +19,53 @@ use super::reader::{Batch, Engine, Reader};
 use super::report::{Report, Row, gain};
 use super::variant::{IN_PLACE, RAW, REBUILDING, REWRITE, Variant};
 
+/// The settings of a benchmark.
 pub struct Benchmark {
-    /// Scratch files go in a directory of their own under this one.
+    /// The directory under which the benchmark creates its scratch directory.
     pub dir: PathBuf,
+    /// Whether to run on an emulated hard disk instead of the device under `dir`.
     pub emulate: bool,
     /// The `stats` file of an emulated disk that `dir` is already on.
     pub counters: Option<PathBuf>,
     pub data: Data,
+    /// The table's columns, which the queries refer to by index.
     pub schema: Vec<Column>,
+    /// The queries that the training and measured ones are drawn from.
     pub workload: Vec<Query>,
     pub engine: Engine,
+    /// The interpreter for engines that are driven from Python.
     pub python: PathBuf,
+    /// The variants to compare. The raw filesystem is always measured too.
     pub variants: Vec<Variant>,
+    /// The most queries to train on.
     pub train: usize,
+    /// How many queries to hold back from training and measure.
     pub queries: usize,
     /// Queries to measure in place of those held back from the workload.
     pub measured: Option<Vec<Query>>,
+    /// How many measured queries run at the same time.
     pub concurrency: usize,
+    /// How many times each variant is measured.
     pub runs: usize,
+    /// Whether to measure with warm caches instead of emptying them before each query.
     pub warm: bool,
+    /// Seeds the shuffle that splits the workload.
     pub seed: u64,
 }
 
+/// Where the benchmark's table comes from.
 pub enum Data {
+    /// Files generated from the schema, in the scratch directory.
     Generate(Generated),
     /// A directory of Parquet or ORC files, which is only read.
     Existing(PathBuf),
 }
 
-/// Is told the task under way, and how many of its steps are done, of how many.
+/// A callback that gets the current task's name, its steps done and its total steps.
 pub type Progress<'a> = &'a mut dyn FnMut(&str, usize, usize);
 
+/// Sets up the device and the table, trains a mount, and measures every variant. Fails if two
+/// variants answer a query differently.
 pub fn run(benchmark: &Benchmark, progress: Progress) -> Result<Report> {
     check_interrupted()?;
     let scratch = tempfile::Builder::new()
@@ -81,9 +97,10 @@ pub fn run(benchmark: &Benchmark, progress: Progress) -> Result<Report> {
     bench.run()
 }
 
+/// A benchmark in progress, with its directories, meter and reader.
 struct Bench<'a> {
     benchmark: &'a Benchmark,
-    /// On the device under test.
+    /// The scratch directory, on the device under test.
     dir: PathBuf,
     table: PathBuf,
     mountpoint: &'a Path,
@@ -202,7 +219,7 @@ impl Bench<'_> {
         Ok(store)
     }
 
-    /// Returns the variant's store, or its copy of the table.
+    /// Builds a variant's layouts or its rewritten copy of the table, and returns their directory.
     fn prepare(
         &mut self,
         variant: &Variant,
@@ -237,7 +254,7 @@ impl Bench<'_> {
         Ok(dir)
     }
 
-    /// Files are reordered in place only in a copy of the table.
+    /// The directory that a variant mounts: the table, or a copy if it reorders files in place.
     fn source_of(&self, variant: &Variant, dir: &Path) -> PathBuf {
         if variant.name.starts_with(IN_PLACE) {
             dir.with_extension("table")

@@ -1,4 +1,4 @@
-//! Footer bytes in, a map of byte ranges out.
+//! Parses Parquet and ORC footers into a map of where each column's bytes lie.
 //!
 //! Parsers here do no I/O: they ask the caller for byte ranges. A map only ever steers learning
 //! and placement, never which bytes a reader gets, so parsers skip what they cannot place and
@@ -21,7 +21,7 @@ pub use pages::{PAGE, joined, whole_pages};
 pub use parquet::Relocation;
 pub use sidecar::{sidecar_name, sidecar_of, sidecar_owner};
 
-/// The largest footer that is parsed, and the most in all of an ORC file's footers together.
+/// The largest footer that is parsed. For ORC it also bounds the sum of all stripe footers.
 pub const MAX_FOOTER_BYTES: u64 = 64 << 20;
 /// The most leaf columns in a file.
 pub const MAX_COLUMNS: usize = 100_000;
@@ -37,36 +37,46 @@ pub const MAX_NAME_BYTES: usize = 16 << 20;
 /// Why a file has no column map, and so is served unchanged.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Unmapped {
+    /// The file does not end as a Parquet or ORC file does. It may still be being written.
     #[error("not Parquet or ORC, or not yet written to its end")]
     UnknownFormat,
     #[error("encrypted")]
     Encrypted,
     #[error("holds no column data")]
     Empty,
+    /// The footer is malformed, in the way that the text describes.
     #[error("damaged footer: {0}")]
     Damaged(&'static str),
+    /// The file exceeds one of this crate's limits, which the text names.
     #[error("over the limit on {0}")]
     OverLimit(&'static str),
+    /// The caller failed to read a byte range that the parser asked for.
     #[error("footer unreadable: {0}")]
     Unreadable(io::ErrorKind),
-    /// It has a map, but no [`Relocation`].
+    /// The file has a column map, but cannot safely be reordered in place, for the reason given.
     #[error("{0}")]
     Immovable(&'static str),
 }
 
+/// A parser's result, whose error says why the file has no column map.
 type Result<T, E = Unmapped> = std::result::Result<T, E>;
+/// The callback through which a parser asks for a byte range of the file.
 type Read<'a> = &'a mut dyn FnMut(Range<u64>) -> Result<Vec<u8>>;
 
-/// As much of a map as the end of a file gives.
+/// The first stage of mapping a file: what the metadata at its end says. That is the whole map for
+/// Parquet, while ORC still needs its stripe footers.
 pub struct Outline(Known);
 
+/// How much of the map an `Outline` has.
 enum Known {
+    /// A Parquet file's complete map.
     Everything(ColumnMap),
+    /// An ORC file's schema and stripe positions, without its stripe footers.
     Orc(orc::Tail),
 }
 
 impl Outline {
-    /// Calls `read` for exactly the ranges that it needs of a file of `size` bytes.
+    /// Parses the end of a file of `size` bytes, calling `read` for exactly the ranges it needs.
     pub fn read(size: u64, read: impl FnMut(Range<u64>) -> io::Result<Vec<u8>>) -> Result<Self> {
         let read = &mut explained(read);
         Ok(Self(match parquet::map_columns(size, read) {
@@ -83,6 +93,7 @@ impl Outline {
         }
     }
 
+    /// Reads any remaining metadata and returns the map. Fails if the file has no column data.
     pub fn finish(self, read: impl FnMut(Range<u64>) -> io::Result<Vec<u8>>) -> Result<ColumnMap> {
         let map = match self.0 {
             Known::Everything(map) => map,
@@ -92,6 +103,7 @@ impl Outline {
     }
 }
 
+/// Wraps a read callback so that its I/O errors become `Unmapped::Unreadable`.
 fn explained(
     mut read: impl FnMut(Range<u64>) -> io::Result<Vec<u8>>,
 ) -> impl FnMut(Range<u64>) -> Result<Vec<u8>> {

@@ -15,12 +15,14 @@ pub struct Chunk {
 }
 
 impl Chunk {
+    /// The chunk's length in bytes.
     pub fn size(&self) -> u64 {
         self.bytes.end - self.bytes.start
     }
 }
 
-/// What describes one row group and lies around its chunks, rather than at the end of the file.
+/// A row group's metadata that lies around its chunks rather than at the end of the file, as an ORC
+/// stripe's does.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct GroupMetadata {
     /// Before the chunks. Read by queries that filter.
@@ -44,7 +46,8 @@ pub struct ColumnMap {
 }
 
 impl ColumnMap {
-    /// `footer` runs to the end of the file. Where chunks overlap, the later one keeps the bytes.
+    /// Builds a map from chunks in any order. `footer` runs to the end of the file. Where chunks
+    /// overlap, the later one keeps the bytes.
     pub fn new(mut columns: Vec<String>, mut chunks: Vec<Chunk>, footer: Range<u64>) -> Self {
         make_unique(&mut columns);
         chunks.sort_by_key(|chunk| chunk.bytes.start);
@@ -63,12 +66,12 @@ impl ColumnMap {
         Self { columns, schema_hash, chunks, by_column, row_groups, groups: Vec::new(), footer }
     }
 
-    /// `groups` has an item for each row group, and they ascend.
+    /// Attaches the metadata ranges of the row groups: one item for each, in file order.
     pub fn with_groups(self, groups: Vec<GroupMetadata>) -> Self {
         Self { groups, ..self }
     }
 
-    /// By row group. Empty if all metadata is in the tail.
+    /// The metadata ranges of each row group. Empty if all metadata is at the end of the file.
     pub fn groups(&self) -> &[GroupMetadata] {
         &self.groups
     }
@@ -78,11 +81,12 @@ impl ColumnMap {
         &self.columns
     }
 
-    /// Equal for files with the same columns in the same order.
+    /// A hash of the column names, equal for files with the same columns in the same order.
     pub fn schema_hash(&self) -> u64 {
         self.schema_hash
     }
 
+    /// The number of row groups.
     pub fn row_groups(&self) -> u32 {
         self.row_groups
     }
@@ -125,7 +129,8 @@ impl ColumnMap {
     }
 }
 
-/// Formats allow repeated names, and `a.b` may be one field or two. Later twins get their index.
+/// Appends `#index` to each name that repeats an earlier one. Both formats allow repeated names,
+/// and `a.b` may be one field or two.
 fn make_unique(columns: &mut [String]) {
     let mut seen = HashSet::with_capacity(columns.len());
     for (index, name) in columns.iter_mut().enumerate() {
@@ -137,7 +142,8 @@ fn make_unique(columns: &mut [String]) {
 
 #[doc(hidden)]
 impl ColumnMap {
-    /// For tests: a file whose row groups each hold chunks of `sizes`, followed by a 10,000-byte footer.
+    /// For tests: a file whose row groups each hold chunks of `sizes`, followed by a 10,000-byte
+    /// footer.
     pub fn regular(sizes: &[u64], row_groups: u32) -> Self {
         let mut chunks = Vec::new();
         let mut at = 4;

@@ -1,4 +1,4 @@
-//! Ranges of bytes, in the unit in which they are read and copied.
+//! Rounds byte ranges to whole pages, and merges ranges that touch.
 
 use std::ops::Range;
 
@@ -10,7 +10,7 @@ pub fn whole_pages(bytes: &Range<u64>) -> Range<u64> {
     bytes.start / PAGE * PAGE..bytes.end.next_multiple_of(PAGE)
 }
 
-/// Joins each extent to the one before it, where it starts inside that one or at its end.
+/// Merges each extent into the one before it, if it starts inside that one or at its end.
 pub fn joined(extents: impl IntoIterator<Item = Range<u64>>) -> Vec<Range<u64>> {
     let mut extents = Vec::from_iter(extents);
     extents.dedup_by(|next, kept| {

@@ -1,4 +1,4 @@
-//! The few fields of a Parquet footer that place its column chunks.
+//! Maps a Parquet file, parsing only the footer fields that locate its column chunks.
 //!
 //! Field numbers are those of `parquet.thrift` in the format's specification.
 
@@ -17,6 +17,7 @@ const MAGIC_BYTES: u64 = 4;
 /// The footer's length and the closing magic.
 const TRAILER_BYTES: u64 = 8;
 
+/// Maps a Parquet file of `size` bytes in two reads: the trailer, then the footer.
 pub fn map_columns(size: u64, read: Read) -> Result<ColumnMap> {
     if size < MAGIC_BYTES + TRAILER_BYTES {
         return Err(Unmapped::UnknownFormat);
@@ -85,7 +86,8 @@ fn row_group(cursor: &mut Cursor, row_group: u32, chunks: &mut Vec<Chunk>) -> Re
     })
 }
 
-/// `file_offset` (2) is ignored: writers disagree on what it points to.
+/// The chunk's byte range, if it has one in this file. `file_offset` (field 2) is ignored, since
+/// writers disagree on what it points to.
 fn column_chunk(cursor: &mut Cursor) -> Result<Option<Range<u64>>> {
     let (mut bytes, mut in_another_file) = (None, false);
     cursor.fields(|cursor, id, kind| match (id, kind) {

@@ -1,4 +1,5 @@
-//! Hadoop's `.NAME.crc`: a header, and a CRC-32 for each block of the file.
+//! Names and computes Hadoop's checksum sidecar, `.NAME.crc`: a header, then a CRC-32 for each
+//! block of the file.
 
 use std::ffi::{OsStr, OsString};
 use std::io::{self, BufRead, Read};

@@ -4,7 +4,7 @@
 
 use super::{Result, Unmapped, wire};
 
-/// Parquet's own structures nest about eight deep.
+/// Bounds recursion while skipping values. Parquet's own structures nest about eight deep.
 const MAX_NESTING: u32 = 32;
 
 /// The wire type of a value.
@@ -13,9 +13,11 @@ pub enum Kind {
     /// A boolean field, whose value is part of its header.
     Flag,
     Byte,
+    /// An `i16`, `i32` or `i64`, which are all encoded alike.
     Integer,
     Double,
     Binary,
+    /// A list or a set.
     List,
     Map,
     Struct,
@@ -44,6 +46,7 @@ impl Kind {
     }
 }
 
+/// A read position in Thrift-encoded bytes.
 pub struct Cursor<'a> {
     rest: &'a [u8],
     length: usize,
@@ -51,6 +54,7 @@ pub struct Cursor<'a> {
 }
 
 impl<'a> Cursor<'a> {
+    /// Starts at the first of `bytes`.
     pub fn new(bytes: &'a [u8]) -> Self {
         Self { rest: bytes, length: bytes.len(), nesting: 0 }
     }
@@ -87,16 +91,19 @@ impl<'a> Cursor<'a> {
         })
     }
 
+    /// Reads a zigzag-encoded integer of any width.
     pub fn integer(&mut self) -> Result<i64> {
         let zigzag = self.varint()?;
         Ok((zigzag >> 1) as i64 ^ -((zigzag & 1) as i64))
     }
 
+    /// Reads a string or byte array, without copying it.
     pub fn binary(&mut self) -> Result<&'a [u8]> {
         let length = self.varint()?;
         self.take(length)
     }
 
+    /// Skips one value of type `kind`, with everything nested in it.
     pub fn skip(&mut self, kind: Kind) -> Result<()> {
         match kind {
             Kind::Flag => Ok(()),

@@ -1,4 +1,4 @@
-//! The two steps that Thrift and Protocol Buffers have in common.
+//! The decoding steps that Thrift and Protocol Buffers share: varints and runs of bytes.
 
 use super::{Result, Unmapped};
 
@@ -15,6 +15,7 @@ pub fn varint(rest: &mut &[u8]) -> Result<u64> {
     Err(Unmapped::Damaged("an integer is too long"))
 }
 
+/// Takes `length` bytes off the front, or fails if fewer are left.
 pub fn take<'a>(rest: &mut &'a [u8], length: u64) -> Result<&'a [u8]> {
     let taken = usize::try_from(length).ok().and_then(|length| rest.split_off(..length));
     taken.ok_or(Unmapped::Damaged("it ends inside a value"))

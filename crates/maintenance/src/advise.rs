@@ -9,36 +9,46 @@ use serde::Serialize;
 
 use super::{DataFile, Listing};
 
-/// What OpenHouse takes a job to rewrite in a second, and to cost: gigabytes, and a fixed part.
+/// OpenHouse's cost model: a job rewrites this many bytes a second.
 const BYTES_PER_SECOND: f64 = (2 << 20) as f64;
+/// The memory that OpenHouse's model charges a job for while it runs.
 const EXECUTOR_GB: f64 = 2.0;
+/// The fixed cost of starting a job in OpenHouse's model.
 const STARTUP_GB_HOURS: f64 = 0.5;
-/// An unpartitioned table that was written this lately may well be written again.
+/// An unpartitioned table written within this time is not ranked, as it may be written again.
 const RECENT: Duration = Duration::from_secs(7 * 24 * 3600);
 
+/// Whether a file is worth merging: under three quarters of the `target` size.
 pub fn is_small(file: &DataFile, target: u64) -> bool {
     (file.bytes as f64) < 0.75 * target as f64
 }
 
+/// What compacting one partition or table would gain and cost.
 #[derive(Clone, Debug, Default, Serialize)]
 pub struct Advice {
-    /// From the directory that was listed.
+    /// The directory, relative to the one that was listed.
     pub path: String,
+    /// The directory of the table that it belongs to.
     pub table: String,
-    /// It sums up a table's partitions, and is not ranked itself.
+    /// Whether this entry sums up a table's partitions. Such an entry is not ranked.
     pub is_total: bool,
     pub files: usize,
     pub bytes: u64,
     pub small_files: usize,
     pub small_bytes: u64,
-    /// Files fewer.
+    /// How many fewer files there would be after compaction.
     pub gain: u64,
-    /// In gigabyte-hours.
+    /// The modelled cost of the compaction job, in gigabyte-hours.
     pub cost: f64,
+    /// `gain` divided by `cost`.
     pub score: f64,
+    /// The mean squared difference between the files' sizes and the target size.
     pub entropy: f64,
+    /// 1 for a recently written unpartitioned table, which is then not ranked. Otherwise 0.
     pub penalty: f64,
+    /// Gain weighed against cost, both scaled across the ranked entries. `None` if not ranked.
     pub rank_score: Option<f64>,
+    /// Whether it ranks high enough to be compacted within the budget and the limit.
     pub selected: bool,
 }
 
@@ -65,7 +75,8 @@ impl Advice {
     }
 }
 
-/// Everything that has small files: what is ranked, the best first, and then the rest.
+/// Advice for every partition and table with small files: the ranked ones, best first, then the
+/// rest. Up to `limit` are selected, until `budget` gigabyte-hours are spent.
 pub fn advise(listing: &Listing, target: u64, budget: f64, limit: usize) -> Vec<Advice> {
     let mut tables = BTreeMap::<String, Vec<(&Path, &[DataFile])>>::new();
     for (dir, files) in &listing.partitions {

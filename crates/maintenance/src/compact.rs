@@ -12,10 +12,13 @@ use super::rows::{Footer, TableSchema};
 use super::staging::Staging;
 use super::{DataFile, Listing};
 
-/// Files are of like size while the largest is at most this many times the smallest. Each merge
-/// then grows a file by a third at least, so a byte is rewritten a logarithmic number of times.
+/// Tiered compaction merges files only if the largest is at most this many times the smallest. Each
+/// merge then grows a file by at least a third, so a byte is rewritten a logarithmic number of
+/// times.
 const TIER_RATIO: u64 = 3;
 
+/// Writes the table at `input` to `out` with its small files merged, and the other files linked or
+/// copied. With `tiered`, only files of similar size are merged.
 pub fn compact(
     input: &Path,
     out: &Path,
@@ -41,7 +44,7 @@ pub fn compact(
             TableSchema::merge(merged.iter().flat_map(|(_, files)| files.iter().copied()))?;
         let jobs =
             merged.into_iter().map(|(dir, files)| Job { dir: staging.path().join(dir), files });
-        // The bins have their size already.
+        // Each bin was packed to the target size, so the writer must not split it again.
         let settings = Settings { file_bytes: u64::MAX, ..*settings };
         outcome.add(run_jobs(
             &schema,
@@ -54,14 +57,15 @@ pub fn compact(
     staging.commit(input, &listing).map(|()| outcome)
 }
 
-/// The files that go together. One that is alone stays as it is.
+/// Packs files into bins of up to `target` bytes, each to be merged into one file. A file alone in
+/// its bin stays as it is.
 fn pack(files: &[DataFile], target: u64, tiered: bool) -> Vec<Vec<&DataFile>> {
     let (mut small, large): (Vec<_>, Vec<_>) =
         files.iter().partition(|file| is_small(file, target));
     if tiered {
         small.sort_by_key(|file| file.bytes);
     }
-    // Each with its bytes.
+    // Each bin's total size, and its files.
     let mut bins: Vec<(u64, Vec<&DataFile>)> = Vec::new();
     for file in small {
         let fits = |(bytes, files): &&mut (u64, Vec<&DataFile>)| {

@@ -18,25 +18,32 @@ use rand::rngs::Xoshiro256PlusPlus;
 use rand::{Rng, SeedableRng};
 use twox_hash::XxHash3_64;
 
+/// The rows in every generated row group.
 const ROWS: usize = 2048;
-/// A page header and the definition levels.
+/// The bytes of a chunk that are not values: a page header and the definition levels.
 const CHUNK_OVERHEAD: f64 = 32.0;
 /// Each value has a length of this many bytes before it.
 const LENGTH_BYTES: usize = 4;
+/// The shortest value. A small chunk gets fewer values rather than shorter ones.
 const MIN_VALUE_BYTES: usize = 12;
+/// The bytes of data that each checksum in a `.crc` sidecar covers.
 const CHECKSUM_BLOCK: u32 = 512;
 
+/// Options for generating a table's files.
 #[derive(Clone, Copy, Debug)]
 pub struct Generated {
     pub files: usize,
+    /// The row groups in each file.
     pub row_groups: usize,
     /// Also write the `.crc` sidecars that Spark leaves beside local files.
     pub crc: bool,
+    /// Seeds the random values, so that equal seeds give equal files.
     pub seed: u64,
 }
 
-/// Fills `dir` with new files, and returns their paths. A column has the same values wherever it
-/// is in the schema. `progress` is told of each finished file, and may fail to stop.
+/// Fills `dir` with new files, and returns their paths. A column has the same values wherever it is
+/// in the schema. `progress` gets the count of finished files, and stops the work by returning an
+/// error.
 pub fn write_table(
     dir: &Path,
     schema: &[Column],

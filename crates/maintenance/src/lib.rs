@@ -1,4 +1,5 @@
-//! Offline work on tables, which unlike a mount does write Parquet.
+//! Offline table maintenance: compacting, sorting, partitioning and generating tables. Unlike a
+//! mount, these write new Parquet files.
 
 mod advise;
 mod compact;

@@ -9,6 +9,7 @@ use anyhow::{Context, Result, bail, ensure};
 use colfs_system::Ancestors;
 use colfs_workload::is_hidden;
 
+/// A data file, with the size and modification time that it had when listed.
 #[derive(Clone, Debug, PartialEq)]
 pub struct DataFile {
     pub path: PathBuf,
@@ -16,16 +17,18 @@ pub struct DataFile {
     pub modified: SystemTime,
 }
 
-/// What readers would take for data: no name that starts with `.` or `_`, and links followed.
+/// The files under a directory that readers would treat as data. Names that start with `.` or `_`
+/// are skipped, and symlinks are followed.
 #[derive(Debug, PartialEq)]
 pub struct Listing {
+    /// The canonical path of the listed directory, or of a listed file's parent.
     pub root: PathBuf,
-    /// By directory, from the root. Files are in the order of their names.
+    /// Each directory's files, sorted by name, keyed by the directory's path relative to `root`.
     pub partitions: BTreeMap<PathBuf, Vec<DataFile>>,
 }
 
 impl Listing {
-    /// `path` is a directory or one file.
+    /// Lists `path`, which is a directory or one file.
     pub fn of(path: &Path) -> Result<Self> {
         let advice = || format!("cannot read {}; check the path", path.display());
         let root = path.canonicalize().with_context(advice)?;
@@ -53,8 +56,8 @@ impl Listing {
         Ok(())
     }
 
-    /// That of a table whose files may be rewritten. Empty files, which some writers leave, are
-    /// no part of it.
+    /// Lists a table that is to be rewritten, and fails if a table format's metadata names its
+    /// files. Empty files, which some writers leave, are skipped.
     pub fn of_plain_table(path: &Path) -> Result<Self> {
         let mut listing = Self::of(path)?;
         for dir in listing.partitions.keys().map(PathBuf::as_path).chain([Path::new("")]) {
@@ -75,7 +78,7 @@ impl Listing {
         Ok(listing)
     }
 
-    /// The format of the table that a partition is in, with its article, if that has metadata.
+    /// The table format that a partition belongs to, if any, named as in "a Delta".
     pub fn table_format(&self, partition: &Path) -> Result<Option<&'static str>> {
         let dir = self.root.join(partition);
         let format =
@@ -83,6 +86,7 @@ impl Listing {
         format.with_context(|| format!("cannot tell what kind of table {} is in", dir.display()))
     }
 
+    /// The files of all partitions.
     pub fn files(&self) -> impl Iterator<Item = &DataFile> {
         self.partitions.values().flatten()
     }

@@ -14,24 +14,30 @@ use parquet::schema::types::Type;
 
 use super::rows::TableSchema;
 
+/// What Hive puts in a directory's name for a null value.
 const NULL: &str = "__HIVE_DEFAULT_PARTITION__";
 
+/// Formats one row's value for a directory's name. `None` if the value has no text form.
 type Show = fn(&dyn Array, usize) -> Option<String>;
 
+/// Splits batches of sorted rows by the directory that each row belongs in.
 pub struct Partitioner {
     root: PathBuf,
     columns: Vec<usize>,
     levels: Vec<(String, Show)>,
 }
 
-/// Consecutive rows of one directory and one tile, without the columns that the directory names.
+/// Consecutive rows of one directory and one tile, without the partition columns.
 pub struct Part {
     pub dir: PathBuf,
+    /// The quad-tree tile that the rows are in, or 0 if the order has no tiles.
     pub tile: u32,
     pub rows: RecordBatch,
 }
 
 impl Partitioner {
+    /// Partitions by the columns `names`, under `root`. Fails if a column's type cannot name a
+    /// directory, or if no column would be left in the files.
     pub fn new(schema: &TableSchema, names: &[String], root: &Path) -> Result<Self> {
         let columns = schema.find_all(names.iter().map(String::as_str))?;
         ensure!(
@@ -52,10 +58,13 @@ impl Partitioner {
         Ok(Self { root: root.into(), columns, levels })
     }
 
+    /// The indexes of the partition columns among the schema's top-level fields.
     pub fn columns(&self) -> &[usize] {
         &self.columns
     }
 
+    /// Cuts a sorted batch wherever a partition value or the tile changes. Values that become null
+    /// are reported in `notices`.
     pub fn split(
         &self,
         batch: &RecordBatch,
@@ -99,7 +108,7 @@ impl Partitioner {
     }
 }
 
-/// With null for the values that go to the directory of nulls.
+/// Replaces with null the values that go to the null partition, so that they sort together.
 pub fn as_partitioned(array: &ArrayRef) -> ArrayRef {
     let Some(values) = array.as_binary_opt::<i32>() else { return array.clone() };
     let named = values

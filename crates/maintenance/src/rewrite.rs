@@ -18,45 +18,54 @@ use super::rows::{Codec, Output, TableSchema, read};
 use super::staging::Staging;
 use super::{DataFile, Listing};
 
-/// The least memory that a job is started with beside others.
+/// The least memory that each job must get for several to run at once.
 const JOB_BYTES: u64 = 128 << 20;
 
-/// Is told how many rows are done, of how many, and may fail to stop the work.
+/// A callback that gets the rows done and the total. It stops the work by returning an error.
 pub type Progress<'a> = &'a (dyn Fn(u64, u64) -> Result<()> + Sync);
 
+/// The memory limit and the output options of a rewrite or compaction.
 #[derive(Clone, Copy, Debug)]
 pub struct Settings {
+    /// The bytes of memory that all jobs together may use.
     pub memory: u64,
+    /// The target size of an output file.
     pub file_bytes: u64,
+    /// The target size of a row group, after compression.
     pub row_group_bytes: u64,
     pub codec: Codec,
 }
 
 impl Settings {
-    /// A few batches are under way at once, beside the sorter's half and the writer's quarter.
+    /// The target size of a batch. A few are in flight at once, and must fit beside the sorter's
+    /// half of the memory and the writer's quarter.
     pub(super) fn batch_bytes(&self) -> usize {
         (self.memory / 64).min(4 << 20) as usize
     }
 }
 
-/// Where rows go.
+/// How a rewrite partitions and orders the rows.
 #[derive(Clone, Debug, Default)]
 pub struct Arrangement {
+    /// The columns whose values name the `key=value` directories, outermost first.
     pub partition_by: Vec<String>,
+    /// The order within each partition. `None` keeps the input's order.
     pub order: Option<RowOrder>,
 }
 
+/// Counts that describe a set of files, before or after a rewrite.
 #[derive(Clone, Copy, Debug, Default, Serialize)]
 pub struct Totals {
     pub files: u64,
     pub bytes: u64,
     pub rows: u64,
     pub row_groups: u64,
-    /// Of definition levels, in the files that were rewritten.
+    /// The runs of equal definition levels, counted only in the files that were rewritten.
     pub runs: u64,
 }
 
 impl Totals {
+    /// Adds the counts of `other` to these.
     pub(super) fn add(&mut self, other: &Self) {
         self.files += other.files;
         self.bytes += other.bytes;
@@ -66,15 +75,19 @@ impl Totals {
     }
 }
 
+/// What a rewrite or compaction did, for its report.
 #[derive(Debug, Default, Serialize)]
 pub struct Outcome {
     pub before: Totals,
     pub after: Totals,
+    /// The files that were linked or copied to the output unchanged.
     pub files_linked: u64,
+    /// Messages for the user about side effects, such as metadata that was left out.
     pub notices: BTreeSet<String>,
 }
 
 impl Outcome {
+    /// Merges in the outcome of another job.
     pub(super) fn add(&mut self, other: Self) {
         self.before.add(&other.before);
         self.after.add(&other.after);
@@ -89,6 +102,8 @@ pub(super) struct Job<'a> {
     pub files: Vec<&'a DataFile>,
 }
 
+/// Writes the table at `input` to `out`, with its rows arranged as `layout` says. `out` appears
+/// complete or not at all.
 pub fn rewrite(
     input: &Path,
     out: &Path,
@@ -113,7 +128,8 @@ pub fn rewrite(
     staging.commit(input, &listing).map(|()| outcome)
 }
 
-/// Runs as many at once as there are cores and memory for. Each also spreads its columns over the cores.
+/// Runs the jobs, as many at once as there are cores and memory for. Each job also spreads its
+/// columns over the cores.
 pub(super) fn run_jobs(
     schema: &TableSchema,
     jobs: Vec<Job>,
@@ -135,7 +151,7 @@ pub(super) fn run_jobs(
         let mut outcome = Outcome::default();
         while let Some(job) = { queue.lock().next() } {
             let run = AssertUnwindSafe(|| run_job(schema, &job, layout, settings, &advance));
-            // The crate's decoders panic on some damaged pages.
+            // The `parquet` crate's decoders panic on some damaged pages.
             let damaged =
                 |_| Err(anyhow!("a file beside {} is damaged", job.files[0].path.display()));
             let result = catch_unwind(run).unwrap_or_else(damaged);
@@ -223,7 +239,7 @@ fn run_job(
     })
 }
 
-/// Makes each batch while the one before it is used.
+/// Passes every batch to `each`, producing the next batch in parallel.
 pub(super) fn pipe(
     mut batches: impl Iterator<Item = Result<RecordBatch>> + Send,
     mut each: impl FnMut(RecordBatch) -> Result<()> + Send,

@@ -1,4 +1,4 @@
-//! Statements that load a table in a given column order.
+//! Generates the Spark or Hive SQL that copies a table with its columns in a given order.
 
 use anyhow::{Result, ensure};
 use colfs_workload::rainbow::Column;

@@ -9,13 +9,15 @@ use tempfile::TempDir;
 
 use super::Listing;
 
+/// A temporary directory beside the output path. `commit` renames it into place, and dropping it
+/// uncommitted removes it.
 pub struct Staging {
     dir: TempDir,
     out: PathBuf,
 }
 
 impl Staging {
-    /// `out` must be new or empty, and outside the `input`.
+    /// Creates the temporary directory. `out` must be new or empty, and outside the `input`.
     pub fn new(input: &Path, listed: &Listing, out: &Path) -> Result<Self> {
         let shown = out.display();
         let out = std::path::absolute(out)?;
@@ -46,11 +48,12 @@ impl Staging {
         Ok(Self { dir, out })
     }
 
+    /// The directory to write the output into.
     pub fn path(&self) -> &Path {
         self.dir.path()
     }
 
-    /// Gives the directory its name, unless the `input` is no longer as it was `listed`.
+    /// Syncs the directory and renames it to `out`. Fails if `input` changed since it was `listed`.
     pub fn commit(self, input: &Path, listed: &Listing) -> Result<()> {
         ensure!(
             Listing::of_plain_table(input)? == *listed,

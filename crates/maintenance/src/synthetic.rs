@@ -13,6 +13,7 @@ use rand::rngs::Xoshiro256PlusPlus;
 use rand::seq::SliceRandom;
 use rand::{RngExt, SeedableRng};
 
+/// The parameters of a synthetic schema and its workload.
 #[derive(Clone, Debug)]
 pub struct Synthetic {
     pub columns: usize,
@@ -20,13 +21,15 @@ pub struct Synthetic {
     pub chunk_bytes: f64,
     /// The standard deviation of a chunk size's logarithm.
     pub spread: f64,
+    /// How many column sets the queries are drawn from.
     pub patterns: usize,
     pub columns_per_pattern: std::ops::RangeInclusive<usize>,
     pub queries: usize,
+    /// Seeds the random choices, so that equal seeds give the same schema and workload.
     pub seed: u64,
 }
 
-/// Columns of log-normal size.
+/// Generates columns whose chunk sizes are log-normally distributed.
 pub fn schema(synthetic: &Synthetic) -> Vec<Column> {
     let mut random = Xoshiro256PlusPlus::seed_from_u64(synthetic.seed);
     let column = |index| {
@@ -38,7 +41,7 @@ pub fn schema(synthetic: &Synthetic) -> Vec<Column> {
     (0..synthetic.columns).map(column).collect()
 }
 
-/// Sets of columns, which are drawn by Zipf's law.
+/// Generates the column sets that queries read. Column popularity follows Zipf's law.
 pub fn patterns(synthetic: &Synthetic) -> Vec<ColumnSet> {
     let mut random = Xoshiro256PlusPlus::seed_from_u64(!synthetic.seed);
     let mut ranked: Vec<u32> = (0..synthetic.columns as u32).collect();

@@ -7,8 +7,10 @@ use std::os::unix::fs::FileExt;
 use rustix::fs::{fstat, major, minor};
 use serde::{Deserialize, Serialize};
 
+/// The unit in which the kernel counts block I/O, whatever the device's own sector size.
 const SECTOR: u64 = 512;
 
+/// A block device, with its sysfs `stat` file held open for reading the counters.
 pub struct Block {
     name: String,
     stat: File,
@@ -17,16 +19,19 @@ pub struct Block {
 /// Totals since the device appeared, for every program that uses it.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct BlockCounters {
+    /// The kernel's name for the device, such as `sda1`.
     pub name: String,
     pub reads: u64,
     pub read_bytes: u64,
     pub writes: u64,
     pub written_bytes: u64,
+    /// The time during which the device had requests in flight.
     pub busy_seconds: f64,
 }
 
 impl Block {
-    /// `None` for a filesystem with no one device, such as NFS or Btrfs.
+    /// The device that holds `dir`. `None` if its filesystem has no single device, as with NFS or
+    /// Btrfs.
     pub fn under(dir: impl AsFd) -> Option<Self> {
         let number = fstat(dir).ok()?.st_dev;
         let path = fs::canonicalize(format!("/sys/dev/block/{}:{}", major(number), minor(number)));
@@ -35,6 +40,7 @@ impl Block {
         Some(Self { name, stat: File::open(path.join("stat")).ok()? })
     }
 
+    /// The device's current totals, or `None` if they cannot be read.
     pub fn counters(&self) -> Option<BlockCounters> {
         let mut line = [0; 512];
         let length = self.stat.read_at(&mut line, 0).ok()?;

@@ -1,4 +1,4 @@
-//! Calls on files and directory entries. Each is relative to a descriptor and follows no symlink.
+//! File system call helpers that work relative to a descriptor and follow no symlink.
 
 use std::ffi::OsStr;
 use std::fs::File;
@@ -9,12 +9,12 @@ use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use rustix::fs::{Advice, AtFlags, Mode, OFlags, Stat, fadvise, openat, statat};
 use rustix::io::Errno;
 
-/// A path to the very object behind `fd`, for calls that refuse an `O_PATH` descriptor.
+/// The `/proc` path of the object behind `fd`, for calls that refuse an `O_PATH` descriptor.
 pub fn path_of(fd: impl AsFd) -> String {
     format!("/proc/self/fd/{}", fd.as_fd().as_raw_fd())
 }
 
-/// Opens the very file behind `fd` again, with other flags, whatever has become of its name.
+/// Opens the file behind `fd` again with other flags, even if it was renamed or unlinked.
 pub fn reopen(fd: impl AsFd, flags: OFlags) -> io::Result<File> {
     Ok(rustix::fs::open(path_of(&fd), flags | OFlags::CLOEXEC, Mode::empty())?.into())
 }
@@ -49,7 +49,7 @@ pub fn evict(file: &File) {
     let _ = fadvise(file, 0, None, Advice::DontNeed);
 }
 
-/// An I/O error as a phrase, without the number that only repeats it.
+/// An I/O error's message on one line, without the redundant `(os error N)`.
 pub fn cause(error: impl Into<std::io::Error>) -> String {
     let text = error.into().to_string();
     text.split(" (os error").next().unwrap_or_default().trim().replace('\n', " ")

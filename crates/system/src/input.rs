@@ -4,8 +4,8 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::path::Path;
 
-/// Far more than any schema, workload or model, and little enough that naming a data file or a
-/// device by mistake gets an error rather than all the machine's memory.
+/// The largest input file accepted. It is far more than any schema, workload or model needs, yet
+/// naming a data file or a device by mistake gets an error instead of exhausting memory.
 pub const MAX_INPUT_BYTES: u64 = 256 << 20;
 
 /// The whole of a file that has at most [`MAX_INPUT_BYTES`].

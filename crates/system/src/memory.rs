@@ -1,4 +1,4 @@
-//! The process's own memory.
+//! Measures the process's resident memory, and returns freed memory to the kernel.
 
 /// The process's resident memory, apart from mapped files.
 pub fn resident_bytes() -> Option<u64> {

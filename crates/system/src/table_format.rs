@@ -1,4 +1,5 @@
-//! Tells the tables whose metadata holds the names, sizes or offsets of their files.
+//! Detects table formats, such as Delta and Iceberg, whose metadata records the names, sizes or
+//! offsets of their files.
 
 use std::ffi::OsStr;
 use std::io;
@@ -9,7 +10,7 @@ use rustix::io::Errno;
 
 use crate::{path_of, stat_entry};
 
-/// A path that only the directory of one kind of table has, and that kind with its article.
+/// Paths that mark a table's directory, each with the format's name as messages use it.
 const SIGNS: [(&str, &str); 4] = [
     ("_delta_log", "a Delta"),
     (".hoodie", "a Hudi"),
@@ -17,12 +18,12 @@ const SIGNS: [(&str, &str); 4] = [
     ("schema/schema-0", "a Paimon"),
 ];
 
-/// A directory and all above it, in which to look for the signs of a table format.
+/// A directory and all its ancestors, held open to look for the markers of a table format.
 pub struct Ancestors(Vec<OwnedFd>);
 
 impl Ancestors {
-    /// `dirs` are the directory and as many above it as the caller has, since a mount may cover
-    /// those. The rest are reached by `..`.
+    /// `dirs` is the directory followed by the ancestors that the caller already has open, since a
+    /// mount may now cover those. The rest are opened through `..`.
     pub fn new(mut dirs: Vec<OwnedFd>) -> io::Result<Self> {
         while let Some(above) = dirs.last().map(parent).transpose()?.flatten() {
             dirs.push(above);
@@ -30,7 +31,8 @@ impl Ancestors {
         Ok(Self(dirs))
     }
 
-    /// The kind of table, with its article, that the directory is known to be in.
+    /// The format of the table that the directory is in, going by its metadata directories. The
+    /// name includes its article, as in "a Delta".
     pub fn table_format(&self) -> io::Result<Option<&'static str>> {
         for dir in &self.0 {
             for (sign, format) in SIGNS {
@@ -45,8 +47,9 @@ impl Ancestors {
         Ok(None)
     }
 
-    /// The kind of table, with its article, that the names around the directory's `file` suggest.
-    /// These keep their metadata in a database, or may have it far from their data.
+    /// The table format that the names of `file` and the directories around it suggest, as in "a
+    /// Paimon". Names are the only clue for these formats, which keep their metadata in a database
+    /// or may keep it far from the data.
     pub fn likely_table_format(&self, file: &OsStr) -> io::Result<Option<&'static str>> {
         let path = std::fs::read_link(path_of(&self.0[0]))?;
         let dir_name = path.file_name().unwrap_or_default().to_string_lossy();
@@ -71,7 +74,7 @@ fn is_number(text: &str) -> bool {
     text.parse::<u64>().is_ok()
 }
 
-/// Whether Hive or Impala names the directory of a transaction so: `base_N` or `delta_N_M`, with
+/// Whether `name` is that of a Hive or Impala transaction directory: `base_N` or `delta_N_M`, with
 /// any further parts.
 fn is_transaction(name: &str) -> bool {
     match name.trim_start_matches("delete_").split('_').collect::<Vec<_>>()[..] {
@@ -81,7 +84,8 @@ fn is_transaction(name: &str) -> bool {
     }
 }
 
-/// What this user may not look into is no part of a table that this user can change.
+/// Whether `path` exists in `dir`. A denied lookup counts as no: what this user may not look into
+/// is not part of a table that this user can change.
 fn has(dir: impl AsFd, path: &str) -> io::Result<bool> {
     match stat_entry(dir, path) {
         Err(error) if error.kind() == io::ErrorKind::PermissionDenied => Ok(false),
@@ -89,7 +93,7 @@ fn has(dir: impl AsFd, path: &str) -> io::Result<bool> {
     }
 }
 
-/// `None` at the top of what this user can reach.
+/// Opens the parent of `dir`. `None` at the root, or where this user may go no higher.
 fn parent(dir: impl AsFd) -> io::Result<Option<OwnedFd>> {
     let parent = match openat(&dir, "..", OFlags::PATH | OFlags::CLOEXEC, Mode::empty()) {
         Err(Errno::ACCESS) => return Ok(None),

@@ -14,33 +14,45 @@ use parking_lot::Mutex;
 
 use crate::meter::Reading;
 
+/// The sequential transfer rate.
 const BYTES_PER_SECOND: f64 = 180e6;
+/// The mean rotational delay in seconds: half a turn at 7200 rpm.
 const HALF_TURN: f64 = 4.17e-3;
+/// The seconds that the head takes to settle after any seek.
 const SETTLE: f64 = 0.8e-3;
+/// The seconds that the arm takes to cross the whole disk.
 const FULL_STROKE: f64 = 15e-3;
+/// The disk size in bytes that seek distances are measured against, whatever the image's size.
 const CAPACITY: f64 = 4e12;
+/// How many of the oldest commands the drive chooses the nearest from.
 const QUEUE_DEPTH: usize = 32;
 /// A command that has waited this long goes next, however far away it is.
 const STARVED: Duration = Duration::from_millis(500);
 
+/// A read of so many bytes or a write of these bytes, with the FUSE reply to send when it is done.
 pub enum Transfer {
     Read(u32, ReplyData),
     Write(Vec<u8>, ReplyWrite),
 }
 
+/// A request waiting in the drive's queue.
 struct Command {
     offset: u64,
     transfer: Transfer,
     arrived: Instant,
 }
 
+/// A handle to the thread that serves requests from an image file, as slowly as a disk would.
 pub struct Drive {
     commands: Sender<Command>,
+    /// The drive's totals. Busy time is modelled, and counts even while delays are off.
     pub counters: Arc<Mutex<Reading>>,
+    /// Whether requests really wait for their modelled time.
     pub delays: Arc<AtomicBool>,
 }
 
 impl Drive {
+    /// Starts the drive's thread on `image`, with delays on.
     pub fn start(image: File) -> Self {
         let (commands, inbox) = unbounded();
         let drive = Self { commands, counters: Arc::default(), delays: Arc::new(true.into()) };
@@ -49,12 +61,14 @@ impl Drive {
         drive
     }
 
+    /// Queues a request at byte `offset`. The drive's thread sends the reply.
     pub fn submit(&self, offset: u64, transfer: Transfer) {
         let _ = self.commands.send(Command { offset, transfer, arrived: Instant::now() });
     }
 }
 
-/// The seconds to get from `head` to `offset`: waiting for it to come round, or moving the arm.
+/// The seconds to get from `head` to `offset`: a seek, or for a short gap ahead, the time that it
+/// takes to pass under the head.
 fn approach(head: u64, offset: u64) -> f64 {
     let distance = head.abs_diff(offset) as f64;
     let seek = SETTLE + FULL_STROKE * (distance / CAPACITY).sqrt() + HALF_TURN;

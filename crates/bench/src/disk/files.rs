@@ -13,12 +13,14 @@ const DISK: INodeNo = INodeNo(2);
 const STATS: INodeNo = INodeNo(3);
 const FOREVER: Duration = Duration::from_secs(1 << 30);
 
+/// The FUSE filesystem that exposes the drive's contents as `disk` and its counters as `stats`.
 pub struct DriveFiles {
     drive: Drive,
     bytes: u64,
 }
 
 impl DriveFiles {
+    /// Exposes `drive` as a file of `bytes` bytes.
     pub fn new(drive: Drive, bytes: u64) -> Self {
         Self { drive, bytes }
     }
@@ -46,7 +48,7 @@ impl DriveFiles {
 
 impl Filesystem for DriveFiles {
     fn init(&mut self, _: &Request, config: &mut KernelConfig) -> io::Result<()> {
-        // Without the first, the loop device would send one command at a time.
+        // Without `FUSE_ASYNC_DIO`, the loop device would send one command at a time.
         let wanted = InitFlags::FUSE_ASYNC_DIO | InitFlags::FUSE_ATOMIC_O_TRUNC;
         config.add_capabilities(wanted).map_err(|_| io::ErrorKind::Unsupported.into())
     }

@@ -1,19 +1,21 @@
-//! Decompresses ORC's metadata, within one allowance for the whole file.
+//! Decompresses ORC's metadata, with one limit on the decompressed size for the whole file.
 
 use std::io::Read;
 
 use crate::wire::take;
 use crate::{MAX_FOOTER_BYTES, Result, Unmapped};
 
+/// The compression block size to assume when the postscript gives none.
 const DEFAULT_BLOCK_BYTES: u64 = 256 << 10;
 /// A block's header has 23 bits for its length.
 const MAX_BLOCK_BYTES: u64 = 1 << 23;
-/// The least that a block is charged, since starting a codec takes time too.
+/// The least that a block counts against the size limit, since starting a codec takes time too.
 const MIN_CHARGE: u64 = 256;
 
-/// Fills the start of `output`, and returns how much of it.
+/// Decompresses `input` into the start of `output` and returns the length, or `None` on failure.
 type Codec = fn(input: &[u8], output: &mut [u8]) -> Option<usize>;
 
+/// Decompresses the footers of one ORC file, and fails once they exceed `MAX_FOOTER_BYTES` in all.
 pub struct Decompressor {
     codec: Option<Codec>,
     block: Vec<u8>,
@@ -21,7 +23,7 @@ pub struct Decompressor {
 }
 
 impl Decompressor {
-    /// `kind` is a `CompressionKind`.
+    /// Takes the postscript's `CompressionKind` and compression block size.
     pub fn new(kind: u64, block_bytes: u64) -> Result<Self> {
         let codec: Option<Codec> = match kind {
             0 => None,
@@ -41,6 +43,7 @@ impl Decompressor {
         Ok(Self { codec, block: vec![0; block_bytes as usize], allowance: MAX_FOOTER_BYTES })
     }
 
+    /// Decompresses one footer, which is stored as a series of blocks with 3-byte headers.
     pub fn decompress(&mut self, stored: Vec<u8>) -> Result<Vec<u8>> {
         let Some(codec) = self.codec else { return Ok(stored) };
         let (mut rest, mut plain) = (&stored[..], Vec::new());

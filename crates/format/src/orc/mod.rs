@@ -1,4 +1,4 @@
-//! The parts of an ORC file's tail and stripe footers that place its streams.
+//! Maps an ORC file, parsing only the fields of its tail and stripe footers that locate streams.
 //!
 //! A stripe is a row group, and a column's consecutive data streams are a chunk. Field numbers are
 //! those of `orc_proto.proto` in the format's specification.
@@ -23,7 +23,7 @@ const MAGIC: &[u8] = b"ORC";
 /// The longest postscript, and the byte that gives its length.
 const TRAILER_BYTES: u64 = 256;
 
-/// What the end of a file says.
+/// The parsed end of an ORC file: its schema and the positions of its stripes.
 pub struct Tail {
     schema: Schema,
     /// Ascending and disjoint.
@@ -33,6 +33,7 @@ pub struct Tail {
 }
 
 impl Tail {
+    /// Reads and parses the postscript and the footer of a file of `size` bytes.
     pub fn read(size: u64, read: Read) -> Result<Self> {
         let trailer = read(size.saturating_sub(TRAILER_BYTES)..size)?;
         let postscript = trailer
@@ -84,10 +85,12 @@ impl Tail {
         Ok(())
     }
 
+    /// The byte range of each stripe's footer, in file order.
     pub fn stripe_footers(&self) -> impl Iterator<Item = Range<u64>> {
         self.stripes.iter().map(|stripe| stripe.footer.clone())
     }
 
+    /// Reads every stripe footer and builds the map. Stripes without data are left out.
     pub fn map_columns(mut self, read: Read) -> Result<ColumnMap> {
         let (mut chunks, mut groups) = (Vec::new(), Vec::new());
         for stripe in std::mem::take(&mut self.stripes) {
@@ -99,7 +102,8 @@ impl Tail {
         Ok(ColumnMap::new(self.schema.paths.columns, chunks, self.footer).with_groups(groups))
     }
 
-    /// A stripe's footer gives only the length of each stream, in the order in which they lie.
+    /// Appends one stripe's chunks. Its footer lists only the streams' lengths, in file order, so
+    /// their offsets come from summing those.
     fn add_chunks(
         &self,
         stripe: &GroupMetadata,

@@ -4,6 +4,7 @@
 use crate::wire::{take, varint};
 use crate::{Result, Unmapped};
 
+/// The value of one field of a message.
 #[derive(Clone, Copy, Debug)]
 pub enum Value<'a> {
     Integer(u64),

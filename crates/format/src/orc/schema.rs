@@ -8,22 +8,26 @@ use super::protobuf::{Value, fields};
 use crate::paths::Paths;
 use crate::{MAX_COLUMNS, Result, Unmapped};
 
+/// This and the next two are values of ORC's `Type.Kind`.
 const LIST: u64 = 10;
 const MAP: u64 = 11;
 const STRUCT: u64 = 12;
+/// The most nodes in a schema tree, including those that are not columns.
 const MAX_TYPES: usize = 10 * MAX_COLUMNS;
 
+/// An ORC schema, built up from the footer's types in depth-first order.
 #[derive(Default)]
 pub struct Schema {
+    /// The dotted names of the columns so far.
     pub paths: Paths,
-    /// By type. A root struct has none.
+    /// For each type id, the column that its streams belong to. A root struct has none.
     pub column_of: Vec<Option<u32>>,
     /// The names of the types still to come, the next one last.
     names: Vec<Vec<u8>>,
 }
 
 impl Schema {
-    /// Takes the next `Type` message.
+    /// Adds the footer's next `Type` message.
     pub fn add(&mut self, message: &[u8]) -> Result<()> {
         let room = MAX_TYPES.saturating_sub(self.column_of.len() + self.names.len());
         let (mut kind, mut children, mut field_names) = (0, 0, Vec::new());

@@ -1,3 +1,5 @@
+//! Tests the ORC parser on files built byte by byte, both sound and damaged.
+
 use std::io::Write;
 
 use proptest::prelude::*;

@@ -1,10 +1,10 @@
-//! Finds signs in a footer that the file's size or offsets are recorded where no patch can reach:
-//! in a table's metadata, or in the file's own values.
+//! Looks in a footer for signs that the file's size or offsets are also recorded where colfs cannot
+//! update them: in a table's metadata, or in the file's own values.
 
 use crate::thrift::{Cursor, Kind};
 use crate::{Result, Unmapped};
 
-/// Table formats' writers put keys with these words in the footer.
+/// Words that table formats' writers put in footer keys, each with the reason to refuse the file.
 const WRITERS: [(&str, &str); 6] = [
     ("iceberg", "it was written for an Iceberg table, whose metadata holds its size"),
     ("ducklake", "it was written for a DuckLake table, whose metadata holds its size"),
@@ -16,7 +16,7 @@ const WRITERS: [(&str, &str); 6] = [
 /// The logical types up to GEOGRAPHY hold plain values. The next is FILE, whose values may be
 /// offsets into the file itself, and nothing is known of later ones.
 const LAST_PLAIN_TYPE: i64 = 18;
-/// The last field that `parquet.thrift` gives a footer.
+/// The highest field id that `parquet.thrift` defines for a footer. Higher ones are extensions.
 const LAST_FIELD: i64 = 9;
 
 /// Refuses a footer that has such a sign. Otherwise returns the values of its key-value metadata

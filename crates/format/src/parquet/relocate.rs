@@ -1,4 +1,4 @@
-//! Gives a Parquet file a new footer, for its parts in other places.
+//! Rewrites a Parquet footer to match a file whose parts have been moved.
 //!
 //! Only offsets are patched in the Thrift bytes, so fields that are unknown here survive. Unlike a
 //! map this has to be right, and whatever looks odd is refused.
@@ -10,9 +10,10 @@ use super::{MAGIC_BYTES, TRAILER_BYTES, references};
 use crate::thrift::{Cursor, Kind, encode_integer};
 use crate::{ColumnMap, MAX_FOOTER_BYTES, Read, Result, Unmapped, explained};
 
+/// The error for offsets that are missing, overlap or point outside their bounds.
 const ODD: Unmapped = Unmapped::Immovable("its footer has odd offsets");
 
-/// An integer, and where its bytes are.
+/// A Thrift integer and the bytes that encode it, so that it can be patched.
 #[derive(Clone, Debug)]
 struct Number {
     at: Range<usize>,
@@ -22,8 +23,8 @@ struct Number {
 /// A struct's integer fields, by id.
 type Numbers = [Option<Number>; 16];
 
-/// A column index or an offset index. Both go beside the new footer, since some readers fetch all
-/// that lies between the first and the last.
+/// A column index or an offset index. Both are rewritten next to the new footer, since some readers
+/// fetch everything between the first index and the last.
 struct Index {
     offset: Number,
     length: Number,
@@ -32,6 +33,8 @@ struct Index {
     pages: Vec<Number>,
 }
 
+/// What it takes to reorder a Parquet file: the blocks that can move, and the offsets to patch once
+/// they have.
 #[derive(Default)]
 pub struct Relocation {
     footer: Vec<u8>,
@@ -39,7 +42,7 @@ pub struct Relocation {
     offsets: Vec<Number>,
     indexes: Vec<Index>,
     index_bytes: u64,
-    /// What the footer points to, as far as it gives a length.
+    /// The byte ranges that the footer points to, with the lengths that it gives.
     parts: Vec<Range<u64>>,
     /// For each row group, where its first column starts and how large it is in all.
     groups: Vec<(u64, u64)>,
@@ -48,6 +51,7 @@ pub struct Relocation {
 }
 
 impl Relocation {
+    /// Reads a mapped file's footer and page indexes. Fails if its parts cannot safely be moved.
     pub fn read(
         map: &ColumnMap,
         read: impl FnMut(Range<u64>) -> io::Result<Vec<u8>>,
@@ -70,7 +74,8 @@ impl Relocation {
         if !this.parts.is_sorted_by(|a, b| a.end <= b.start) {
             return Err(ODD);
         }
-        // An offset into a chunk would be of no use to anyone, so such a number is a coincidence.
+        // A number in the key-value metadata that points between the known parts may locate an
+        // embedded index. One that points into a chunk is of no use, so it is a coincidence.
         let is_unclaimed = |&offset: &u64| {
             let next = this.parts.get(this.parts.partition_point(|part| part.end <= offset));
             next.is_some_and(|part| offset < part.start)
@@ -135,7 +140,7 @@ impl Relocation {
         Ok(chunk)
     }
 
-    /// An offset index comes with the `chunk` that its pages must be in.
+    /// Reads and records a page index. For an offset index, `chunk` is where its pages must lie.
     fn add_index(
         &mut self,
         offset: Number,
@@ -182,7 +187,8 @@ impl Relocation {
         &self.blocks
     }
 
-    /// Whether a block is a row group's first. Spark assigns a row group to a task by its place.
+    /// For each block, whether a row group starts in it. Spark assigns a row group to a task by its
+    /// offset.
     pub fn leaders(&self) -> Vec<bool> {
         let mut leaders = vec![false; self.blocks.len()];
         let starts = self.groups.iter().filter(|&&(start, _)| start >= MAGIC_BYTES);
@@ -196,8 +202,9 @@ impl Relocation {
         Some(self.blocks.partition_point(|b| b.end <= offset)).filter(|&i| i < self.blocks.len())
     }
 
-    /// The bytes from `start` on of a file that has each block at its offset in `places`. They end
-    /// it at a multiple of `unit`.
+    /// Builds the end of the reordered file, from offset `start` on: page indexes, padding and the
+    /// patched footer. `places` has each block's new offset. The padding makes the file's size a
+    /// multiple of `unit`.
     pub fn trailer(&self, places: &[u64], start: u64, unit: u64) -> Result<Vec<u8>> {
         let moved = |offset: u64| match self.block_of(offset) {
             Some(block) if offset >= MAGIC_BYTES => {
@@ -220,7 +227,8 @@ impl Relocation {
         trailer.resize((end - start) as usize - ending.len(), 0);
         trailer.extend(ending);
 
-        // Spark silently skips a row group whose middle, reckoned so, is in no split of the file.
+        // Spark takes a row group's midpoint to be its first offset plus half its size, and
+        // silently skips the group if that is in no split of the file.
         match self.groups.iter().all(|&(first, bytes)| moved(first) + bytes / 2 < end) {
             true => Ok(trailer),
             false => Err(Unmapped::Immovable("Spark would miss a row group")),
@@ -228,7 +236,7 @@ impl Relocation {
     }
 }
 
-/// Reads a struct. `other` must read or skip each value that is no integer.
+/// Reads a struct and collects its integer fields. `other` must read or skip every other value.
 fn numbers(
     cursor: &mut Cursor,
     mut other: impl FnMut(&mut Cursor, i64, Kind) -> Result<()>,
@@ -249,7 +257,7 @@ fn value(number: &Option<Number>) -> i64 {
     number.as_ref().map_or(0, |number| number.value)
 }
 
-/// A new integer may take more or fewer bytes than the old one.
+/// A copy of `bytes` with integers replaced. A new one may take more or fewer bytes than the old.
 fn patched(bytes: &[u8], mut edits: Vec<(Range<usize>, i64)>) -> Vec<u8> {
     edits.sort_by_key(|(at, _)| at.start);
     let (mut result, mut done) = (Vec::with_capacity(bytes.len()), 0);

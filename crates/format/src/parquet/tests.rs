@@ -1,3 +1,5 @@
+//! Tests the Parquet parser against the `parquet` crate's writer, and on damaged footers.
+
 use std::sync::Arc;
 
 use ::parquet::data_type::Int32Type;

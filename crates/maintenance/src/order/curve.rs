@@ -1,4 +1,5 @@
-//! Z-order over the ranks of several columns, and the quad-tree whose tiles are stretches of it.
+//! Z-order over the ranks of several columns, and a quad-tree that cuts the curve into tiles of
+//! about one row group each.
 
 use std::sync::Arc;
 
@@ -14,13 +15,17 @@ use super::Survey;
 use super::values::{comparable, encode};
 use crate::rows::TableSchema;
 
+/// The size of the random sample from which ranks and tile boundaries are estimated.
 const SAMPLE_ROWS: usize = 1 << 15;
+/// The most columns in a curve. They share the 63 bits of a Z-value.
 const MAX_COLUMNS: usize = 16;
 /// A rank is found from at most this many bytes of a value.
 const KEY_BYTES: usize = 96;
-/// A tile is aimed this far below the size of a row group, since a sample only estimates it.
+/// A tile's target size as a share of a row group's. It leaves room because the sample only
+/// estimates a tile's size.
 const TILE_FILL: f64 = 0.9;
 
+/// Maps rows to positions on a Z-order curve, by their values' ranks in a sample.
 pub struct Curve {
     columns: Vec<usize>,
     /// For each column, the sampled keys in order.
@@ -30,7 +35,7 @@ pub struct Curve {
     tiles: Option<Vec<u64>>,
 }
 
-/// The low `bits` of each coordinate in turn, from the highest.
+/// Computes a Z-value by interleaving the low `bits` of the coordinates, highest bit first.
 fn interleave(coordinates: &[u64], bits: u32) -> u64 {
     (0..bits)
         .rev()
@@ -46,6 +51,8 @@ fn cut(key: &[u8]) -> &[u8] {
 }
 
 impl Curve {
+    /// Samples `columns` in one pass over the input. With `tile_bytes`, also cuts the curve into
+    /// tiles of about that size.
     pub fn new(
         schema: &TableSchema,
         columns: Vec<usize>,
@@ -111,7 +118,7 @@ impl Curve {
         interleave(&coordinates[..self.ranks.len()], self.bits)
     }
 
-    /// Halves a cell of 2^`size` places along every axis, until each part has at `most` so many of
+    /// Halves a cell of 2^`size` positions along every axis, until no part has more than `most` of
     /// the sampled `places`. Neighbouring parts that fit together stay one tile.
     fn split(&self, places: &[u64], size: u32, most: usize, starts: &mut Vec<u64>) {
         let Some(size) = size.checked_sub(self.columns.len() as u32) else { return };
@@ -127,6 +134,7 @@ impl Curve {
         }
     }
 
+    /// Each row's position on the curve: its Z-value.
     pub fn places(&self, batch: &RecordBatch, fields: &[TypePtr]) -> Result<UInt64Array> {
         let keys = self
             .columns
@@ -139,6 +147,7 @@ impl Curve {
         Ok(places.collect::<Vec<_>>().into())
     }
 
+    /// The number of the tile that each position is in, or `None` if the curve has no tiles.
     pub fn tiles(&self, places: &UInt64Array) -> Option<ArrayRef> {
         let starts = self.tiles.as_ref()?;
         let tile = |&place: &u64| starts.partition_point(|&start| start <= place).max(1) as i32;

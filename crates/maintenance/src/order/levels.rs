@@ -1,4 +1,5 @@
-//! How far down each leaf column is defined in each row. Of a list, the first item stands for all.
+//! Computes the definition level of each leaf column in each row, and counts their runs. A list is
+//! represented by its first item.
 
 use arrow_array::cast::AsArray;
 use arrow_array::{Array, RecordBatch};
@@ -13,12 +14,13 @@ pub fn levels(batch: &RecordBatch) -> Vec<Vec<u8>> {
     leaves
 }
 
-/// The rows whose level is `depth` have come this far, each at its item of the array.
+/// The state of a descent through a nested column. Rows whose level equals `depth` are defined down
+/// to here, and the others stopped at a null or an empty list.
 #[derive(Clone)]
 struct Reached {
     levels: Vec<u8>,
     depth: u8,
-    /// Outside lists, a row's item is its own number.
+    /// Each row's index in the current array. `None` outside lists, where it is the row's number.
     items: Option<Vec<usize>>,
 }
 
@@ -71,11 +73,13 @@ fn descend(field: &Field, array: &dyn Array, mut reached: Reached, leaves: &mut 
 /// Counts runs of equal levels, over all leaves.
 #[derive(Default)]
 pub struct Runs {
+    /// The runs in all batches so far.
     pub count: u64,
     last: Vec<Option<u8>>,
 }
 
 impl Runs {
+    /// Counts the runs in the next batch. A run that continues from the last batch counts once.
     pub fn add(&mut self, batch: &RecordBatch) {
         let leaves = levels(batch);
         self.last.resize(leaves.len(), None);

@@ -1,4 +1,5 @@
-//! Puts rows in order. Every order comes down to a key of bytes for each row, and one sorter.
+//! Puts rows in order. Every order is expressed as a byte key for each row, so one sorter serves
+//! them all.
 
 mod curve;
 mod levels;
@@ -23,22 +24,28 @@ use self::values::{comparable, encode};
 use super::partition::as_partitioned;
 use super::rows::TableSchema;
 
+/// The order in which a rewrite writes rows.
 #[derive(Clone, Debug)]
 pub enum RowOrder {
-    /// Each column, and whether it descends.
+    /// A sort by these columns, each with whether it is descending.
     Sort(Vec<(String, bool)>),
+    /// Z-order over these columns.
     Z(Vec<String>),
+    /// Z-order over these columns, with a new row group for each quad-tree tile.
     Quadtree(Vec<String>),
+    /// An order by which optional fields are present, which lengthens runs of definition levels.
     Nested(NestedOrder),
 }
 
-/// Passes every batch of the input, with these columns or else all, to a function.
+/// Makes an extra pass over the input, for orders that must see the data first. It passes each
+/// batch to a callback, with only the given columns or else all.
 pub type Survey<'a> =
     &'a dyn Fn(Option<&[usize]>, &mut (dyn FnMut(RecordBatch) -> Result<()> + Send)) -> Result<()>;
 
+/// Computes each row's sort key: its partition values, then its position in the `RowOrder`.
 pub struct Keys {
     fields: Vec<TypePtr>,
-    /// Those that partition, and then those that sort.
+    /// The partition columns, followed by the sort columns.
     columns: Vec<(usize, SortOptions)>,
     partitions: usize,
     curve: Option<Curve>,
@@ -46,7 +53,7 @@ pub struct Keys {
 }
 
 impl Keys {
-    /// `None` if the rows stay in their order.
+    /// Prepares the keys, which may take a pass over the input. `None` if no sort is needed.
     pub fn new(
         schema: &TableSchema,
         partition_by: &[usize],
@@ -82,7 +89,7 @@ impl Keys {
         Ok(Some(keys))
     }
 
-    /// The batch with more columns: each row's tile if there are tiles, and last, its key.
+    /// Appends columns to the batch: each row's tile if there are tiles, then its sort key.
     pub fn attach(&self, batch: &RecordBatch) -> Result<RecordBatch> {
         let by_value = |&(column, options): &(usize, _)| {
             Ok((comparable(batch.column(column), &self.fields[column])?, options))
@@ -107,13 +114,13 @@ impl Keys {
         Ok(RecordBatch::try_from_iter_with_nullable(named)?)
     }
 
-    /// Those that [`Self::attach`] added to a batch.
+    /// The column of tile numbers that `attach` added to a batch, if it added one.
     pub fn tiles(&self, batch: &RecordBatch) -> Option<ArrayRef> {
         (batch.num_columns() == self.fields.len() + 2)
             .then(|| batch.column(self.fields.len()).clone())
     }
 
-    /// What the footer says of the order, for files with the columns `written`.
+    /// The sort order to record in the footers of files with the schema `written`, if any.
     pub fn sorting_columns(
         &self,
         schema: &TableSchema,

@@ -12,8 +12,8 @@ use parquet::schema::types::{SchemaDescriptor, Type};
 use super::Survey;
 use super::levels::levels;
 
-/// The Gray order follows the groups that really occur for this many blocks. Beyond them it takes
-/// all to occur, which needs no memory.
+/// For this many leading blocks, the Gray order uses the combinations of present blocks that really
+/// occur. For later blocks it assumes that all occur, which needs no memory.
 const EXACT_BLOCKS: usize = 16;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
@@ -26,7 +26,8 @@ pub enum NestedOrder {
     Gray,
 }
 
-/// An optional or repeated node. It is present where one of its leaves reaches its level.
+/// An optional or repeated schema node. It is present in a row if one of its leaves reaches its
+/// definition level.
 #[derive(Clone, Copy)]
 pub struct Block {
     leaf: usize,
@@ -34,15 +35,18 @@ pub struct Block {
     leaves: usize,
 }
 
+/// A `NestedOrder` prepared for one schema, which computes the rows' sort keys.
 pub enum Nested {
-    /// Leaves.
+    /// The leaf columns to sort by, those with the fewest distinct levels first.
     Cardinality(Vec<usize>),
+    /// The blocks to sort by, those with the most leaves first.
     Blocks(Vec<Block>),
-    /// With the place of each group of the first blocks.
+    /// The blocks, and the position in Gray order of each combination of the leading ones.
     Gray(Vec<Block>, HashMap<u16, u16>),
 }
 
 impl Nested {
+    /// Prepares `order` for a schema. The cardinality and Gray orders take a pass over the input.
     pub fn new(schema: &SchemaDescriptor, order: NestedOrder, survey: Survey) -> Result<Self> {
         let (mut blocks, mut leaves) = (Vec::new(), 0);
         schema
@@ -80,6 +84,7 @@ impl Nested {
         })
     }
 
+    /// The binary sort key of each row.
     pub fn keys(&self, batch: &RecordBatch) -> ArrayRef {
         let levels = levels(batch);
         let key = |row: usize| match self {
@@ -119,13 +124,14 @@ fn add_blocks(node: &Type, level: u8, leaves: &mut usize, blocks: &mut Vec<Block
     }
 }
 
-/// Which of the first blocks a row has, from the highest bit down.
+/// A bit mask of the leading blocks that are present in a row, the first in the highest bit.
 fn group(blocks: &[Block], levels: &[Vec<u8>], row: usize) -> u16 {
     let bits = (0..EXACT_BLOCKS).rev().zip(blocks);
     bits.map(|(bit, block)| u16::from(block.is_present(levels, row)) << bit).sum()
 }
 
-/// Orders ascending `groups` so that each block starts a group as it ended the `last`.
+/// Puts ascending `groups` in reflected Gray order: within each subgroup, a block starts with the
+/// value that it had `last`, so that its run continues.
 fn reflect(groups: &[u16], block: usize, last: &mut [bool; EXACT_BLOCKS], ordered: &mut Vec<u16>) {
     if block == EXACT_BLOCKS {
         return ordered.extend(groups);

@@ -20,9 +20,10 @@ use crate::rewrite::pipe;
 /// The most runs that are merged at once. Each has up to two of its batches in memory.
 const FAN_IN: usize = 64;
 
+/// A stream of sorted batches.
 type Batches = Box<dyn Iterator<Item = Result<RecordBatch>> + Send>;
 
-/// A row, with the start of its key at hand.
+/// A reference to a row, with its key's first 16 bytes inline for quick comparison.
 #[derive(Clone, Copy)]
 struct Entry {
     prefix: [u64; 2],
@@ -30,16 +31,18 @@ struct Entry {
     row: u32,
 }
 
+/// An external merge sort: it buffers batches, spills them as sorted runs when its memory is full,
+/// and merges the runs at the end.
 pub struct Sorter<'a> {
     spill_dir: &'a Path,
     memory: usize,
     batch_bytes: usize,
     held: Vec<RecordBatch>,
     held_bytes: usize,
-    /// Of all rows so far.
+    /// The size of all rows so far, including those spilled.
     total_bytes: usize,
     total_rows: usize,
-    /// Sorted and spilled, the oldest first, each with the merges behind it.
+    /// The spilled runs, oldest first, each with how many rounds of merging produced it.
     runs: Vec<(File, u32)>,
 }
 
@@ -48,7 +51,8 @@ fn keys(batch: &RecordBatch) -> &BinaryArray {
 }
 
 impl<'a> Sorter<'a> {
-    /// It gives out batches of about `batch_bytes`.
+    /// A sorter that spills to `spill_dir` once it holds `memory` bytes, and yields batches of
+    /// about `batch_bytes`.
     pub fn new(spill_dir: &'a Path, memory: usize, batch_bytes: usize) -> Self {
         let (held, runs) = Default::default();
         Self {
@@ -63,6 +67,7 @@ impl<'a> Sorter<'a> {
         }
     }
 
+    /// Adds a batch, whose last column is its binary sort key.
     pub fn add(&mut self, batch: RecordBatch) -> Result<()> {
         let bytes = batch.get_array_memory_size();
         (self.total_bytes, self.total_rows) =
@@ -72,6 +77,7 @@ impl<'a> Sorter<'a> {
         if self.held_bytes >= self.memory { self.spill_held() } else { Ok(()) }
     }
 
+    /// Returns all the rows in key order.
     pub fn finish(mut self) -> Result<Batches> {
         let rows = self.rows_in(self.batch_bytes);
         if self.runs.is_empty() {
@@ -98,7 +104,8 @@ impl<'a> Sorter<'a> {
         let batches = sorted(std::mem::take(&mut self.held), self.spill_rows());
         self.held_bytes = 0;
         self.runs.push((self.spill(batches)?, 0));
-        // This bounds the open files, as a counter's digits carry.
+        // Merge whenever `FAN_IN` runs have been through equally many merges, as a counter carries
+        // a digit. This bounds the number of open files.
         while let Some([(_, oldest), .., (_, newest)]) = self.runs.last_chunk::<FAN_IN>()
             && oldest == newest
         {
@@ -165,7 +172,7 @@ fn gather(batches: &[RecordBatch], picks: &[(usize, usize)]) -> Result<RecordBat
     Ok(RecordBatch::try_new(batches[0].schema(), columns.collect::<Result<_, _>>()?)?)
 }
 
-/// The next row of a run. The least is the greatest, for the heap's sake.
+/// The next row of a run in a merge. Its ordering is reversed, since `BinaryHeap` is a max-heap.
 struct Head {
     keys: BinaryArray,
     row: usize,

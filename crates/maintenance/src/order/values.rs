@@ -11,10 +11,11 @@ use arrow_schema::{DataType, SortOptions};
 use parquet::basic::{ConvertedType as Converted, LogicalType};
 use parquet::schema::types::Type;
 
-/// The widest decimal that is compared.
+/// The widest decimal that can be sorted by. Narrower ones are sign-extended to this width.
 const DECIMAL_BYTES: usize = 32;
 
-/// NaN comes after every number, whatever its sign.
+/// Converts physical values to an array that sorts as the logical type of `field` does. NaN comes
+/// after every number, whatever its sign.
 pub fn comparable(array: &ArrayRef, field: &Type) -> Result<ArrayRef> {
     let info = field.get_basic_info();
     let is_half = info.logical_type_ref() == Some(&LogicalType::Float16);
@@ -53,7 +54,8 @@ pub fn comparable(array: &ArrayRef, field: &Type) -> Result<ArrayRef> {
     })
 }
 
-/// Big-endian two's complement, widened and with its sign flipped.
+/// Makes big-endian two's complement values compare bytewise, by sign-extending them and flipping
+/// the sign bit.
 fn signed<'a>(values: impl Iterator<Item = Option<&'a [u8]>>) -> Result<ArrayRef> {
     let widen = |bytes: &[u8]| {
         ensure!(bytes.len() <= DECIMAL_BYTES, "a decimal is too wide to sort by");
@@ -66,7 +68,7 @@ fn signed<'a>(values: impl Iterator<Item = Option<&'a [u8]>>) -> Result<ArrayRef
     Ok(Arc::new(values.map(|value| value.map(widen).transpose()).collect::<Result<BinaryArray>>()?))
 }
 
-/// Bytes for each row that compare as its `parts` do.
+/// Encodes each row as one key, whose bytes compare as the row's values in `parts` do.
 pub fn encode(parts: &[(ArrayRef, SortOptions)]) -> Result<BinaryArray> {
     let fields = parts
         .iter()

@@ -15,17 +15,18 @@ use parquet::file::serialized_reader::SerializedPageReader;
 use crate::{DataFile, Totals};
 
 const JULIAN_DAY_OF_1970: i128 = 2_440_588;
-/// From here on, Spark's two calendars agree.
+/// From this day on, Spark's legacy (Julian) and Gregorian calendars agree.
 const JULIAN_DAY_OF_1900: i128 = 2_415_021;
 const NANOS_IN_A_DAY: i128 = 86_400_000_000_000;
 
+/// An open Parquet input file and its parsed footer.
 pub struct Footer {
     file: Arc<File>,
     bytes: u64,
     pub metadata: ParquetMetaData,
 }
 
-/// The units of an INT64 timestamp that hold some INT96 values exactly.
+/// Which units of an INT64 timestamp can hold all the INT96 values seen so far exactly.
 #[derive(Clone, Copy)]
 pub struct Fits {
     pub micros: bool,
@@ -33,10 +34,11 @@ pub struct Fits {
 }
 
 impl Footer {
+    /// Opens a file and parses its footer. Refuses ORC, and Parquet with columns in other files.
     pub fn read(data: &DataFile) -> Result<Self> {
         let read = || {
             let file = File::open(&data.path)?;
-            // This parser is bounded in time and memory, and gives better reasons.
+            // Run colfs's parser first: it is bounded in time and memory, and has clearer errors.
             match map_columns(data.bytes, |bytes| read_range(&file, bytes)) {
                 Ok(map) => {
                     ensure!(map.groups().is_empty(), "it is ORC, and only Parquet is rewritten")
@@ -55,6 +57,7 @@ impl Footer {
         read().with_context(|| format!("cannot read {}", data.path.display()))
     }
 
+    /// The file's size and its counts of rows and row groups.
     pub fn totals(&self) -> Totals {
         let groups = self.metadata.row_groups();
         let rows =
@@ -62,12 +65,14 @@ impl Footer {
         Totals { files: 1, bytes: self.bytes, rows, row_groups: groups.len() as u64, runs: 0 }
     }
 
+    /// The value of `key` in the footer's key-value metadata. A key without a value gives `""`.
     pub fn value_of(&self, key: &str) -> Option<&str> {
         let mut pairs = self.metadata.file_metadata().key_value_metadata()?.iter();
         Some(pairs.find(|pair| pair.key == key)?.value.as_deref().unwrap_or_default())
     }
 
-    /// Whether Spark reads its old dates by the Julian calendar, if it has dates or timestamps.
+    /// Whether Spark reads the file's old dates by the Julian calendar. `None` if it has no date or
+    /// timestamp column.
     pub fn is_julian(&self) -> Option<bool> {
         let has_dates = self.metadata.file_metadata().schema_descr().columns().iter().any(|leaf| {
             leaf.physical_type() == Physical::INT96
@@ -84,7 +89,8 @@ impl Footer {
             || self.value_of("org.apache.spark.version").is_some_and(|version| version < until)
     }
 
-    /// Reads every INT96 value, and narrows `fits`.
+    /// Reads every INT96 value, and clears the units in `fits` that cannot hold it. Fails if no
+    /// unit is left, or if converting a value would change the calendar that Spark reads it by.
     pub fn check_int96(&self, fits: &mut Fits) -> Result<()> {
         let shifts =
             Some(self.is_legacy("org.apache.spark.legacyINT96", "3.1")) != self.is_julian();

@@ -1,4 +1,4 @@
-//! Parquet files as batches of rows, and back.
+//! Reads Parquet files as batches of rows, and writes such batches to new files.
 //!
 //! Values travel as their physical types, and are written under the schema that they came with. So
 //! logical types and field ids survive even where Arrow has no equivalent.

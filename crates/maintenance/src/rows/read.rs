@@ -19,12 +19,15 @@ use super::TableSchema;
 use super::types::bare;
 use crate::DataFile;
 
+/// The most rows in a batch, however narrow they are.
 const MAX_BATCH_ROWS: usize = 65_536;
-/// Encoded sizes say little of decoded ones, so a larger file has this many rows decoded to see.
+/// The rows that are decoded to measure a row's size, since encoded sizes say little about it.
 const PROBE_ROWS: usize = 64;
+/// Only files with more rows than this have their row size measured by decoding.
 const PROBED_FROM_ROWS: usize = 1024;
 
-/// Batches of about `batch_bytes`, with these of the table's `columns` or else all.
+/// Reads `files` in order, as batches of about `batch_bytes`, with only the given `columns` or else
+/// all.
 pub fn read<'a>(
     schema: &'a TableSchema,
     files: &'a [&'a DataFile],
@@ -44,9 +47,10 @@ pub fn read<'a>(
     })
 }
 
+/// Reads one file as batches in the table's schema. Columns that the file lacks are null.
 struct FileReader {
     wanted: SchemaRef,
-    /// Each has some of the columns.
+    /// Readers that run in parallel, each on its own share of the columns.
     readers: Vec<ParquetRecordBatchReader>,
     batch_rows: usize,
     rows_left: usize,
@@ -62,7 +66,7 @@ impl FileReader {
         let metadata = load(&File::open(&data.path)?, table)?;
         let (footer, fields) = (metadata.metadata(), metadata.schema().fields());
         let rows = footer.row_groups().iter().map(|group| group.num_rows() as usize).sum::<usize>();
-        // A descriptor each, since the crate seeks.
+        // Each reader opens the file anew, since the `parquet` crate seeks on its descriptor.
         let reader = |roots: &[usize], batch_rows| {
             let mask = ProjectionMask::roots(metadata.parquet_schema(), roots.iter().copied());
             let builder = ParquetRecordBatchReaderBuilder::new_with_metadata(

@@ -1,4 +1,4 @@
-//! One schema for many files, with all else that their successors are to keep.
+//! Merges the schemas of many files into one, and collects what else the rewritten files must keep.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
@@ -14,7 +14,8 @@ use super::footer::{Fits, Footer};
 use super::types::{agree, bare, written};
 use crate::{DataFile, Totals};
 
-/// Readers trust these over the real schema, so they must go when its columns change.
+/// Footer keys that hold a copy of the schema. Readers trust these over the real one, so they must
+/// be dropped when the columns change.
 const SCHEMA_KEYS: [&str; 4] = [
     "ARROW:schema",
     "org.apache.spark.sql.parquet.row.metadata",
@@ -22,21 +23,28 @@ const SCHEMA_KEYS: [&str; 4] = [
     "avro.schema",
 ];
 
+/// The merged schema of the input files, with the properties that the output inherits from them.
 #[derive(Clone)]
 pub struct TableSchema {
-    /// As it is written.
+    /// The schema that the output files are written with.
     pub parquet: SchemaDescPtr,
-    /// That of the batches.
+    /// The schema of the batches in memory.
     pub arrow: SchemaRef,
+    /// The footers' key-value metadata. Where files differ, the first value is kept.
     pub metadata: Vec<KeyValue>,
+    /// Each column's codec in the first chunk that has the column.
     pub codecs: HashMap<ColumnPath, Compression>,
+    /// The columns that have a bloom filter in any file.
     pub bloom_filters: HashSet<ColumnPath>,
+    /// The counts for all input files together.
     pub totals: Totals,
+    /// Messages for the user about what merging changed or left out.
     pub notices: BTreeSet<String>,
 }
 
 impl TableSchema {
-    /// Matches the files' top-level columns by name. One that some files lack is null there.
+    /// Merges the files' schemas, matching top-level columns by name. A column that a file lacks is
+    /// null in that file's rows.
     pub fn merge<'a>(files: impl Iterator<Item = &'a DataFile>) -> Result<Self> {
         let (mut roots, mut fits) =
             (Vec::<(TypePtr, &DataFile)>::new(), Fits { micros: true, nanos: true });
@@ -122,11 +130,13 @@ impl TableSchema {
         Ok(schema)
     }
 
+    /// The top-level columns.
     pub fn fields(&self) -> &[TypePtr] {
         self.parquet.root_schema().get_fields()
     }
 
-    /// The top-level columns of these names, in any letter case if that leaves no doubt.
+    /// The indexes of the top-level columns with these names, ignoring case if that is unambiguous.
+    /// Fails on a name that is unknown, nested or given twice.
     pub fn find_all<'a>(&self, names: impl Iterator<Item = &'a str>) -> Result<Vec<usize>> {
         let mut found = Vec::new();
         for name in names {
@@ -151,6 +161,7 @@ impl TableSchema {
         Ok(found)
     }
 
+    /// A copy of the schema without the top-level columns at these indexes.
     pub fn without(&self, columns: &[usize]) -> Result<Self> {
         let mut rest = self.clone();
         if !columns.is_empty() {
@@ -175,7 +186,7 @@ impl TableSchema {
 }
 
 fn merge_fields(roots: &[(TypePtr, &DataFile)], unit: TimeUnit) -> Result<Vec<TypePtr>> {
-    // Each with the file that it came from, and the schemas in which it is required.
+    // Each field, the file that first had it, and how many of the schemas require it.
     let (mut fields, mut places) = (Vec::<(TypePtr, &DataFile, usize)>::new(), HashMap::new());
     for (root, file) in roots {
         let (mut names, shown) = (HashSet::new(), file.path.display());

@@ -10,6 +10,7 @@ use rayon::prelude::*;
 
 use super::TableSchema;
 
+/// The false positive rate of the bloom filters that are written.
 const BLOOM_FILTER_ERRORS: f64 = 0.01;
 /// A choice that is slower to read must be smaller by this factor.
 const WORTHWHILE: f64 = 1.05;
@@ -34,7 +35,7 @@ fn zstd() -> Compression {
     Compression::ZSTD(ZstdLevel::try_new(3).expect("it is the codec's default"))
 }
 
-/// Only encodings that every current reader has are tried.
+/// A way to encode a column's values. Only encodings that every current reader supports are tried.
 #[derive(Clone, Copy)]
 enum Scheme {
     Dictionary,
@@ -89,7 +90,7 @@ pub fn properties(
                 .set_column_bloom_filter_fpp(leaf.path().clone(), BLOOM_FILTER_ERRORS)
                 .set_column_bloom_filter_max_ndv(leaf.path().clone(), rows.clamp(1 << 10, 1 << 22));
         }
-        // The crate would order these as text.
+        // The `parquet` crate would compare these decimals as text, and write wrong statistics.
         if (leaf.physical_type(), leaf.converted_type())
             == (Physical::BYTE_ARRAY, ConvertedType::DECIMAL)
         {

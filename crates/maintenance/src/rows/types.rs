@@ -6,8 +6,8 @@ use anyhow::Result;
 use parquet::basic::{ConvertedType, LogicalType, Repetition, TimeUnit, Type as Physical};
 use parquet::schema::types::{Type, TypePtr};
 
-/// A type with each leaf replaced by what `leaf` makes of it and of the repetition given, which at
-/// the top may be another. Groups keep their ids if `ids` is set.
+/// Copies a type, replacing each leaf with what `leaf` returns for it. `repetition`, if given,
+/// overrides that of the top node. Groups keep their field ids if `ids` is set.
 fn rebuilt(
     node: &Type,
     repetition: Option<Repetition>,
@@ -36,7 +36,8 @@ fn length(leaf: &Type) -> i32 {
     if let Type::PrimitiveType { type_length, .. } = leaf { *type_length } else { -1 }
 }
 
-/// As it is written: with INT96 as a timestamp in `unit`, and with another `repetition` if given.
+/// The type to write a field with: INT96 becomes an INT64 timestamp in `unit`, and `repetition`, if
+/// given, replaces the field's own.
 pub fn written(node: &Type, repetition: Option<Repetition>, unit: TimeUnit) -> Result<TypePtr> {
     rebuilt(node, repetition, true, &|leaf, repetition| {
         let info = leaf.get_basic_info();
@@ -54,7 +55,8 @@ pub fn written(node: &Type, repetition: Option<Repetition>, unit: TimeUnit) -> R
     })
 }
 
-/// As it is read: with no logical types on its leaves but timestamps, which INT96 has to match.
+/// The type to read a field with. Its leaves lose their logical types, so that values stay
+/// physical. Timestamps keep theirs, since INT96 columns have to be read as the same type.
 pub fn bare(node: &Type) -> Result<TypePtr> {
     rebuilt(node, None, false, &|leaf, repetition| {
         let info = leaf.get_basic_info();

@@ -22,6 +22,7 @@ use rayon::prelude::*;
 use super::{TableSchema, tune};
 use crate::{DataFile, Settings, Totals};
 
+/// Writes one job's rows as Parquet files, with row groups and files of the target sizes.
 pub struct Output<'a> {
     schema: &'a TableSchema,
     settings: &'a Settings,
@@ -30,18 +31,19 @@ pub struct Output<'a> {
     /// Chosen when the first rows come.
     properties: Option<WriterPropertiesPtr>,
     file: Option<OpenFile>,
-    /// The size of the last row group over its estimate, which cannot foresee compression.
+    /// The last row group's real size divided by its estimate, which cannot foresee compression.
     shrinkage: f64,
     short_of_memory: bool,
     totals: Totals,
 }
 
+/// The output file being written, and its unfinished row group.
 struct OpenFile {
     dir: PathBuf,
     writer: SerializedFileWriter<BufWriter<File>>,
-    /// Of the row group under way.
+    /// A writer for each leaf column of the unfinished row group.
     columns: Vec<ArrowColumnWriter>,
-    /// For each of them.
+    /// Whether each of `columns` has been given a NaN.
     has_nan: Vec<bool>,
     rows: usize,
     tile: u32,
@@ -54,7 +56,8 @@ impl OpenFile {
 }
 
 impl<'a> Output<'a> {
-    /// New files get the permissions of the file `like`.
+    /// A writer whose files get the permissions of the file `like`, and record `sorting` as their
+    /// order.
     pub fn new(
         schema: &'a TableSchema,
         settings: &'a Settings,
@@ -77,7 +80,8 @@ impl<'a> Output<'a> {
         })
     }
 
-    /// A new `dir` starts a file, and a new `tile` a row group.
+    /// Appends rows to a file in `dir`. A change of `dir` starts a new file, and a change of `tile`
+    /// a new row group.
     pub fn write(&mut self, dir: &Path, tile: u32, batch: &RecordBatch) -> Result<()> {
         match &self.file {
             Some(file) if file.dir != dir => self.end_file()?,
@@ -214,7 +218,8 @@ impl<'a> Output<'a> {
         Ok(())
     }
 
-    /// If no rows came, a file with only the schema goes to `dir_if_empty`.
+    /// Closes the last file and returns the totals. If there were no rows, writes a file with only
+    /// the schema to `dir_if_empty`.
     pub fn finish(
         mut self,
         dir_if_empty: Option<&PathBuf>,
@@ -247,8 +252,9 @@ fn find_nan<'f>(array: &dyn Array, flags: &mut impl Iterator<Item = &'f mut bool
     flags.next().into_iter().for_each(|flag| *flag |= found);
 }
 
-/// The crate's bounds leave NaN out, which Spark and DuckDB rank above every number. And it calls a
-/// page of lists empty when it has as many nulls as rows. A filter would skip rows by either.
+/// Removes statistics that would make a filter skip matching rows. The `parquet` crate's bounds
+/// leave out NaN, which Spark and DuckDB rank above every number. It also marks a page of lists as
+/// all null when it has as many nulls as rows.
 fn withhold_false_bounds(chunk: &mut ColumnCloseResult, has_nan: bool) -> Result<()> {
     if has_nan {
         chunk.metadata = chunk.metadata.clone().into_builder().clear_statistics().build()?;
@@ -259,7 +265,7 @@ fn withhold_false_bounds(chunk: &mut ColumnCloseResult, has_nan: bool) -> Result
     Ok(())
 }
 
-/// Leaves little for the sync at the end of the file to wait for.
+/// Starts writing dirty pages to disk, so that the file's final sync has little to wait for.
 fn start_writeback(file: &File) {
     // SAFETY: the call takes only integers. The sync reports any error.
     unsafe { libc::sync_file_range(file.as_raw_fd(), 0, 0, libc::SYNC_FILE_RANGE_WRITE) };
