@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use colfs::serve::{Reader, Request, Server};
 use colfs::source::Source;
-use colfs::store::{LayoutSpec, Store};
+use colfs::store::{LayoutSpec, PlanId, Store, TableId};
 use colfs_format::{map_bytes, whole_pages};
 use colfs_maintenance::{self as maintenance, Generated, Synthetic};
 use colfs_plan::{Algorithm, Effort, Options, Problem, SeekModel, solve};
@@ -84,8 +84,8 @@ fn read_path(criterion: &mut Criterion) {
     let spec = LayoutSpec {
         extents: chunks.iter().map(whole_pages).collect(),
         span: 4,
-        table: 0,
-        plan: 0,
+        table: TableId(0),
+        plan: PlanId(0),
     };
     server.store.build(&server.source, (&file, &found), spec, |_| Ok(())).unwrap();
     colfs_system::evict(&file);

@@ -5,6 +5,7 @@ use std::hash::Hash;
 use quick_cache::sync::{Cache, DefaultLifecycle};
 use quick_cache::{OptionsBuilder, Weighter};
 
+/// A concurrent cache that evicts entries to keep its values within a number of bytes.
 pub type BoundedCache<K, V> = Cache<K, V, Scale<V>>;
 
 /// Says how many bytes a value is charged.
@@ -17,6 +18,7 @@ impl<K, V> Weighter<K, V> for Scale<V> {
     }
 }
 
+/// Makes a cache that holds up to `bytes`, where `weigh` gives the size of each value.
 pub fn bounded<K: Eq + Hash, V: Clone>(bytes: usize, weigh: fn(&V) -> usize) -> BoundedCache<K, V> {
     // One shard, so that a single large value may use the whole allowance.
     let mut options = OptionsBuilder::new();

@@ -22,6 +22,8 @@ pub mod serve;
 
 mod fs;
 
+mod optimizer;
+
 mod daemon;
 
 #[doc(hidden)]

@@ -8,12 +8,14 @@ use parking_lot::{Condvar, Mutex};
 const DEFAULT_BYTES: u64 = 512 << 20;
 /// The least that `--memory` accepts.
 pub const MIN_BYTES: u64 = 128 << 20;
-/// What does not grow with the data: code, stacks, request buffers, queues and the planner.
+/// The memory set aside for what does not grow with the data: code, stacks, request buffers, queues
+/// and the planner.
 const FIXED_BYTES: u64 = 96 << 20;
 
 /// The bytes that each part of a mount may hold.
 #[derive(Clone, Copy, Debug)]
 pub struct MemoryLimits {
+    /// The limit for the whole mount, from `--memory`.
     pub total: u64,
     /// Column maps, those of open files included.
     pub maps: usize,
@@ -59,22 +61,25 @@ pub struct Reservation {
 }
 
 impl Pool {
+    /// A pool of `limit` bytes, with none in use.
     pub fn new(limit: usize) -> Arc<Self> {
         Arc::new(Self { limit, used: Mutex::new(0), freed: Condvar::new() })
     }
 
+    /// The size of the pool in bytes.
     pub fn limit(&self) -> usize {
         self.limit
     }
 
-    /// `None` if there is no room now.
+    /// Reserves `bytes` without waiting, or returns `None` if there is no room now.
     pub fn try_reserve(self: &Arc<Self>, bytes: usize) -> Option<Reservation> {
         let mut used = self.used.lock();
         *used = Some(*used + bytes).filter(|&sum| sum <= self.limit)?;
         Some(Reservation { pool: self.clone(), bytes })
     }
 
-    /// Waits for room. More than the limit is granted once nothing else is in use.
+    /// Reserves `bytes`, waiting for room. A request larger than the limit is granted once nothing
+    /// else is in use.
     pub fn reserve(self: &Arc<Self>, bytes: usize) -> Reservation {
         let mut used = self.used.lock();
         self.freed.wait_while(&mut used, |used| *used > 0 && *used + bytes > self.limit);
@@ -84,7 +89,8 @@ impl Pool {
 }
 
 impl Reservation {
-    /// Takes more without waiting, since two holders that both waited would never be woken.
+    /// Adds `bytes` without waiting, even past the limit, since two holders that both waited would
+    /// deadlock.
     pub fn grow(&mut self, bytes: usize) {
         *self.pool.used.lock() += bytes;
         self.bytes += bytes;

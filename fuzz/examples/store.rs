@@ -1,7 +1,7 @@
 //! Any bytes as a state file, or as a layout's header and index, give an error or a sound map.
 #![no_main]
 
-use colfs::store::{Header, PageMap, decode_state};
+use colfs::store::{Header, LayoutOffset, PageMap, decode_state};
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let _ = decode_state(bytes);
@@ -14,10 +14,10 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
 
     let Ok(header) = Header::decode(&header) else { return };
     let Ok((extents, checksums)) = header.decode_index(index) else { return };
-    let map = PageMap::new(extents, 0);
-    assert_eq!(map.data().end, checksums.len() as u64 * 4096);
+    let map = PageMap::new(extents, LayoutOffset(0));
+    assert_eq!(map.data().end.0, checksums.len() as u64 * 4096);
     for segment in map.extents().iter().flat_map(|extent| map.runs(extent.clone())) {
         assert!(!segment.copies.is_empty());
-        assert!(segment.copies.iter().all(|copy| copy + segment.size() <= map.data().end));
+        assert!(segment.copies.iter().all(|&copy| copy + segment.size() <= map.data().end));
     }
 });

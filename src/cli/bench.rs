@@ -6,7 +6,7 @@ use colfs_bench::{self as bench, Benchmark, Data, Engine, Variant};
 use super::generate::Shape;
 use super::output::{Output, progress_bar};
 use super::positive;
-use crate::daemon::control::Progress;
+use crate::optimizer::Progress;
 
 /// Measure queries through colfs against the raw filesystem, on the device under DIR
 ///

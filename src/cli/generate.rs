@@ -9,7 +9,7 @@ use serde::Serialize;
 
 use super::output::{Output, bytes, progress_bar};
 use super::{non_negative, positive, size};
-use crate::daemon::control::Progress;
+use crate::optimizer::Progress;
 
 /// Write a synthetic wide table to DIR/table, with DIR/schema.txt and DIR/workload.txt
 #[derive(clap::Args)]

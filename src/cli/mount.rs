@@ -16,7 +16,9 @@ use globset::Glob;
 
 use super::{at_least, duration, non_negative, positive_duration};
 use crate::daemon::{self, Settings};
+use crate::fs::Modes;
 use crate::memory::{self, MemoryLimits};
+use crate::optimizer;
 use crate::source::Filter;
 
 /// The processor time that a mount gives one plan.
@@ -214,30 +216,34 @@ impl Args {
             Flag::Kernel(option) => Some(option.clone()),
             Flag::AllowOther | Flag::Implied => None,
         };
-        let settings = Settings {
-            source: self.src,
-            mountpoint: self.mnt,
-            store: self.store,
+        let optimizer = optimizer::Settings {
             budget: self.budget.unwrap_or(Budget::Share(if self.in_place { 0.05 } else { 0.2 })),
-            memory: MemoryLimits::new(self.memory),
-            in_place: self.in_place,
             settle: self.settle,
             observe: self.observe,
+            placement: self.in_place.into(),
             rebuild_forever: self.rebuild_forever,
-            seek_model: self.seek_model,
-            adaptation: Adaptation { lifetime: self.lifetime, threshold: self.threshold },
+            probes: self.seek_model.is_none(),
             strategy: Strategy {
                 algorithm: self.algorithm,
                 effort: Effort::Time(PLANNING_TIME),
                 max_span: self.max_span,
                 duplicates: !self.no_duplicates,
             },
-            allow_other: self.allow_other || options.contains(&Flag::AllowOther),
-            page_cache: self.page_cache,
-            passthrough: self.passthrough,
+            build_rate: self.build_rate,
+        };
+        let shared = self.allow_other || options.contains(&Flag::AllowOther);
+        let modes = Modes { shared, page_cache: self.page_cache, passthrough: self.passthrough };
+        let settings = Settings {
+            source: self.src,
+            mountpoint: self.mnt,
+            store: self.store,
+            memory: MemoryLimits::new(self.memory),
+            optimizer,
+            modes,
+            seek_model: self.seek_model,
+            adaptation: Adaptation { lifetime: self.lifetime, threshold: self.threshold },
             options: options.iter().filter_map(kernel_option).collect(),
             filter: Filter::new(&self.include, &self.exclude)?,
-            build_rate: self.build_rate,
             metrics: self.metrics,
             access_log: self.access_log,
             access_log_bytes: self.access_log_size,

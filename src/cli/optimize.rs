@@ -6,7 +6,8 @@ use serde::Serialize;
 
 use super::output::{Output, progress_bar};
 use crate::daemon::control::{Client, Request};
-use crate::daemon::{Outcome, Status, printable};
+use crate::daemon::{Status, printable};
+use crate::optimizer::Outcome;
 
 /// Plan and build now, and wait until it is done
 #[derive(clap::Args)]

@@ -8,8 +8,8 @@ use colfs_system::cause;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use serde::Serialize;
 
-use crate::daemon::control::Progress;
 use crate::daemon::printable;
+use crate::optimizer::Progress;
 
 #[derive(clap::Args)]
 pub struct Output {

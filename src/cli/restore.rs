@@ -6,8 +6,8 @@ use colfs_system::cause;
 use rustix::fs::CWD;
 
 use super::output::{Output, progress_bar};
-use crate::daemon::control::Progress;
 use crate::daemon::mounts::{self, Mounted};
+use crate::optimizer::Progress;
 use crate::source::Source;
 use crate::store::in_place::Swapper;
 use crate::store::{self, OpenError, Store};

@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 
 use super::at_least;
 use super::output::{Output, bytes, progress_bar};
-use crate::daemon::control::Progress;
+use crate::optimizer::Progress;
 
 /// Merge the small Parquet files of each partition of IN, into a new directory
 #[derive(clap::Args)]

@@ -21,7 +21,7 @@ use serde_json::{Value, to_value};
 
 use super::mount::Daemon;
 use super::mounts::{self, Mounted};
-use super::optimizer::Task;
+use crate::optimizer::{Progress, Task};
 use crate::store;
 
 /// A request may be as long as this share of `--memory`, since parsing it takes several times that.
@@ -52,13 +52,6 @@ pub enum Request {
     Sync,
     /// MNT has been unmounted, and the daemon has not ended.
     Release,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Progress {
-    pub task: String,
-    pub done: usize,
-    pub total: usize,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -166,13 +159,13 @@ fn answer(
     Ok(match request {
         Request::Status => to_value(daemon.status()),
         Request::Patterns => to_value(server.workload.export()),
-        Request::Optimize { force, patterns } => {
-            to_value(daemon.orders.give(Task::Optimize { force, patterns }, progress)?)
-        }
+        Request::Optimize { force, patterns } => to_value(
+            daemon.optimizer.commands.submit(Task::Optimize { force, patterns }, progress)?,
+        ),
         Request::Drop(table) => {
-            to_value(daemon.orders.give(Task::Drop(table), progress).map(drop)?)
+            to_value(daemon.optimizer.commands.submit(Task::Drop(table), progress).map(drop)?)
         }
-        Request::Pause(paused) => to_value(daemon.orders.set_paused(paused)?),
+        Request::Pause(paused) => to_value(daemon.optimizer.commands.set_paused(paused)?),
         Request::Overview { layouts } => to_value(daemon.overview(layouts)),
         Request::Sync => to_value(daemon.fs.sync_if_written()?),
         Request::Release => to_value(daemon.release(mount)?),

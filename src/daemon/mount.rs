@@ -11,7 +11,8 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use colfs_system::cause;
+use colfs_plan::Placement;
+use colfs_system::{catch_panic, cause};
 use colfs_workload::Workload;
 use crossbeam_channel::{Receiver, RecvTimeoutError, Sender, bounded, unbounded};
 use fuser::{MountOption, Session, SessionACL};
@@ -21,12 +22,10 @@ use signal_hook::iterator::Signals;
 use tracing::{error, info, warn};
 
 use super::control::Socket;
-use super::journal::Journal;
-use super::ledger::Ledger;
-use super::optimizer::{self, Orders};
 use super::preflight::{check_fuse, check_paths, listen};
-use super::{Settings, calibrate, catch_panic, logging, mounts, process, systemd, web};
-use crate::fs::{self, Adapter, Filesystem, Modes, WorkerPool};
+use super::{Settings, logging, mounts, process, systemd, web};
+use crate::fs::{self, Adapter, Filesystem, WorkerPool};
+use crate::optimizer::{self, calibrate};
 use crate::serve::Server;
 use crate::serve::access::AccessLog;
 use crate::source::Source;
@@ -44,9 +43,7 @@ pub struct Daemon {
     pub store_path: PathBuf,
     pub server: Arc<Server>,
     pub fs: Arc<Filesystem>,
-    pub ledger: Ledger,
-    pub orders: Orders,
-    pub journal: Journal,
+    pub optimizer: Arc<optimizer::Context>,
     events: Sender<Event>,
 }
 
@@ -79,8 +76,8 @@ pub fn run(mut settings: Settings, ready: impl FnOnce(Option<File>)) -> Result<(
     let socket = Socket::listen(&runtime_dir, &mounted, daemon.clone())?;
     listener.map(|listener| web::serve(listener, &daemon)).transpose()?;
     let mut optimizer = Some(spawn("optimizer", {
-        let daemon = daemon.clone();
-        move || optimizer::run(&daemon)
+        let context = daemon.optimizer.clone();
+        move || optimizer::run(&context)
     })?);
     let server = daemon.server.clone();
     spawn("mapper", move || server.mapper.run(&server))?;
@@ -120,7 +117,7 @@ pub fn run(mut settings: Settings, ready: impl FnOnce(Option<File>)) -> Result<(
         }
         colfs_system::trim_above(daemon.settings.memory.total / 4 * 3);
         if saved.elapsed() > SAVE_INTERVAL && optimizer.is_some() {
-            catch_panic(|| daemon.ledger.save_visited(&daemon.server));
+            catch_panic(|| daemon.optimizer.tables.save_visited());
             saved = Instant::now();
         }
     };
@@ -165,7 +162,8 @@ impl Daemon {
         }
         // Two daemons would each swap files under the other's open handles.
         ensure!(
-            !self.settings.in_place && self.status().files_in_place == 0,
+            self.settings.optimizer.placement == Placement::Store
+                && self.status().files_in_place == 0,
             "a bind mount or a container still has it, and files are reordered in place; \
              unmount that too before mounting again"
         );
@@ -180,13 +178,13 @@ impl Daemon {
     /// Stops the `optimizer`, saves what was learned and unlocks the store, unless that is done.
     fn let_go_of_store(&self, optimizer: Option<JoinHandle<()>>) {
         let Some(optimizer) = optimizer else { return };
-        self.orders.stop();
+        self.optimizer.commands.stop();
         if optimizer.join().is_err() {
             error!("the optimizer had panicked");
         }
         self.fs.finish_visits();
         self.server.access_log.iter().for_each(AccessLog::flush);
-        self.ledger.save_all(&self.server);
+        self.optimizer.tables.save_all();
         self.server.store.close();
     }
 
@@ -204,7 +202,7 @@ impl Daemon {
         let mut store = open_store(&store_path)
             .map_err(|error| anyhow!("cannot use the store {}: {error}", store_path.display()))?;
         ensure!(
-            !(settings.in_place && store.has_lingerer()?),
+            !(settings.optimizer.placement == Placement::InPlace && store.has_lingerer()?),
             "a bind mount or a container still has an earlier mount of SRC, under which files must \
              not be reordered in place; unmount that first"
         );
@@ -228,23 +226,23 @@ impl Daemon {
                 Some(AccessLog::open(path, settings.access_log_bytes).map_err(advice)?);
         }
         let server = Arc::new(server);
-        let fs = Arc::new(Filesystem::new(server.clone())?);
+        let fs = Arc::new(Filesystem::new(server.clone(), settings.modes)?);
         let load = || {
             if settings.seek_model.is_none() {
                 calibrate::load(&server)?;
             }
             fs.swapper().recover()?;
-            Ledger::load(&server)
+            optimizer::Context::load(settings.optimizer.clone(), server.clone(), fs.clone())
+                .map(Arc::new)
         };
-        let ledger = load().map_err(|error| {
+        let optimizer = load().map_err(|error| {
             anyhow!(
                 "cannot read the store {}: {}; mount again, or delete that file to do without it",
                 store_path.display(),
                 cause(error)
             )
         })?;
-        let (orders, journal) = Default::default();
-        Ok((Self { settings, store_path, server, fs, ledger, orders, journal, events }, stderr))
+        Ok((Self { settings, store_path, server, fs, optimizer, events }, stderr))
     }
 }
 
@@ -267,22 +265,13 @@ fn start_session(daemon: &Daemon, threads: usize) -> Result<Session<Adapter>> {
         // fuser passes its own `Subtype` only to the helper, not to a direct mount.
         MountOption::CUSTOM("subtype=colfs".into()),
     ];
-    config.mount_options.extend(settings.allow_other.then_some(MountOption::DefaultPermissions));
+    config.mount_options.extend(settings.modes.shared.then_some(MountOption::DefaultPermissions));
     config.mount_options.extend(settings.options.iter().cloned());
-    config.acl = if settings.allow_other { SessionACL::All } else { SessionACL::Owner };
+    config.acl = if settings.modes.shared { SessionACL::All } else { SessionACL::Owner };
     config.n_threads = Some(threads);
 
     let workers = WorkerPool::new(thread::available_parallelism().map_or(1, usize::from));
-    let adapter = Adapter::new(
-        daemon.fs.clone(),
-        Modes {
-            page_cache: settings.page_cache,
-            shared: settings.allow_other,
-            passthrough: settings.passthrough,
-        },
-        workers.clone(),
-        threads,
-    );
+    let adapter = Adapter::new(daemon.fs.clone(), workers.clone(), threads);
     let session = Session::new(adapter, &settings.mountpoint, &config).map_err(|error| {
         let remedy = match error.kind() {
             io::ErrorKind::NotFound => "install fusermount3 (the fuse3 package), or mount as root",

@@ -5,8 +5,8 @@ use colfs_workload::{ColumnId, Table};
 use serde::{Deserialize, Serialize};
 
 use super::Status;
-use super::journal::Swap;
 use super::mount::Daemon;
+use crate::optimizer::Swap;
 use crate::serve::access;
 
 /// Only the busiest tables are shown in detail, each with its hottest patterns and columns.
@@ -56,7 +56,7 @@ impl Daemon {
             time: access::now(),
             status: self.status(),
             tables: tables.iter().take(TABLES).map(|table| self.view(table, layouts)).collect(),
-            swaps: if layouts { self.journal.swaps() } else { Vec::new() },
+            swaps: if layouts { self.optimizer.recent.swaps() } else { Vec::new() },
         }
     }
 
@@ -75,18 +75,18 @@ impl Daemon {
         let hot = heats.iter().take(HOTTEST).filter(|(_, heat)| *heat > 0.0);
         patterns.truncate(HOTTEST);
 
-        let course = self.ledger.course(table).clone();
-        let shape = course.shape.filter(|_| layouts);
+        let record = self.optimizer.tables.record(table).clone();
+        let reviewed = record.reviewed.as_deref().filter(|_| layouts);
         let blueprint =
-            course.plan.as_ref().map(|plan| &plan.blueprint).or(course.draft.as_deref());
-        let Trace { sizes, visits } = match (&shape, blueprint, &course.devices) {
-            (Some(shape), Some(blueprint), Some(devices)) => {
-                blueprint.trace(shape, &devices.for_layouts(shape.in_place), &patterns)
+            record.state().plan().map(|plan| &plan.blueprint).or(record.draft.as_deref());
+        let Trace { sizes, visits } = match reviewed.zip(blueprint) {
+            Some(((shape, models), blueprint)) => {
+                blueprint.trace(shape, &models.for_placement(shape.placement), &patterns)
             }
             _ => Trace::default(),
         };
-        let before = match shape.as_deref() {
-            Some(Shape { columns, .. }) => {
+        let before = match reviewed {
+            Some((Shape { columns, .. }, _)) => {
                 columns.iter().map(|&(id, bytes)| (name(id), bytes)).collect()
             }
             // Sizes are known once the table has been reviewed.

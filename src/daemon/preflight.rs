@@ -65,7 +65,8 @@ pub fn check_paths(settings: &mut Settings) -> Result<()> {
 
 pub fn check_fuse(settings: &Settings) -> Result<()> {
     ensure!(
-        !settings.passthrough || capabilities(None)?.effective.contains(CapabilitySet::SYS_ADMIN),
+        !settings.modes.passthrough
+            || capabilities(None)?.effective.contains(CapabilitySet::SYS_ADMIN),
         "the kernel allows --passthrough only to root; mount as root, or without it"
     );
     // A setuid helper may be able to open the device when this process is not.

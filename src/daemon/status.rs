@@ -3,16 +3,16 @@
 use std::collections::HashMap;
 use std::net::SocketAddr;
 
-use colfs_plan::{CostModels, SeekModel};
+use colfs_plan::{CostModels, Placement, SeekModel};
 use colfs_system::{Block, BlockCounters};
 use serde::{Deserialize, Serialize};
 
-use super::journal::Building;
-use super::ledger::table_id;
 use super::mount::Daemon;
 use crate::device::Live;
+use crate::optimizer::{Building, Phase};
 use crate::serve::access::AccessLog;
 use crate::serve::{Counters, Role, Volume};
+use crate::store::TableId;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Status {
@@ -88,7 +88,7 @@ impl DeviceStatus {
 #[derive(Debug, Serialize, Deserialize)]
 pub struct TableStatus {
     pub table: String,
-    pub state: Standing,
+    pub state: Phase,
     pub detail: String,
     pub columns: usize,
     pub patterns: usize,
@@ -114,86 +114,48 @@ pub struct LeftAlone {
     pub reason: String,
 }
 
-/// What a table has, or is waiting for.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Standing {
-    #[default]
-    Learning,
-    NoModel,
-    NoGain,
-    NotRepaid,
-    Observed,
-    Settling,
-    Building,
-    Optimized,
-    Incomplete,
-    Rejected,
-    Cold,
-    Dropped,
-}
-
-impl Standing {
-    /// As in JSON.
-    pub fn name(self) -> String {
-        serde_json::json!(self).as_str().unwrap_or_default().into()
-    }
-
-    pub fn detail(self) -> &'static str {
-        match self {
-            Self::Learning => "waiting for more reads",
-            Self::NoModel => "waiting for a seek model",
-            Self::NoGain => "too little to gain on this device within the budget",
-            Self::NotRepaid => "waiting until reads would repay a build",
-            Self::Observed => "planned only, because of --observe",
-            Self::Settling => "waiting for files to settle",
-            Self::Building => "building layouts",
-            Self::Optimized => "optimized",
-            Self::Incomplete => "some files are left alone",
-            Self::Rejected => "its layout measured slower than the source, and was dropped",
-            Self::Cold => "not read for a lifetime; its space was given back",
-            Self::Dropped => "its layouts were dropped; `colfs optimize` builds them again",
-        }
-    }
-}
-
 impl Daemon {
     pub fn status(&self) -> Status {
         let server = &self.server;
-        let mut stored = HashMap::<u64, (usize, u64)>::new();
+        let mut stored = HashMap::<TableId, (usize, u64)>::new();
         for summary in server.store.summaries().into_iter().flatten() {
             let (files, bytes) = stored.entry(summary.header.table).or_default();
             (*files, *bytes) = (*files + 1, *bytes + summary.header.file_bytes());
         }
-        let mut replaced = (0, 0);
+        let mut extra_bytes = 0;
         let tables = server.workload.tables().into_iter().map(|table| {
-            let course = self.ledger.course(&table).clone();
+            let record = self.optimizer.tables.record(&table).clone();
             let learned = table.learned();
             let (files_optimized, store_bytes) =
-                stored.get(&table_id(&table)).copied().unwrap_or_default();
-            replaced = (replaced.0 + course.replaced.0, replaced.1 + course.replaced.1);
+                stored.get(&TableId::of(table.name())).copied().unwrap_or_default();
+            extra_bytes += record.in_place.extra_bytes;
+            let state = record.state();
             TableStatus {
                 table: table.name().into(),
-                state: course.standing,
-                detail: course.standing.detail().into(),
+                state: state.phase(),
+                detail: state.phase().detail().into(),
                 columns: learned.columns.len(),
                 patterns: learned.cache.reported().count(),
                 visits: learned.cache.visits(),
-                files: course.files,
-                files_optimized: files_optimized + course.replaced.0,
-                files_in_place: course.replaced.0,
-                not_in_place: course.not_in_place.filter(|_| self.settings.in_place),
-                store_bytes: store_bytes + course.replaced.1,
-                builds: course.builds,
-                span: course.plan.map(|plan| plan.blueprint.span),
-                predicted_gain: course.outlook.map(|outlook| outlook.gain),
-                predicted_bytes: course.outlook.map(|outlook| outlook.bytes),
-                measured_gain: course.measured.map(|costs| costs.gain()),
+                files: record.files,
+                files_optimized: files_optimized + record.in_place.files,
+                files_in_place: record.in_place.files,
+                not_in_place: record
+                    .not_in_place
+                    .clone()
+                    .filter(|_| self.settings.optimizer.placement == Placement::InPlace),
+                store_bytes: store_bytes + record.in_place.extra_bytes,
+                builds: record.builds,
+                span: state.plan().map(|plan| plan.blueprint.span),
+                predicted_gain: record.estimate.map(|estimate| estimate.gain),
+                predicted_bytes: record.estimate.map(|estimate| estimate.bytes),
+                measured_gain: state.trial().measured.map(|costs| costs.gain()),
                 counters: server.stats.of_table(table.name()),
             }
         });
         // Before the totals are taken, so that those are never less.
-        let tables = tables.collect();
+        let tables: Vec<_> = tables.collect();
+        let files_in_place = tables.iter().map(|table| table.files_in_place).sum();
         let volumes = &server.volumes;
         let left_alone = server.source.left_alone().into_iter();
         let left_alone = left_alone
@@ -202,22 +164,23 @@ impl Daemon {
             source: self.settings.source.to_string_lossy().into(),
             store: self.store_path.to_string_lossy().into(),
             pid: std::process::id(),
-            budget: self.settings.budget.to_string(),
-            files_optimized: replaced.0 + stored.values().map(|(files, _)| files).sum::<usize>(),
-            files_in_place: replaced.0,
-            store_bytes: replaced.1 + stored.values().map(|(_, bytes)| bytes).sum::<u64>(),
+            budget: self.settings.optimizer.budget.to_string(),
+            files_optimized: files_in_place
+                + stored.values().map(|(files, _)| files).sum::<usize>(),
+            files_in_place,
+            store_bytes: extra_bytes + stored.values().map(|(_, bytes)| bytes).sum::<u64>(),
             seek_model: volumes.models(&volumes.source),
             probe_error: volumes.source.probe_error().or_else(|| volumes.store.probe_error()),
             tables,
             left_alone: left_alone.collect(),
             counters: server.stats.total(),
             uptime_seconds: server.workload.now(),
-            paused: self.orders.is_paused(),
-            building: self.journal.building.lock().clone(),
+            paused: self.optimizer.commands.is_paused(),
+            building: self.optimizer.recent.building(),
             devices: volumes.all().iter().map(|volume| DeviceStatus::of(volume)).collect(),
             metrics: self.settings.metrics,
             access_log_dropped: server.access_log.as_ref().map(AccessLog::dropped),
-            opens_passed_through: self.settings.passthrough.then(|| server.bypass.granted()),
+            opens_passed_through: self.fs.opens_passed_through(),
             memory_bytes: colfs_system::resident_bytes(),
             memory_limit_bytes: self.settings.memory.total,
         }

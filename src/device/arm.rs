@@ -1,4 +1,4 @@
-//! Feeds sweeps to a disk that has one arm.
+//! Issues prefetches to a single spinning disk, in an order that avoids needless seeks.
 //!
 //! A disk serves the nearest request in its queue. Given all the pieces of a long run at once, and
 //! coming from beyond it, it takes the last piece first and works backwards, a seek for each. So a
@@ -12,7 +12,7 @@ use colfs_format::PAGE;
 
 use super::{ONE_REQUEST, Run, fetch};
 
-/// Returns when the last of `runs` is under way.
+/// Prefetches `runs`, the short ones first, and returns when the last is under way.
 pub fn feed(runs: Vec<Run>) {
     let (long, short): (Vec<_>, Vec<_>) =
         runs.into_iter().partition(|(_, r)| r.end - r.start > ONE_REQUEST);
@@ -27,7 +27,8 @@ pub fn feed(runs: Vec<Run>) {
     }
 }
 
-/// An error is left for the read that needs the page.
+/// Blocks until the last page of `run` is in the page cache. An error is left for the read that
+/// needs the page.
 pub fn wait_for(file: &File, run: &Range<u64>) {
     let _ = file.read_at(&mut [0], run.end.saturating_sub(PAGE));
 }

@@ -15,16 +15,20 @@ use rustix::param::page_size;
 use rustix::process::geteuid;
 use rustix::thread::{CapabilitySet, capabilities};
 
-/// The kernel silently cuts one piece of advice to the device's largest request. Most devices take
-/// the first of these; the second is the default readahead window, which all do.
+/// The most bytes asked for in one `fadvise` call. The kernel silently truncates a call to the
+/// device's largest request, and most devices take this much.
 const LARGE_ADVICE: u64 = 1 << 20;
+/// The default readahead window, which every device takes in one call.
 const SMALL_ADVICE: u64 = 128 << 10;
-/// How many pieces of a file stand for all of it, and their size.
+/// How many ranges are checked to estimate whether a whole file is cached.
 const SAMPLES: u64 = 16;
+/// The size of each of those ranges.
 const SAMPLE_BYTES: u64 = 256 << 10;
-/// The same on every architecture, but not in `libc` for all of them.
+/// The number of the `cachestat` system call. It is the same on every architecture, but not in
+/// `libc` for all of them.
 const SYS_CACHESTAT: libc::c_long = 451;
-/// Filesystems that may keep a file's bytes somewhere other than its own page cache.
+/// The `statfs` magic number of overlayfs. It, FUSE and ZFS may keep a file's bytes somewhere other
+/// than the file's own page cache.
 const OVERLAYFS: u32 = 0x794c_7630;
 const FUSE: u32 = 0x6573_5546;
 const ZFS: u32 = 0x2fc1_2fc1;
@@ -41,21 +45,25 @@ pub fn fetch(file: &File, bytes: &Range<u64>) {
     }
 }
 
-/// How the page cache can be asked about one file.
+/// How to find out which pages of a file are cached, if that is possible.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum PageCache {
-    /// Linux 6.5 and later. Pages on their way from the device count as held.
+    /// With `cachestat`, on Linux 6.5 and later. Pages still being read in count as cached.
     Cachestat,
-    /// Older kernels, and overlayfs. Pages on their way count as missing, which only repeats some advice.
+    /// With `mincore`, on older kernels and overlayfs. Pages still being read in count as missing,
+    /// which only repeats some `fadvise` calls.
     Mincore,
-    /// It cannot be asked, but advice fills it. The kernel tells only those who own a file or may
-    /// write to it, and ZFS has a cache of its own.
+    /// The cache cannot be queried, but `fadvise` still fills it. The kernel answers only those who
+    /// own a file or may write to it, and ZFS has a cache of its own.
     Hidden,
-    /// Reads go past it, as on FUSE with direct I/O, so advice would only fetch the bytes twice.
+    /// Reads bypass the cache, as on FUSE with direct I/O, so `fadvise` would only fetch the bytes
+    /// twice.
     Bypassed,
 }
 
 impl PageCache {
+    /// Works out which case applies to `file`. A filesystem with no block device is tested once,
+    /// and the result is remembered.
     pub fn of(file: &File) -> Self {
         let Ok(stat) = fstat(file) else { return Self::Hidden };
         let asked = match cachestat(file, &(0..1)) {
@@ -81,8 +89,9 @@ impl PageCache {
         }
     }
 
-    /// What a filesystem needs in place of `self`, if anything, going by whether a page that was
-    /// just read shows as held. `None` if this file cannot tell.
+    /// Tests whether `self` works on this filesystem, by checking that a page that was just read
+    /// shows as cached. Returns `Some(None)` if it needs no change, `Some(Some(other))` if `other`
+    /// applies instead, and `None` if this file cannot tell.
     fn try_out(self, file: &File, size: u64) -> Option<Option<Self>> {
         let unseen = match fstatfs(file).ok()?.f_type as u32 {
             ZFS => return Some(Some(Self::Hidden)),
@@ -97,7 +106,7 @@ impl PageCache {
         if found.is_none() {
             file.read_exact_at(&mut [0], last.start).ok()?;
             found = find();
-            // A cached source is read in place of its layout.
+            // Evict the test page, or the cached source would be read instead of its layout.
             let _ = fadvise(
                 file,
                 last.start / colfs_format::PAGE * colfs_format::PAGE,
@@ -126,8 +135,8 @@ impl PageCache {
         Some(held * page >= bytes.end - bytes.start)
     }
 
-    /// Whether pieces from all over a file are held. Asking about every page of a large one would
-    /// take milliseconds.
+    /// Estimates whether a whole file is cached, from samples spread over it. Asking about every
+    /// page of a large file would take milliseconds.
     pub fn seems_to_hold_all(self, file: &File, size: u64) -> bool {
         let mut starts = (0..size).step_by(SAMPLE_BYTES.max(size / SAMPLES) as usize);
         starts.all(|start| self.holds(file, &(start..size.min(start + SAMPLE_BYTES))) == Some(true))

@@ -17,7 +17,8 @@ const BUFFER_BYTES: usize = super::ONE_REQUEST as usize;
 pub struct DirectReader(File);
 
 impl DirectReader {
-    /// Fails with `InvalidInput` where the filesystem has no direct I/O.
+    /// Reopens `file` with `O_DIRECT`. Fails with `InvalidInput` where the filesystem has no direct
+    /// I/O.
     pub fn open(file: impl AsFd) -> io::Result<Self> {
         reopen(file, OFlags::RDONLY | OFlags::DIRECT).map(Self)
     }

@@ -14,18 +14,22 @@ use super::{arm, fetch};
 /// Whole pages of a file that are read as one.
 pub type Run<'a> = (&'a File, Range<u64>);
 
+/// Issues prefetches to one device in the way that suits it, and times some of them.
 pub struct Drive {
+    /// Times some of the prefetches, to correct the device's cost model.
     pub sampler: LatencySampler,
-    /// Held while a sweep is fed to a single disk. Any other request would draw its arm away.
+    /// Held while a prefetch is issued to a single disk, since any other request would move its arm
+    /// away.
     arm: Mutex<()>,
 }
 
 impl Drive {
+    /// The drive that holds the directory `dir`.
     pub fn under(dir: BorrowedFd) -> Self {
         Self { sampler: LatencySampler::new(Block::under(dir)), arm: Mutex::new(()) }
     }
 
-    /// Starts the device on `runs`, and returns when the last is under way.
+    /// Prefetches `runs` into the page cache, and returns when the last is under way.
     pub fn sweep(&self, runs: Vec<Run>, model: Option<&SeekModel>) {
         if runs.is_empty() {
             return;

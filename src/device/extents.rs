@@ -5,15 +5,19 @@ use std::ops::Range;
 use std::os::fd::AsRawFd;
 
 const FS_IOC_FIEMAP: u32 = 0xC020_660B;
+/// The most extents that are asked for of one file.
 const MAX_EXTENTS: usize = 512;
-/// Unknown, delayed, encoded, unaligned or unwritten: reading it says nothing about its place.
+/// The flags of extents that are unknown, delayed, encoded, unaligned or unwritten. Reading such an
+/// extent is not a plain read at its physical offset.
 const NOT_PLAIN_DATA: u32 = 0x2 | 0x4 | 0x8 | 0x100 | 0x800;
 
 /// Bytes that are consecutive both in the file and on the device.
 #[derive(Clone, Copy, Debug, Default)]
 #[repr(C)]
 pub struct Extent {
+    /// The offset in the file.
     pub logical: u64,
+    /// The offset on the device.
     pub physical: u64,
     pub length: u64,
     reserved: [u64; 2],
@@ -22,11 +26,13 @@ pub struct Extent {
 }
 
 impl Extent {
+    /// An extent with no flags, for when the filesystem reports none itself.
     pub fn new(logical: u64, physical: u64, length: u64) -> Self {
         Self { logical, physical, length, ..Self::default() }
     }
 }
 
+/// The kernel's `struct fiemap`, followed by room for `N` extents.
 #[repr(C)]
 struct Request<const N: usize> {
     start: u64,

@@ -13,7 +13,7 @@ const QUIET: Duration = Duration::from_millis(500);
 pub struct IoGate {
     gate: RwLock<()>,
     epoch: Instant,
-    /// Milliseconds after `epoch`.
+    /// Until when readers count as active, in milliseconds after `epoch`.
     busy_until: AtomicU64,
 }
 

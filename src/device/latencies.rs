@@ -7,29 +7,37 @@ use serde::{Deserialize, Serialize};
 
 /// A figure is the median of this many of the latest samples.
 const WINDOW: usize = 63;
-/// The samples that it takes to overrule the model, and the factor by which they must differ.
+/// How many samples it takes to overrule a figure of the model.
 const ENOUGH: u64 = 31;
+/// The factor by which their median must differ from that figure.
 const DRIFT: f64 = 1.25;
 
-/// What real reads have shown. Seek times leave out the request and the transfer, as a model's do.
+/// The median timings of recent real reads. Seek times leave out the request and the transfer, as a
+/// model's do.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Live {
+    /// The transfer rate, once a transfer has been timed.
     pub bytes_per_second: Option<f64>,
+    /// How many transfers have been timed since mounting.
     pub transfers: u64,
+    /// Backward seeks of any distance.
     pub backward: Option<Seek>,
-    /// One for each power of two that has been seen, ascending.
+    /// Forward seeks, with one entry for each power of two of distance seen, ascending.
     pub forward: Vec<Seek>,
 }
 
+/// The measured time of seeks of about one distance.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Seek {
-    /// The median, in bytes on the device.
+    /// The median distance, in bytes on the device.
     pub distance: u64,
+    /// The median time.
     pub ms: f64,
-    /// Since mounting.
+    /// How many such seeks have been timed since mounting.
     pub samples: u64,
 }
 
+/// The latest `WINDOW` samples of one figure, and a count of all samples so far.
 #[derive(Default)]
 struct Window {
     /// Bytes, and what was measured for them.
@@ -56,6 +64,7 @@ impl Window {
     }
 }
 
+/// Collects one device's samples of transfer rates and seek times.
 #[derive(Default)]
 pub struct Latencies {
     transfers: Window,
@@ -64,6 +73,7 @@ pub struct Latencies {
 }
 
 impl Latencies {
+    /// Records that a seek between two offsets on the device took `ms`.
     pub fn add_seek(&mut self, from: u64, to: u64, ms: f64) {
         match to.checked_sub(from) {
             None => self.backward.add(from - to, ms),
@@ -72,10 +82,12 @@ impl Latencies {
         }
     }
 
+    /// Records that transferring `bytes` took `ms`.
     pub fn add_transfer(&mut self, bytes: u64, ms: f64) {
         self.transfers.add(bytes, bytes as f64 * 1e3 / ms);
     }
 
+    /// The medians of the latest samples.
     pub fn live(&self) -> Live {
         Live {
             bytes_per_second: self.transfers.median().map(|(_, rate)| rate),
@@ -87,9 +99,10 @@ impl Latencies {
 }
 
 impl Live {
-    /// `model`, with each figure corrected that many samples put far from it.
+    /// A copy of `model` with each figure replaced by the measured one, where enough samples show
+    /// that it is far off.
     pub fn correct(&self, model: &SeekModel) -> SeekModel {
-        // A seek that is lost in the cost of a request is too small to have drifted.
+        // Added to both sides, so that seeks much cheaper than a request never count as drift.
         let floor = model.request_ms.max(0.05);
         let differs = |a: f64, b: f64| (a.max(b) + floor) > (a.min(b) + floor) * DRIFT;
         let mut corrected = model.clone();

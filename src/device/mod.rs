@@ -1,4 +1,13 @@
 //! The storage device: what a seek costs there, how that is measured, and its page cache.
+//!
+//! Terms:
+//!
+//! - A **run** is consecutive pages of a file that are read as one. A **prefetch** reads a list of
+//!   runs into the page cache.
+//! - The **probe** fits a cost model to a device by timing direct reads.
+//! - The **latency sampler** times some of a mount's real reads, to correct that model.
+//! - The **I/O gate** holds readers back during a measurement, and tells background work when they
+//!   are busy.
 
 mod arm;
 mod cache;
@@ -17,5 +26,6 @@ pub use io_gate::IoGate;
 pub use latencies::{Live, Seek};
 pub use probe::{Probe, ProbeError, probe};
 
-/// This much reaches a device as one request. More may be split, and the pieces reordered.
+/// The largest read that is taken to reach a device as one request. A larger one may be split, and
+/// the pieces reordered.
 const ONE_REQUEST: u64 = 512 << 10;

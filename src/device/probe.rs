@@ -21,6 +21,7 @@ use super::{DirectReader, IoGate, ONE_REQUEST};
 
 const KIB: u64 = 1 << 10;
 const MIB: u64 = 1 << 20;
+/// The forward seek distances that are timed. Each becomes a point on the model's curve.
 const GAPS: [u64; 10] = [
     16 * KIB,
     64 * KIB,
@@ -33,17 +34,22 @@ const GAPS: [u64; 10] = [
     128 * MIB,
     MIB << 10,
 ];
+/// The distance of the backward seek that is timed.
 const BACKWARD: u64 = 8 * MIB;
 /// The reads that are issued together to see how many the device serves at once.
 const CROWD: usize = 8;
+/// The length of the read that measures bandwidth.
 const TRANSFER: u64 = 4 * MIB;
 /// Existing files are used if they hold this much; a scratch file is this large.
 const ENOUGH: u64 = 64 * MIB;
+/// The most existing files that a probe reads.
 const MAX_FILES: usize = 16;
+/// The fewest and the most rounds. Between these, the time budget decides.
 const ROUNDS: std::ops::RangeInclusive<usize> = 3..=41;
+/// The `statfs` magic numbers of tmpfs and ramfs, which have no device to measure.
 const MEMORY_FILESYSTEMS: [u32; 2] = [0x0102_1994, 0x8584_58f6];
 
-/// A fitted model, and how it was come by.
+/// The result of a probe: a fitted model, and how it was measured.
 #[derive(Clone, Debug, Serialize)]
 pub struct Probe {
     #[serde(flatten)]
@@ -52,21 +58,26 @@ pub struct Probe {
     pub samples: usize,
     /// Whether distances are those on the device, rather than offsets in a file.
     pub physical_distances: bool,
+    /// Whether a scratch file was read, because the existing files were too small.
     pub scratch_file: bool,
 }
 
+/// Why a device could not be measured.
 #[derive(Debug, thiserror::Error)]
 pub enum ProbeError {
     #[error(
         "the page cache cannot be bypassed here, so seeks cannot be measured; \
          probe a directory on a disk, or give a model with --seek-model"
     )]
+    /// The filesystem is in memory or has no direct I/O.
     Cached,
     #[error(
         "there are no large files to read, and a 64 MiB scratch file cannot be written ({0}); \
          probe a writable directory on the same device"
     )]
+    /// A scratch file was needed and could not be written.
     NoScratch(io::Error),
+    /// Reading failed, or the files gave too few samples to fit a model.
     #[error("reading failed ({0}); check the device")]
     Io(#[from] io::Error),
 }
@@ -105,7 +116,8 @@ pub fn probe(
     Ok(Probe { model, samples: rounds, physical_distances: surface.physical, scratch_file })
 }
 
-/// Written in full with incompressible bytes: a hole or a preallocation never reaches the device.
+/// Creates an unlinked file to probe. It is written in full with incompressible bytes, because a
+/// read of a hole or a preallocation never reaches the device.
 fn scratch(dir: BorrowedFd, rng: &mut SmallRng) -> io::Result<File> {
     let name = format!(".colfs-probe-{:016x}.tmp", rng.next_u64());
     let flags = OFlags::RDWR | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
@@ -199,6 +211,7 @@ impl Surface {
     }
 }
 
+/// The timings in milliseconds of each kind of read, gathered over all rounds.
 #[derive(Default)]
 struct Samples {
     adjacent: Vec<f64>,
@@ -221,7 +234,8 @@ impl Samples {
     }
 
     fn fit(mut self) -> Option<SeekModel> {
-        // It is taken off every other figure, and a busy processor can only add to it.
+        // The time of a read with no seek is subtracted from every other figure. A busy processor
+        // can only inflate it, so take its lower quartile rather than its median.
         let adjacent = quantile(&mut self.adjacent, 4)?;
         let transfer = median(&mut self.transfer)?;
         let requests = TRANSFER / ONE_REQUEST;
@@ -246,7 +260,7 @@ fn median(samples: &mut [f64]) -> Option<f64> {
     quantile(samples, 2)
 }
 
-/// The sample at the end of the first of so many `parts`.
+/// The `1 / parts` quantile of `samples`: the median for 2, the lower quartile for 4.
 fn quantile(samples: &mut [f64], parts: usize) -> Option<f64> {
     samples.sort_by(f64::total_cmp);
     samples.get(samples.len() / parts).copied()

@@ -1,8 +1,8 @@
 //! Times some of the reads that a mount makes anyway.
 //!
-//! A seek can be timed only when nothing else is in the device's queue. So a sampled sweep is read
-//! one run at a time, each as its first page and then the rest, and a timing counts only if the
-//! kernel's counters show that nothing else moved. Sampling is slower, and has an allowance.
+//! A seek can be timed only when nothing else is in the device's queue. So a sampled prefetch is
+//! read one run at a time, each as its first page and then the rest, and a timing counts only if
+//! the kernel's counters show no other I/O. That is slower, so sampling has a time budget.
 
 use std::fs::File;
 use std::ops::Range;
@@ -20,19 +20,25 @@ use super::extents::place_of;
 use super::latencies::{Latencies, Live};
 use super::{Run, fetch};
 
-/// The share of all time that sampling may cost, and the most that is saved up: a time, or if that
-/// is less, so many seeks. Seeks between sweeps are seen only within a burst, so once it has run out
-/// it waits for a quarter of one.
+/// The share of elapsed time that sampling may cost.
 const SHARE: f64 = 0.02;
+/// The most sampling time that can be saved up. A seek from one prefetch to the next is timed only
+/// if both are sampled, so once the budget runs out, sampling pauses until a quarter of a burst has
+/// built up again.
 const BURST_MS: f64 = 1000.0;
+/// Limits a burst to the time of this many seeks, where that is less than `BURST_MS`.
 const BURST_SEEKS: f64 = 200.0;
-/// What sampling costs a lone run, which loses no parallelism.
+/// The flat charge for sampling a prefetch of a single run, which loses no parallelism.
 const LONE_RUN_MS: f64 = 0.3;
+/// A prefetch with more runs than this is not sampled.
 const MAX_RUNS: usize = 64;
-/// Less than this says more about the request than about the bandwidth.
+/// Only longer runs are used to measure bandwidth. The time of a shorter one says more about the
+/// cost of a request.
 const MIN_TRANSFER: u64 = 128 << 10;
 
+/// Times some of one device's prefetches, so that its cost model can be corrected.
 pub struct LatencySampler {
+    /// The block device, if one was found. Its counters reveal other I/O during a timing.
     pub block: Option<Block>,
     /// Reads that went to the device untimed.
     passed: AtomicU64,
@@ -40,12 +46,15 @@ pub struct LatencySampler {
     latencies: Mutex<Latencies>,
 }
 
+/// The state of sampling, locked by the one thread that is timing reads.
 struct Turn {
-    /// Where the last timed run ended, and the noise at that time.
+    /// The device offset at which the last timed run ended, and the value of `noise` then.
     head: Option<(u64, u64)>,
     timed_bytes: u64,
+    /// The time that sampling may still cost.
     credit_ms: f64,
     credited: Instant,
+    /// Whether sampling is paused until enough credit has built up.
     resting: bool,
 }
 
@@ -60,6 +69,7 @@ impl Turn {
 }
 
 impl LatencySampler {
+    /// A sampler with no timings yet and a full budget.
     pub fn new(block: Option<Block>) -> Self {
         let credited = Instant::now();
         let turn =
@@ -67,6 +77,7 @@ impl LatencySampler {
         Self { block, passed: AtomicU64::new(0), turn: turn.into(), latencies: Mutex::default() }
     }
 
+    /// The medians of the latest timings.
     pub fn live(&self) -> Live {
         self.latencies.lock().live()
     }
@@ -90,7 +101,7 @@ impl LatencySampler {
         self.passed.fetch_add(1, Relaxed);
     }
 
-    /// Rises whenever the device is used for anything but a timed run.
+    /// A counter that rises whenever the device is used for anything but a timed run.
     fn noise(&self, turn: &Turn) -> u64 {
         let counters = self.block.as_ref().and_then(Block::counters);
         let others =

@@ -45,9 +45,10 @@ impl Watches {
         if self.nodes.lock().contains_key(&node) {
             return;
         }
-        let watch = |fd| inotify::add_watch(fd, path_of(reader.file()), WatchFlags::MODIFY).ok();
+        let watch =
+            |fd| inotify::add_watch(fd, path_of(&reader.source().file), WatchFlags::MODIFY).ok();
         let descriptor = self.inotify.as_ref().and_then(watch);
-        let (cached, reader) = (FileVersion::of(reader.file()).ok(), reader.clone());
+        let (cached, reader) = (FileVersion::of(&reader.source().file).ok(), reader.clone());
         self.nodes.lock().entry(node).or_insert(Watch { reader, changing: 0, cached, descriptor });
     }
 
@@ -57,7 +58,9 @@ impl Watches {
         let Some(watch) = nodes.remove(&node) else { return };
         // It is chosen under the lock, so that two handles that close together cannot pick each other.
         let reader = reader();
-        if let Some(reader) = reader.clone().filter(|reader| reader.id() == watch.reader.id()) {
+        if let Some(reader) =
+            reader.clone().filter(|reader| reader.source().id == watch.reader.source().id)
+        {
             nodes.insert(node, Watch { reader, ..watch });
             return;
         }
@@ -76,7 +79,7 @@ impl Watches {
             watch.reader.clone()
         });
         let result = change();
-        if let Some(now) = reader.map(|reader| FileVersion::of(reader.file()).ok())
+        if let Some(now) = reader.map(|reader| FileVersion::of(&reader.source().file).ok())
             && let Some(watch) = self.nodes.lock().get_mut(&node)
         {
             (watch.cached, watch.changing) = (now, watch.changing.saturating_sub(1));
@@ -90,7 +93,7 @@ impl Watches {
         let watched =
             Vec::from_iter(self.nodes.lock().iter().map(|(&n, w)| (n, w.reader.clone(), w.cached)));
         let changed = watched.into_iter().filter_map(|(node, reader, cached)| {
-            let now = FileVersion::of(reader.file()).ok();
+            let now = FileVersion::of(&reader.source().file).ok();
             let mut nodes = self.nodes.lock();
             let watch = nodes.get_mut(&node).filter(|w| w.changing == 0 && w.cached == cached)?;
             (std::mem::replace(&mut watch.cached, now) != now).then_some(node)

@@ -5,23 +5,21 @@ use std::io::{self, IoSlice};
 use std::os::fd::AsFd;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
 use colfs_format::sidecar_owner;
 use colfs_system::{path_of, reopen};
-use parking_lot::RwLock;
 use rustix::fs::{self, FallocateFlags, Mode, OFlags, SeekFrom};
 use rustix::io::{Errno, ReadWriteFlags, pwritev2};
 
 use super::creator::{Caller, Creator};
 use super::names::{Entry, NameIn};
 use super::nodes::NodeFd;
+use super::open_file::{OpenFile, Serving};
 use super::swaps::stash_if_paired;
 use super::{Filesystem, HandleId, NodeId};
 use crate::device::fetch;
 use crate::serve::{Reader, Request};
-use crate::source::{FileVersion, UseGuard};
 
 /// The flags of an open that are passed on. Appending is decided for each write, since the kernel
 /// may write mapped pages through any handle.
@@ -30,28 +28,6 @@ const PASSED_ON: OFlags =
 
 /// The most that one request copies, since its answer has 32 bits and a caller must loop anyway.
 const MAX_COPY_BYTES: u64 = 1 << 30;
-
-pub struct OpenFile {
-    node: NodeId,
-    /// The node's descriptor, and the reader. Both change when the file is swapped in place.
-    file: RwLock<(NodeFd, Arc<Reader>)>,
-    writer: Option<UseGuard>,
-    /// The source would refuse its unaligned reads, which the daemon accepts.
-    is_direct: bool,
-    /// The kernel reads it from the source.
-    is_bypassed: AtomicBool,
-}
-
-impl OpenFile {
-    pub fn reader(&self) -> Arc<Reader> {
-        self.file.read().1.clone()
-    }
-
-    /// Returns the reader before.
-    pub fn move_to(&self, node: NodeFd, reader: Arc<Reader>) -> Arc<Reader> {
-        std::mem::replace(&mut *self.file.write(), (node, reader)).1
-    }
-}
 
 /// How a write is to be made.
 #[derive(Clone, Copy)]
@@ -101,55 +77,29 @@ impl Filesystem {
 
     fn add_file(
         &self,
-        (node_id, node): (NodeId, NodeFd),
+        node: (NodeId, NodeFd),
         stat: &fs::Stat,
         file: File,
         flags: OFlags,
     ) -> HandleId {
         let id = self.server.source.id(stat);
-        let writer =
-            (flags & OFlags::RWMODE != OFlags::RDONLY).then(|| self.server.source.add_writer(id));
-        if writer.is_some() {
-            self.has_written.store(true, Relaxed);
-        }
-        let path = if writer.is_none() { self.nodes.path(node_id) } else { None };
-        let handle = self.new_handle();
-        self.files.insert(
-            handle,
-            Arc::new(OpenFile {
-                node: node_id,
-                file: (node, Reader::new(&self.server, file.into(), id, path)).into(),
-                writer,
-                is_direct: flags.contains(OFlags::DIRECT),
-                is_bypassed: false.into(),
-            }),
-        );
+        let (serving, path) = match flags & OFlags::RWMODE {
+            OFlags::RDONLY if self.modes.page_cache => (Serving::Cached, self.nodes.path(node.0)),
+            OFlags::RDONLY => (Serving::Direct, self.nodes.path(node.0)),
+            _ => {
+                self.has_written.store(true, Relaxed);
+                (Serving::Writing(self.server.source.add_writer(id)), None)
+            }
+        };
+        let (reader, handle) =
+            (Reader::new(&self.server, file.into(), id, path), self.new_handle());
+        let open = OpenFile::new(node, reader, serving, flags.contains(OFlags::DIRECT));
+        self.files.insert(handle, Arc::new(open));
         handle
     }
 
-    fn file(&self, handle: HandleId) -> io::Result<Arc<OpenFile>> {
+    pub(super) fn file(&self, handle: HandleId) -> io::Result<Arc<OpenFile>> {
         Ok(self.files.get(&handle).ok_or(Errno::BADF)?.clone())
-    }
-
-    /// The file behind a handle, if its bytes are the ones to show. It is read-only, since it may
-    /// outlast the handle and would count as a writer.
-    pub(super) fn backing_file(&self, handle: HandleId) -> Option<File> {
-        let reader = self.file(handle).ok()?.reader();
-        let marker =
-            FileVersion::of(reader.file()).and_then(|version| reader.marker(&version)).ok()?;
-        marker.is_none().then(|| reopen(reader.file(), OFlags::RDONLY).ok())?
-    }
-
-    /// Decides whether a new handle is left to the kernel.
-    pub(super) fn bypass(&self, handle: HandleId) -> bool {
-        self.file(handle).is_ok_and(|open| {
-            let server = &self.server;
-            let granted = open.writer.is_none()
-                && !open.is_direct
-                && server.bypass.grant(server, &open.reader());
-            open.is_bypassed.store(granted, Relaxed);
-            granted
-        })
     }
 
     /// Runs `change` on an open file, once its layout is gone.
@@ -159,8 +109,8 @@ impl Filesystem {
         change: impl FnOnce(&File) -> io::Result<T>,
     ) -> io::Result<T> {
         let open = self.file(handle)?;
-        self.server.store.retire(open.reader().id());
-        self.watches.expecting(open.node, || change(open.reader().file()))
+        self.server.store.retire(open.reader().source().id);
+        self.watches.expecting(open.node, || change(&open.reader().source().file))
     }
 
     pub(super) fn read<'a>(
@@ -170,16 +120,16 @@ impl Filesystem {
         buffer: &'a mut Vec<u8>,
     ) -> io::Result<&'a [u8]> {
         let open = self.file(handle)?;
-        if open.is_bypassed.load(Relaxed) && request.process.is_none() {
-            // This is advice to read ahead, into a cache that the handle does not read from.
-            fetch(
-                open.reader().file(),
-                &(request.offset..request.offset + u64::from(request.length)),
-            );
-            return Err(Errno::AGAIN.into());
-        }
         let reader = open.reader();
         if request.process.is_none() {
+            if matches!(*open.serving(), Serving::PassedThrough) {
+                // This is advice to read ahead, into a cache that the handle does not read from.
+                fetch(
+                    &reader.source().file,
+                    &(request.offset..request.offset + u64::from(request.length)),
+                );
+                return Err(Errno::AGAIN.into());
+            }
             self.watches.add(open.node, &reader);
         }
         reader.read(&self.server, request, buffer)
@@ -195,13 +145,13 @@ impl Filesystem {
         let reader = self.file(from)?.reader();
         // A replacement's own bytes are not the ones to copy. At this error the kernel reads and
         // writes them instead.
-        if reader.marker(&FileVersion::of(reader.file())?)?.is_some() {
+        if reader.source().size_if_replaced()?.is_some() {
             return Err(Errno::NOTSUP.into());
         }
         let length = length.min(MAX_COPY_BYTES) as usize;
         let (from, to_offset) = (Some(&mut from_offset), Some(&mut to_offset));
         self.change(to, |file| {
-            match fs::copy_file_range(reader.file(), from, file, to_offset, length) {
+            match fs::copy_file_range(&reader.source().file, from, file, to_offset, length) {
                 // The kernel would never ask again after this one.
                 Err(Errno::NOSYS) => Err(Errno::NOTSUP.into()),
                 copied => Ok(copied?),
@@ -233,11 +183,10 @@ impl Filesystem {
 
     pub(super) fn seek(&self, handle: HandleId, to: SeekFrom) -> io::Result<u64> {
         let reader = self.file(handle)?.reader();
-        let size =
-            reader.marker(&FileVersion::of(reader.file())?)?.map(|marker| marker.original_size);
+        let size = reader.source().size_if_replaced()?;
         // A replacement has no holes.
         match (size, to) {
-            (None, _) => Ok(fs::seek(reader.file(), to)?),
+            (None, _) => Ok(fs::seek(&reader.source().file, to)?),
             (Some(size), SeekFrom::Data(offset)) if offset < size => Ok(offset),
             (Some(size), SeekFrom::Hole(offset)) if offset < size => Ok(size),
             (Some(_), _) => Err(Errno::NXIO.into()),
@@ -246,18 +195,23 @@ impl Filesystem {
 
     pub(super) fn sync(&self, handle: HandleId, data_only: bool) -> io::Result<()> {
         let open = self.file(handle)?;
-        if data_only { open.reader().file().sync_data() } else { open.reader().file().sync_all() }
+        if data_only {
+            open.reader().source().file.sync_data()
+        } else {
+            open.reader().source().file.sync_all()
+        }
     }
 
     /// A close. Unlike the release that follows the last one, the caller waits for it.
     pub(super) fn flush(&self, handle: HandleId) -> io::Result<()> {
         let open = self.file(handle)?;
-        if open.writer.is_none() {
+        if !matches!(*open.serving(), Serving::Writing(_)) {
             open.reader().close();
             return Ok(());
         }
         // A network filesystem reports failed writes when a descriptor is closed.
-        let duplicate = std::os::fd::IntoRawFd::into_raw_fd(open.reader().file().try_clone()?);
+        let duplicate =
+            std::os::fd::IntoRawFd::into_raw_fd(open.reader().source().file.try_clone()?);
         // SAFETY: the descriptor was just made, and nothing else knows it.
         if unsafe { libc::close(duplicate) } == 0 {
             Ok(())
@@ -272,6 +226,7 @@ impl Filesystem {
             open.reader().finish(&self.server);
         }
         let Some((_, open)) = self.files.remove(&handle) else { return };
+        self.passthrough.release(open.node);
         // The watch holds a reader, which must be that of a handle that is still open.
         let other = || self.files.iter().find(|other| other.node == open.node).map(|o| o.reader());
         self.watches.hand_over(open.node, other);

@@ -13,7 +13,9 @@ mod files;
 mod names;
 mod nodes;
 mod number;
+mod open_file;
 mod originals;
+mod passthrough;
 mod swaps;
 
 use std::fs::File;
@@ -22,20 +24,35 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 
-pub use adapter::{Adapter, Modes, WorkerPool, invalidate};
+pub use adapter::{Adapter, WorkerPool, invalidate};
 use colfs_system::reopen;
 use dashmap::DashMap;
 use parking_lot::Mutex;
 use rustix::fs::OFlags;
 
 use self::changes::Watches;
-use self::files::OpenFile;
 use self::nodes::{NodeFd, Nodes};
+use self::open_file::OpenFile;
+use self::passthrough::Passthrough;
 use crate::serve::{Server, Volume};
 use crate::source::{FileId, Locks, UseGuard};
 
-type NodeId = u64;
-type HandleId = u64;
+/// The mount's number for an inode, which `stat` shows too.
+type NodeId = fuser::INodeNo;
+/// The number of an open file or directory.
+type HandleId = fuser::FileHandle;
+
+/// What the mount was told about serving.
+#[derive(Clone, Copy, Debug)]
+pub struct Modes {
+    /// Reads go through the kernel's cache rather than arriving exact.
+    pub page_cache: bool,
+    /// Other users may come, so the kernel must check their access. Otherwise every caller has
+    /// the daemon's own ids and the source's checks suffice, which halves the cost of an open.
+    pub shared: bool,
+    /// The kernel reads the source by itself where the daemon has nothing to add.
+    pub passthrough: bool,
+}
 
 /// A directory that is open for listing.
 struct OpenDir {
@@ -47,7 +64,9 @@ struct OpenDir {
 
 pub struct Filesystem {
     server: Arc<Server>,
+    modes: Modes,
     nodes: Nodes,
+    passthrough: Passthrough,
     files: DashMap<HandleId, Arc<OpenFile>>,
     dirs: DashMap<HandleId, Arc<OpenDir>>,
     next_handle: AtomicU64,
@@ -59,12 +78,14 @@ pub struct Filesystem {
 }
 
 impl Filesystem {
-    pub fn new(server: Arc<Server>) -> io::Result<Self> {
+    pub fn new(server: Arc<Server>, modes: Modes) -> io::Result<Self> {
         let nodes = Nodes::new(server.source.root().try_clone_to_owned()?);
         let (files, dirs) = Default::default();
         Ok(Self {
             server,
+            modes,
             nodes,
+            passthrough: Passthrough::default(),
             files,
             dirs,
             next_handle: AtomicU64::new(1),
@@ -107,11 +128,16 @@ impl Filesystem {
         Vec::from_iter(self.server.volumes.all().into_iter().map(sync)).into_iter().collect()
     }
 
+    /// How many opens the kernel has served by itself, or `None` without `--passthrough`.
+    pub fn opens_passed_through(&self) -> Option<u64> {
+        self.modes.passthrough.then(|| self.passthrough.granted())
+    }
+
     fn open_files(&self) -> Vec<Arc<OpenFile>> {
         self.files.iter().map(|file| file.clone()).collect()
     }
 
     fn new_handle(&self) -> HandleId {
-        self.next_handle.fetch_add(1, Relaxed)
+        fuser::FileHandle(self.next_handle.fetch_add(1, Relaxed))
     }
 }

@@ -163,7 +163,7 @@ impl Filesystem {
         if occupant.stat.st_nlink == 1 {
             let id = self.server.source.id(&occupant.stat);
             self.server.store.retire(id);
-            self.server.visits.remove(&id);
+            self.server.stats.take_visits(id);
         }
     }
 
@@ -217,7 +217,7 @@ impl Filesystem {
             let number = match name.to_bytes() {
                 b"." => id,
                 b".." => self.nodes.parent(id),
-                _ => self.nodes.number_at(&*listing, name).unwrap_or(entry.ino()),
+                _ => self.nodes.number_at(&*listing, name).unwrap_or(fuser::INodeNo(entry.ino())),
             };
             if add(number, entry.next_entry_cookie(), kind, shown.as_deref().unwrap_or(real)) {
                 return Ok(());

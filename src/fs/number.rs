@@ -16,7 +16,7 @@ use twox_hash::XxHash3_64;
 use super::NodeId;
 use crate::source::handle_hash;
 
-pub const ROOT: NodeId = 1;
+pub const ROOT: NodeId = NodeId::ROOT;
 
 #[derive(Default)]
 pub struct Numbers {
@@ -54,5 +54,5 @@ pub fn own_number(dir: impl AsFd, name: &CStr) -> io::Result<NodeId> {
         }
     };
     // Some programs take an inode number to be signed.
-    Ok((hash >> 1).max(ROOT + 1))
+    Ok(fuser::INodeNo((hash >> 1).max(ROOT.0 + 1)))
 }

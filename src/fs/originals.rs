@@ -11,7 +11,7 @@ use std::path::PathBuf;
 use colfs_system::{is_gone, open_entry, path_of, reopen};
 use rustix::fs::{self, Access, Dir, OFlags};
 use rustix::io::Errno;
-use tracing::{error, info, warn};
+use tracing::{info, warn};
 
 use super::names::NameIn;
 use super::swaps::{NamespaceLock, marker};
@@ -111,7 +111,7 @@ impl Filesystem {
 
     fn restore(&self, id: NodeId) -> io::Result<()> {
         // Several writers of one file must not each make a copy.
-        let _restoring = self.restoring.exclusive(&[LockKey::Node(id)]);
+        let _restoring = self.restoring.exclusive(&[LockKey::Node(id.0)]);
         let path = self.nodes.path(id).ok_or(Errno::STALE)?;
         let restore = || match self.server.source.open_file(&path) {
             Ok((file, found)) if self.nodes.number_at(&file, c"")? == id => {
@@ -123,12 +123,8 @@ impl Filesystem {
         match restore() {
             Ok(restored) => info!(?path, restored, "restoring a file that is about to change"),
             Err(BuildError::Busy | BuildError::Changed) => {}
-            Err(error) => {
-                error!(?path, %error, "cannot restore a file that is about to change");
-                let errno =
-                    if let BuildError::Io(error) = error { error.raw_os_error() } else { None };
-                return Err(io::Error::from_raw_os_error(errno.unwrap_or(libc::EIO)));
-            }
+            Err(BuildError::Io(error)) => return Err(error),
+            Err(error) => return Err(io::Error::other(format!("it cannot be restored: {error}"))),
         }
         Ok(())
     }

@@ -84,7 +84,7 @@ impl Filesystem {
     }
 
     pub(super) fn lock_node(&self, id: NodeId) -> NamespaceLock<'_> {
-        self.lock(&[LockKey::Node(id)])
+        self.lock(&[LockKey::Node(id.0)])
     }
 
     pub(super) fn lock_name(&self, name: &OsStr) -> NamespaceLock<'_> {
@@ -132,7 +132,7 @@ struct NodeHandover<'a> {
 
 impl Handover for NodeHandover<'_> {
     fn key(&self) -> LockKey {
-        LockKey::Node(self.node)
+        LockKey::Node(self.node.0)
     }
 
     fn follow(&mut self) {
@@ -141,10 +141,10 @@ impl Handover for NodeHandover<'_> {
         nodes.numbers.exchange([now.number, before.number]);
         nodes.move_to(self.node, &now.node);
         server.store.retire(before.id);
-        if let Some((_, visits)) = server.visits.remove(&before.id) {
-            server.visits.insert(now.id, visits);
-        }
-        for open in self.fs.open_files().iter().filter(|open| open.reader().id() == before.id) {
+        server.stats.add_visits(now.id, server.stats.take_visits(before.id));
+        for open in
+            self.fs.open_files().iter().filter(|open| open.reader().source().id == before.id)
+        {
             let path = Some(open.reader().path().into());
             let successor = Reader::new(server, now.file.clone(), now.id, path);
             self.fs.watches.hand_over(self.node, || Some(successor.clone()));

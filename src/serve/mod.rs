@@ -5,10 +5,9 @@
 //! handles and processes agree on replicas without sharing state, and eviction needs no handling.
 
 pub mod access;
-mod assemble;
 mod mapper;
-mod prefetch;
-mod readahead;
+pub mod planner;
+mod read_io;
 mod reader;
 mod stats;
 mod volumes;
@@ -20,19 +19,16 @@ use std::sync::Arc;
 use colfs_format::ColumnMap;
 use colfs_plan::SeekModel;
 use colfs_workload::{Binding, Workload};
-use dashmap::DashMap;
 use parking_lot::Mutex;
-pub use prefetch::{Forecast, PrefetchPlan, PrefetchPlanner, Side};
-pub use reader::{Reader, Request};
+pub use reader::{Benefit, Reader, Request};
 pub use stats::Counters;
 pub use volumes::{Role, Volume, Volumes};
 
 use self::access::AccessLog;
 use self::mapper::Mapper;
-use self::reader::Bypass;
 use self::stats::ReadStats;
 use crate::device::IoGate;
-use crate::source::{FileId, Source};
+use crate::source::Source;
 use crate::store::Store;
 
 /// What the readers of one mount share.
@@ -43,13 +39,10 @@ pub struct Server {
     pub io_gate: IoGate,
     pub mapper: Mapper,
     pub stats: ReadStats,
-    pub bypass: Bypass,
     pub access_log: Option<AccessLog>,
     pub volumes: Volumes,
-    /// Visits to each file since mounting.
-    pub visits: DashMap<FileId, u64>,
     /// Held to plan and start a sweep of a file, by its inode number.
-    sweeping: [Mutex<()>; 251],
+    prefetch_turns: [Mutex<()>; 251],
 }
 
 impl Server {
@@ -67,10 +60,8 @@ impl Server {
             workload,
             io_gate: IoGate::default(),
             mapper: Mapper::default(),
-            visits: DashMap::new(),
-            sweeping: [const { Mutex::new(()) }; _],
+            prefetch_turns: [const { Mutex::new(()) }; _],
             stats: ReadStats::default(),
-            bypass: Bypass::default(),
             access_log: None,
         })
     }

@@ -11,11 +11,14 @@ use dashmap::DashMap;
 use rangemap::RangeSet;
 use serde::{Deserialize, Serialize};
 
-use super::Side;
+use super::planner::Location;
 use crate::source::FileId;
+use crate::store::LayoutOffset;
 
 /// A prefetch that has not been read after its file has been left alone this long was wasted.
 const PATIENCE: Duration = Duration::from_secs(5);
+/// Past this many files with visits, all counts are halved, which forgets those visited once.
+const MAX_VISITED_FILES: usize = 500_000;
 
 /// Totals since mounting.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
@@ -61,27 +64,37 @@ pub struct ReadStats {
     pub(super) other: TableCounters,
     tables: DashMap<String, TableCounters>,
     unread: DashMap<FileId, Unread>,
+    /// Visits to each file since mounting.
+    visits: DashMap<FileId, u64>,
 }
 
 /// What was prefetched of a file and has yet to be read.
 struct Unread {
-    /// By [`Side`].
+    /// Of its source, and of its layout.
     pages: [RangeSet<u64>; 2],
     touched: Instant,
     counters: TableCounters,
 }
 
 impl Unread {
-    /// Returns how much of `pages` there was.
-    fn take(&mut self, side: Side, pages: Range<u64>) -> u64 {
-        let set = &mut self.pages[side as usize];
+    /// The pages of `place`, and the set that they would be in.
+    fn find(&mut self, place: &Location) -> (Range<u64>, &mut RangeSet<u64>) {
+        match place {
+            Location::Source(at) => (whole_pages(at), &mut self.pages[0]),
+            Location::Layout(at) => (LayoutOffset::raw(at), &mut self.pages[1]),
+        }
+    }
+
+    /// Removes `place`, and returns how much of it there was.
+    fn take(&mut self, place: &Location) -> u64 {
+        self.touched = Instant::now();
+        let (pages, set) = self.find(place);
         let shared =
             set.overlapping(&pages).map(|r| r.end.min(pages.end) - r.start.max(pages.start));
         let bytes = shared.sum();
         if bytes > 0 {
             set.remove(pages);
         }
-        self.touched = Instant::now();
         bytes
     }
 }
@@ -113,11 +126,11 @@ impl ReadStats {
         tables.fold(load(&self.other), |sum, table| sum.zip(&table, |a, b| a + b))
     }
 
+    /// Counts the `runs` of a file that the device is sent to.
     pub(super) fn prefetched(
         &self,
         id: FileId,
-        side: Side,
-        runs: &[Range<u64>],
+        runs: impl Iterator<Item = Location>,
         counters: &TableCounters,
     ) {
         let blank = || Unread {
@@ -125,25 +138,48 @@ impl ReadStats {
             touched: Instant::now(),
             counters: counters.clone(),
         };
-        for run in runs.iter().filter(|run| !run.is_empty()) {
+        for run in runs {
             let mut unread = self.unread.entry(id).or_insert_with(blank);
             // Pages that are asked for twice are fetched once.
-            let new = run.end - run.start - unread.take(side, run.clone());
-            unread.pages[side as usize].insert(run.clone());
+            let (again, (pages, set)) = (unread.take(&run), unread.find(&run));
+            counters.seeks.fetch_add(1, Relaxed);
+            counters.bytes_prefetched.fetch_add(pages.end - pages.start - again, Relaxed);
+            set.extend((!pages.is_empty()).then_some(pages));
             unread.counters = counters.clone();
-            counters.bytes_prefetched.fetch_add(new, Relaxed);
         }
     }
 
-    pub(super) fn served(&self, id: FileId, side: Side, bytes: &Range<u64>) {
+    /// Counts as used whatever of `place` had been prefetched.
+    pub(super) fn served(&self, id: FileId, place: Location) {
         if let Some(mut unread) = self.unread.get_mut(&id) {
-            let used = unread.take(side, whole_pages(bytes));
+            let used = unread.take(&place);
             unread.counters.bytes_prefetch_used.fetch_add(used, Relaxed);
         }
     }
 
+    /// The visits to a file since mounting.
+    pub fn visits(&self, id: FileId) -> u64 {
+        self.visits.get(&id).map_or(0, |visits| *visits)
+    }
+
+    /// Counts more visits to a file.
+    pub fn add_visits(&self, id: FileId, count: u64) {
+        *self.visits.entry(id).or_default() += count;
+    }
+
+    /// Forgets a file's visits, and returns how many they were.
+    pub fn take_visits(&self, id: FileId) -> u64 {
+        self.visits.remove(&id).map_or(0, |(_, visits)| visits)
+    }
+
     /// Writes off the prefetches that nobody came for. To be called about once a second.
     pub fn tick(&self) {
+        if self.visits.len() > MAX_VISITED_FILES {
+            self.visits.retain(|_, visits| {
+                *visits /= 2;
+                *visits > 0
+            });
+        }
         self.unread.retain(|_, unread| {
             let is_over = unread.touched.elapsed() > PATIENCE;
             if is_over {

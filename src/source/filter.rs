@@ -4,6 +4,7 @@ use std::path::Path;
 
 use globset::{Glob, GlobBuilder, GlobSet};
 
+/// The mount's include and exclude patterns. The default admits every file.
 #[derive(Clone, Debug, Default)]
 pub struct Filter {
     include: GlobSet,
@@ -11,12 +12,14 @@ pub struct Filter {
 }
 
 impl Filter {
+    /// A filter that admits what matches `include`, or everything if that is empty, unless it
+    /// matches `exclude`.
     pub fn new(include: &[Glob], exclude: &[Glob]) -> Result<Self, globset::Error> {
         Ok(Self { include: GlobSet::new(include)?, exclude: GlobSet::new(exclude)? })
     }
 
-    /// As in `.gitignore`: with a slash before its end a pattern starts at the root, and without
-    /// one it matches a name at any depth.
+    /// Parses a pattern as `.gitignore` does: with a slash before its end it starts at the root,
+    /// and without one it matches a name at any depth.
     pub fn glob(pattern: &str) -> Result<Glob, globset::Error> {
         let pattern = pattern.trim_end_matches('/');
         let depth = if pattern.contains('/') { "" } else { "**/" };
@@ -24,7 +27,8 @@ impl Filter {
         GlobBuilder::new(&format!("{depth}{pattern}")).literal_separator(true).build()
     }
 
-    /// A pattern that matches a directory covers all that is in it.
+    /// Whether the file at `path` passes the filter. A pattern that matches a directory covers all
+    /// that is in it.
     pub fn admits(&self, path: &Path) -> bool {
         let matches = |set: &GlobSet| !set.is_empty() && path.ancestors().any(|p| set.is_match(p));
         (self.include.is_empty() || matches(&self.include)) && !matches(&self.exclude)

@@ -1,4 +1,5 @@
-//! The kernel's file handles, which unlike inode numbers are not given to a later file.
+//! Identifies files by the kernel's file handles, which unlike inode numbers are not reused for a
+//! later file.
 
 use std::ffi::CStr;
 use std::io;
@@ -6,8 +7,10 @@ use std::os::fd::{AsFd, AsRawFd};
 
 use twox_hash::XxHash3_64;
 
+/// The kernel's `MAX_HANDLE_SZ`.
 const MAX_HANDLE_BYTES: usize = 128;
 
+/// The kernel's `struct file_handle`, with room for the largest handle.
 #[repr(C)]
 struct FileHandle {
     length: u32,
@@ -15,8 +18,8 @@ struct FileHandle {
     bytes: [u8; MAX_HANDLE_BYTES],
 }
 
-/// That of the entry `name` of `dir`, or with an empty name, of `dir` itself. `None` where the
-/// filesystem has no handles, or a sandbox forbids asking.
+/// A hash of the file handle of the entry `name` in `dir`, or of `dir` itself if `name` is empty.
+/// `None` where the filesystem has no handles, or a sandbox forbids asking.
 pub fn handle_hash(dir: impl AsFd, name: &CStr) -> io::Result<Option<u64>> {
     let mut handle =
         FileHandle { length: MAX_HANDLE_BYTES as u32, kind: 0, bytes: [0; MAX_HANDLE_BYTES] };

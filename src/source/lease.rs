@@ -1,4 +1,4 @@
-//! Read leases, which tell of a file's writers when its timestamps cannot.
+//! Read leases, which reveal a file's writers when its timestamps cannot.
 
 use std::fs::File;
 use std::io;
@@ -7,19 +7,21 @@ use std::os::fd::AsRawFd;
 /// Not in `libc` for every target; the same on all but PA-RISC.
 const F_SETSIG: libc::c_int = 10;
 
-/// What asking for a read lease on a file came to.
+/// The outcome of asking for a read lease on a file.
 pub enum Lease<'a> {
     /// Until this is dropped, anyone who opens the file for writing waits.
     Held(&'a File),
     /// The file is open for writing, or mapped writable.
     Refused,
-    /// This process can have none: the file is another user's, or its filesystem grants none.
+    /// This process cannot take a lease: the file is another user's, or its filesystem grants none.
     Unavailable,
 }
 
 impl<'a> Lease<'a> {
+    /// Asks for a read lease on `file`, without waiting.
     pub fn take(file: &'a File) -> io::Result<Self> {
-        // A broken lease raises this signal, which is ignored by default, not the fatal SIGIO.
+        // Have a broken lease raise SIGURG, which is ignored by default, instead of the fatal
+        // SIGIO.
         control(file, F_SETSIG, libc::SIGURG)?;
         let Err(error) = control(file, libc::F_SETLEASE, libc::F_RDLCK) else {
             return Ok(Self::Held(file));
@@ -60,7 +62,8 @@ fn control(file: &File, command: libc::c_int, argument: libc::c_int) -> io::Resu
     }
 }
 
-/// NFS and SMB refuse every lease for which they hold no delegation, writers or not.
+/// Whether the file is on NFS or SMB. They refuse every lease for which they hold no delegation, so
+/// a refusal there does not mean a writer.
 fn is_remote(file: &File) -> io::Result<bool> {
     const REMOTE: [u32; 3] = [0x6969, 0xFF53_4D42, 0xFE53_4D42];
     Ok(REMOTE.contains(&(rustix::fs::fstatfs(file)?.f_type as u32)))

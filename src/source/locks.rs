@@ -19,8 +19,8 @@ pub enum LockKey {
     Listing(FileId),
     /// An inode of the mount.
     Node(u64),
-    /// The right to swap the file of this name, and to touch the other file of its swap. It is
-    /// taken before the other keys, and is the only one held while they are waited for.
+    /// The right to swap the file of this name, and to touch the other file in that swap. Take it
+    /// before any other key. It is the only key that may be held while waiting for others.
     Swap(u64),
 }
 
@@ -31,10 +31,11 @@ pub struct Locks {
     released: Condvar,
 }
 
+/// Who holds the lock on one key.
 #[derive(Default)]
 struct Holders {
     shared: usize,
-    /// Someone holds it alone, or will once the others have left.
+    /// Someone holds it exclusively, or is waiting for the shared holders to leave.
     exclusive: bool,
 }
 
@@ -47,12 +48,12 @@ pub struct Locked<'a> {
 }
 
 impl Locks {
-    /// For an operation that relies on what its keys lead to.
+    /// Takes shared locks, for an operation that needs the files behind `keys` to stay in place.
     pub fn shared(&self, keys: &[LockKey]) -> Locked<'_> {
         self.lock(keys, false)
     }
 
-    /// For changing what the keys lead to.
+    /// Takes exclusive locks, for changing which files are behind `keys`.
     pub fn exclusive(&self, keys: &[LockKey]) -> Locked<'_> {
         self.lock(keys, true)
     }

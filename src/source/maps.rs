@@ -10,13 +10,16 @@ use super::{FileId, FileVersion, Source, SourceFile};
 use crate::cache::{BoundedCache, bounded};
 use crate::memory::{MemoryLimits, Pool, Reservation};
 
-/// Parsing holds a footer, and up to twice as much again for its chunks.
+/// The memory reserved for each byte of a footer: the footer itself, and up to twice as much again
+/// for its parsed chunks.
 const PARSING_FACTOR: usize = 3;
-/// Footers up to this size are too small to be worth a turn at the memory for parsing.
+/// Footers up to this size are parsed without reserving memory, since they are too small to be
+/// worth waiting for it.
 const SMALL_FOOTER: usize = 128 << 10;
 /// What a cache entry costs beside its map.
 const ENTRY_BYTES: usize = 1024;
 
+/// The reason shown for a file that is served unchanged because its map did not fit in memory.
 pub const NO_ROOM_FOR_MAP: &str = "open files left no room for its column map within --memory";
 
 /// A column map, which counts against the limit for as long as anyone holds it.
@@ -37,14 +40,17 @@ impl Deref for FileMap {
 /// A file's map, or why it has none.
 pub type MapResult = Result<Arc<FileMap>, Unmapped>;
 
+/// The cache of column maps by file version, and the memory pools that bound maps and parsing.
 pub(super) struct Maps {
     cache: BoundedCache<(FileId, FileVersion), MapResult>,
-    /// For maps, in the cache or in open handles.
+    /// The memory for maps, whether in the cache or in open handles.
     held: Arc<Pool>,
+    /// The memory for footers while they are parsed.
     parsing: Arc<Pool>,
 }
 
 impl Maps {
+    /// An empty cache within `limits`.
     pub fn new(limits: &MemoryLimits) -> Self {
         let weigh = |map: &MapResult| ENTRY_BYTES + map.as_ref().map_or(0, |map| map.heap_bytes());
         Self {
@@ -55,7 +61,8 @@ impl Maps {
         }
     }
 
-    /// `None` if the ranges needed beyond the tail are not `quick` to read.
+    /// Reads and parses a file's metadata. `None` if the ranges needed beyond the tail are not
+    /// `quick` to read.
     fn parse(
         &self,
         size: u64,
@@ -105,7 +112,7 @@ impl Source {
         file: &SourceFile,
         read: impl FnMut(Range<u64>) -> io::Result<Vec<u8>>,
     ) -> MapResult {
-        // This may take long, so it leaves nothing in the cache for others to wait on.
+        // This may take long, so it puts no placeholder in the cache that others would wait on.
         self.known_map(file.id, file.version).unwrap_or_else(|| {
             let map = self.maps.parse(file.version.size, read, |_| true).expect("it may be slow");
             let map = self.settle_map(file, map)?;
@@ -130,7 +137,8 @@ impl Source {
         map.map_or_else(|failure| failure.map(Err), Some)
     }
 
-    /// What to remember of a file. A failed read, or a lack of memory, says nothing about it.
+    /// Records why the file has no map, if so, and returns `Ok` with a result that may be cached. A
+    /// failed read or a lack of memory says nothing about the file, so it is returned as `Err`.
     fn settle_map(&self, file: &SourceFile, map: MapResult) -> Result<MapResult, Unmapped> {
         let reason = map.as_ref().err().map(|reason| match reason {
             Unmapped::Unreadable(io::ErrorKind::OutOfMemory) => NO_ROOM_FOR_MAP.into(),
@@ -143,6 +151,7 @@ impl Source {
         }
     }
 
+    /// The cached result for this version of a file, if there is one. It reads nothing.
     pub fn known_map(&self, id: FileId, version: FileVersion) -> Option<MapResult> {
         self.maps.cache.get(&(id, version))
     }

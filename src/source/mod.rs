@@ -2,6 +2,14 @@
 //!
 //! Everything goes through one descriptor that was opened before mounting. The mount may cover the
 //! directory itself, and then any path to it would lead back into the mount.
+//!
+//! Terms:
+//!
+//! - A **file version** is a file's inode, size and timestamps. Whatever is derived from the file's
+//!   bytes is valid only for that version.
+//! - A **column map** gives the byte range of each column chunk, parsed from the footer.
+//! - A file that is **left alone** is served unchanged, for a reason that is recorded.
+//! - A **swap** exchanges a file with its reordered replacement, under the same name.
 
 mod claims;
 mod filter;
@@ -39,10 +47,14 @@ use crate::memory::MemoryLimits;
 
 /// The most files whose reason for being left alone is remembered.
 const MAX_LEFT_ALONE: usize = 1000;
+/// How long a rename waits for listings of its directory to end.
 const LISTING_PATIENCE: Duration = Duration::from_millis(500);
 
+/// The directory that a mount serves, with its files' column maps, writers and locks.
 pub struct Source {
+    /// Which files are learned from and optimised.
     pub filter: Filter,
+    /// Keeps filesystem operations apart from in-place swaps.
     pub locks: Locks,
     root: OwnedFd,
     device: u64,
@@ -56,6 +68,7 @@ pub struct Source {
 }
 
 impl Source {
+    /// Opens the directory at `path`. Call it before mounting, since the mount may cover that path.
     pub fn open(path: &Path) -> io::Result<Self> {
         let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC;
         let root = rustix::fs::open(path, flags, Mode::empty())?;
@@ -72,14 +85,17 @@ impl Source {
         })
     }
 
+    /// Applies `limits` to column maps and footer parsing, discarding any maps already cached.
     pub fn limit_memory(&mut self, limits: &MemoryLimits) {
         self.maps = Maps::new(limits);
     }
 
+    /// The descriptor of the directory, which all paths are relative to.
     pub fn root(&self) -> BorrowedFd<'_> {
         self.root.as_fd()
     }
 
+    /// The identity of the file that `stat` describes.
     pub fn id(&self, stat: &Stat) -> FileId {
         FileId {
             device: if stat.st_dev == self.device { 0 } else { stat.st_dev },
@@ -93,6 +109,7 @@ impl Source {
         Ok(())
     }
 
+    /// Whether `stat` describes the store's directory, which the mount does not show.
     pub fn is_hidden(&self, stat: &Stat) -> bool {
         self.hidden.get() == Some(&self.id(stat))
     }
@@ -121,7 +138,7 @@ impl Source {
         ))
     }
 
-    /// An `O_PATH` descriptor, reached through no symlink.
+    /// Opens `path` below the root as an `O_PATH` descriptor, following no symlink.
     pub fn resolve(&self, path: &Path) -> io::Result<OwnedFd> {
         path.components().try_fold(self.root.try_clone()?, |dir, component| match component {
             Component::Normal(name) => Ok(open_entry(&dir, name)?),
@@ -129,7 +146,8 @@ impl Source {
         })
     }
 
-    /// Records why a file is served unchanged, or that it no longer is. Returns whether that is news.
+    /// Records why a file is served unchanged, or with `None` that it no longer is. Returns whether
+    /// that differs from what was recorded.
     pub fn note_left_alone(&self, path: &Path, reason: Option<String>) -> bool {
         let mut left_alone = self.left_alone.lock();
         let is_news = left_alone.remove(path) != reason;
@@ -152,13 +170,14 @@ impl Source {
         self.writers.add(id)
     }
 
+    /// Counts a listing of `dir` as in progress until the guard is dropped.
     pub fn add_listing(&self, dir: FileId) -> UseGuard {
         self.listings.add(dir)
     }
 
     /// Locks `keys` and the listing of `dir`, for renaming there. An entry that moves during a
-    /// listing may be missed or seen twice, so this waits a while for those to end, and says
-    /// whether they did.
+    /// listing may be missed or seen twice, so this waits a while for listings to end, and also
+    /// returns whether they did.
     pub fn lock_for_renaming(&self, dir: FileId, keys: &[LockKey]) -> (Locked<'_>, bool) {
         let (keys, started) = ([keys, &[LockKey::Listing(dir)]].concat(), Instant::now());
         loop {
@@ -174,8 +193,8 @@ impl Source {
 
     /// Whether anyone is known to have the file open for writing, or mapped writable.
     ///
-    /// A store to a dirty mapped page moves no timestamp, so stamps alone cannot tell. A read
-    /// lease can, where this process may take one.
+    /// Writing to a mapped page that is already dirty changes no timestamp, so the file version
+    /// alone cannot tell. A read lease can, where this process may take one.
     pub fn has_writers(&self, id: FileId, file: &File) -> io::Result<bool> {
         Ok(matches!(Lease::take(file)?, Lease::Refused) || self.writers.has(id))
     }

@@ -6,6 +6,7 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use rustix::fs::{Stat, fstat};
 
+/// Identifies a file by its device and inode, whatever its name or contents.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct FileId {
     /// Zero for the source directory's own filesystem, whose number may change at a reboot.
@@ -13,6 +14,7 @@ pub struct FileId {
     pub inode: u64,
 }
 
+/// A file timestamp as `stat` gives it, counted from the Unix epoch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Time {
     pub seconds: i64,
@@ -37,12 +39,13 @@ pub struct FileVersion {
 }
 
 impl FileVersion {
+    /// The current version of an open file.
     pub fn of(file: impl AsFd) -> io::Result<Self> {
         Ok(Self::from(&fstat(file)?))
     }
 
-    /// Whether they differ at most in ctime, as after a rename or a chmod. They also do after a
-    /// rewrite that restored the mtime, so this is a reason to compare, not to trust.
+    /// Whether the versions differ at most in ctime, as after a rename or a chmod. A rewrite that
+    /// restored the mtime looks the same, so the contents must still be compared.
     pub fn matches_but_for_ctime(&self, other: &Self) -> bool {
         *self == Self { ctime: self.ctime, ..*other }
     }

@@ -10,6 +10,7 @@ use rustix::fs::{Dir, FileType, OFlags};
 
 use super::{FileId, FileVersion, Source};
 
+/// The most files that are looked at when finding some for the probe to read.
 const MAX_SAMPLED: usize = 1000;
 
 /// One version of a file, and a path to it from the source's root.
@@ -28,7 +29,7 @@ pub struct Unlisted {
     pub error: io::Error,
 }
 
-/// What a walk comes across.
+/// One result of a walk: a file, or a path that could not be read.
 type Listed = Result<SourceFile, Unlisted>;
 
 impl Source {

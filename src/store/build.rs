@@ -5,13 +5,16 @@ use std::io;
 use std::ops::Range;
 use std::os::fd::AsRawFd;
 
-use colfs_format::{PAGE, Unmapped};
+use colfs_format::PAGE;
 use rustix::fs::{Advice, OFlags, fadvise};
 
 use super::catalog::name_of;
 use super::disk::SET_ASIDE;
 use super::header::{encode_index, page_checksum};
-use super::{Header, Layout, Original, PageMap, Segment, Store, is_damage};
+use super::{
+    BuildError, FileContent, Header, Layout, LayoutOffset, PageMap, PlanId, Segment, Store,
+    TableId, is_damage,
+};
 use crate::device::{self};
 use crate::source::{FileVersion, Source, SourceFile};
 
@@ -23,8 +26,8 @@ pub struct LayoutSpec {
     /// Whole pages of the source, in the order of the layout.
     pub extents: Vec<Range<u64>>,
     pub span: u32,
-    pub table: u64,
-    pub plan: u64,
+    pub table: TableId,
+    pub plan: PlanId,
 }
 
 /// What a step asked of the device.
@@ -32,34 +35,6 @@ pub struct LayoutSpec {
 pub struct DeviceWork {
     pub bytes: u64,
     pub seeks: u64,
-}
-
-#[derive(Debug, thiserror::Error)]
-pub enum BuildError {
-    #[error("it is open for writing")]
-    Busy,
-    #[error("its directory was being listed")]
-    Listed,
-    #[error("it changed while it was copied")]
-    Changed,
-    #[error("it is too small for its share of the budget to hold anything")]
-    TooSmall,
-    #[error("the store's disk is too full; free some space, or use --store")]
-    NoRoom,
-    /// Why it cannot be swapped in place.
-    #[error("{0}")]
-    Unsafe(String),
-    #[error(transparent)]
-    Io(#[from] io::Error),
-}
-
-impl From<Unmapped> for BuildError {
-    fn from(reason: Unmapped) -> Self {
-        match reason {
-            Unmapped::Unreadable(kind) => Self::Io(kind.into()),
-            reason => Self::Unsafe(reason.to_string()),
-        }
-    }
 }
 
 impl Store {
@@ -93,12 +68,13 @@ impl Store {
 
         let name = name_of(found.id);
         let mut temp = self.disk.begin(&name, header.file_bytes())?;
-        let map = PageMap::new(spec.extents, header.index().end.next_multiple_of(PAGE));
-        let original = Original::Plain(file, found.version.size);
+        let map =
+            PageMap::new(spec.extents, LayoutOffset(header.index().end.next_multiple_of(PAGE)));
+        let original = FileContent::Plain(file, found.version.size);
         let copied = copy_pages(
             original,
             &map,
-            |bytes, at| self.disk.write(&temp.file, bytes, at),
+            |bytes, at| self.disk.write(&temp.file, bytes, at.0),
             &mut throttle,
         );
         // A source that shrank fails the copy, and that is the better explanation.
@@ -137,14 +113,16 @@ impl Store {
             // Comparing goes in the layout's order, so both are first fetched in their own.
             let copies =
                 layout.pages.segments().iter().map(|segment| (file, segment.source.clone()));
-            for (file, range) in copies.chain([(&*layout.file, layout.pages.data())]) {
+            for (file, range) in
+                copies.chain([(&*layout.file, LayoutOffset::raw(&layout.pages.data()))])
+            {
                 for start in range.clone().step_by(STEP_BYTES as usize) {
                     let step = start..range.end.min(start + STEP_BYTES);
                     device::fetch(file, &step);
                     throttle(DeviceWork { bytes: step.end - step.start, seeks: 0 })?;
                 }
             }
-            let original = Original::Plain(file, found.version.size);
+            let original = FileContent::Plain(file, found.version.size);
             matches = match layout.matches(Some(original), |_| Ok(())) {
                 Err(error) if is_damage(&error) => false,
                 compared => compared?,
@@ -165,12 +143,12 @@ impl Store {
 /// Reads the source in its own order, which takes one sweep, and lets the page cache gather
 /// the scattered writes. Returns the checksum of each page.
 pub fn copy_pages(
-    source: Original,
+    source: FileContent,
     map: &PageMap,
-    write: impl Fn(&[u8], u64) -> io::Result<()>,
+    write: impl Fn(&[u8], LayoutOffset) -> io::Result<()>,
     throttle: &mut impl FnMut(DeviceWork) -> io::Result<()>,
 ) -> io::Result<Vec<u32>> {
-    if let Original::Plain(file, _) = source {
+    if let Some(file) = source.source() {
         let _ = fadvise(file, 0, None, Advice::Random);
     }
     let data = map.data();

@@ -161,7 +161,7 @@ impl Store {
     pub fn tick(&self) {
         let is_deleted =
             |layout: &Layout| layout.file.metadata().is_ok_and(|meta| meta.nlink() == 0);
-        let embedded = self.open.iter().filter(|(_, layout)| layout.is_whole);
+        let embedded = self.open.iter().filter(|(key, _)| matches!(key, Key::Embedded(..)));
         for (key, _) in Vec::from_iter(embedded).iter().filter(|(_, layout)| is_deleted(layout)) {
             self.open.remove(key);
         }
@@ -265,8 +265,7 @@ impl Store {
 
     /// Deals with a layout that could not be read, unless it has been replaced already.
     pub fn report_failure(&self, id: FileId, layout: &Layout, error: &io::Error) {
-        let entry = self.entry(id).filter(|_| !layout.is_whole);
-        if let Some(entry) = entry.filter(|entry| entry.header == Some(layout.header)) {
+        if let Some(entry) = self.entry(id).filter(|entry| entry.header == Some(layout.header)) {
             self.failed(id, entry.serial, error);
         }
     }

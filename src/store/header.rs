@@ -6,7 +6,7 @@ use std::ops::Range;
 use bytes::{Buf, BufMut};
 use colfs_format::PAGE;
 
-use super::damaged;
+use super::{LayoutOffset, PlanId, TableId, damaged};
 use crate::source::{FileVersion, Time};
 
 const MAGIC: &[u8; 8] = b"COLFSLAY";
@@ -21,8 +21,8 @@ pub struct Header {
     /// The exact version of the file that the pages came from.
     pub source: FileVersion,
     /// The table and plan that it was built for.
-    pub table: u64,
-    pub plan: u64,
+    pub table: TableId,
+    pub plan: PlanId,
     /// How many consecutive row groups lie together.
     pub span: u32,
     pub extents: u32,
@@ -35,7 +35,7 @@ impl Header {
         let mut bytes = MAGIC.to_vec();
         bytes.put_u32_le(VERSION);
         bytes.put_u32_le(self.span);
-        for number in [self.table, self.plan, self.source.inode, self.source.size] {
+        for number in [self.table.0, self.plan.0, self.source.inode, self.source.size] {
             bytes.put_u64_le(number);
         }
         for time in [self.source.mtime, self.source.ctime] {
@@ -64,6 +64,7 @@ impl Header {
             [(); 2].map(|()| Time { seconds: rest.get_i64_le(), nanos: rest.get_u32_le() });
         let [extents, pages, index_checksum] = [(); 3].map(|()| rest.get_u32_le());
         let source = FileVersion { inode, size, mtime, ctime };
+        let (table, plan) = (TableId(table), PlanId(plan));
         Ok(Self { source, table, plan, span, extents, pages, index_checksum })
     }
 
@@ -110,12 +111,12 @@ pub fn encode_index(extents: &[Range<u64>], checksums: &[u32]) -> Vec<u8> {
 
 /// The size of a layout file with this many extents and pages.
 pub fn file_bytes(extents: u64, pages: u64) -> u64 {
-    data_start(0, extents, pages) + pages * PAGE
+    data_start(0, extents, pages).0 + pages * PAGE
 }
 
 /// Where the pages start, in a file that has its header at `origin`.
-pub fn data_start(origin: u64, extents: u64, pages: u64) -> u64 {
-    (origin + index(extents, pages).end).next_multiple_of(PAGE)
+pub fn data_start(origin: u64, extents: u64, pages: u64) -> LayoutOffset {
+    LayoutOffset((origin + index(extents, pages).end).next_multiple_of(PAGE))
 }
 
 fn index(extents: u64, pages: u64) -> Range<u64> {

@@ -6,16 +6,13 @@ use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
 use colfs_format::PAGE;
-use colfs_system::{bytes_requested, read_range};
+use colfs_system::read_range;
 use rustix::fs::{Advice, fadvise};
 
 use super::arrange::MAX_LAYOUT_BYTES;
 use super::header::{HEADER_BYTES, data_start, page_checksum};
-use super::{DeviceWork, Header, Original, PageMap, damaged};
+use super::{Header, LayoutOffset, PageMap, damaged};
 use crate::device::PageCache;
-
-/// The most that is compared at a time.
-const COMPARE_BYTES: u64 = 1 << 20;
 
 #[derive(Debug)]
 pub struct Layout {
@@ -23,8 +20,6 @@ pub struct Layout {
     pub cache: PageCache,
     pub header: Header,
     pub pages: PageMap,
-    /// It is inside a replacement, so it has every page and there is no source beside it.
-    pub is_whole: bool,
     checksums: Vec<u32>,
 }
 
@@ -44,7 +39,7 @@ impl Layout {
         {
             return Err(damaged("its size is wrong"));
         }
-        let layout = Self { is_whole: true, ..Self::with_header(file, header, origin)? };
+        let layout = Self::with_header(file, header, origin)?;
         let size = header.source.size.min(i64::MAX as u64);
         if layout.pages.covers(size) { Ok(layout) } else { Err(damaged("it lacks a page")) }
     }
@@ -56,15 +51,15 @@ impl Layout {
         let (extents, checksums) = header.decode_index(&index)?;
         let pages =
             PageMap::new(extents, data_start(origin, header.extents.into(), header.pages.into()));
-        Ok(Self { cache: PageCache::of(&file), file, header, pages, is_whole: false, checksums })
+        Ok(Self { cache: PageCache::of(&file), file, header, pages, checksums })
     }
 
     /// Fills `pages` from the copy at offset `copy` of the pages at offset `source`.
     ///
     /// Every page is checked on every read. That costs less than the copy beside it, and covers
     /// damage that arrives after the first.
-    pub fn read(&self, copy: u64, source: u64, pages: &mut [u8]) -> io::Result<()> {
-        self.file.read_exact_at(pages, copy)?;
+    pub fn read(&self, copy: LayoutOffset, source: u64, pages: &mut [u8]) -> io::Result<()> {
+        self.file.read_exact_at(pages, copy.0)?;
         let checksums = &self.checksums[((copy - self.pages.data().start) / PAGE) as usize..];
         let offsets = (source..).step_by(PAGE as usize);
         let mut checks = pages.chunks(PAGE as usize).zip(offsets).zip(checksums);
@@ -72,34 +67,6 @@ impl Layout {
             true => Ok(()),
             false => Err(damaged("a page fails its checksum")),
         }
-    }
-
-    /// Whether every copy equals `source`. Without one, only the checksums are tested.
-    pub fn matches(
-        &self,
-        source: Option<Original>,
-        mut throttle: impl FnMut(DeviceWork) -> io::Result<()>,
-    ) -> io::Result<bool> {
-        let (mut ours, mut theirs) = (Vec::new(), Vec::new());
-        for (extent, copy) in self.pages.placed() {
-            for start in extent.clone().step_by(COMPARE_BYTES as usize) {
-                let length = COMPARE_BYTES.min(extent.end - start);
-                let requested = bytes_requested();
-                ours.resize(length as usize, 0);
-                self.read(copy + start - extent.start, start, &mut ours)?;
-                if let Some(source) = source {
-                    theirs.resize(length as usize, 0);
-                    source.read_pages(start, &mut theirs)?;
-                    if ours != theirs {
-                        return Ok(false);
-                    }
-                }
-                // What is still cached costs the device nothing.
-                let bytes = bytes_requested() - requested;
-                throttle(DeviceWork { bytes, seeks: if bytes > 0 { 2 } else { 0 } })?;
-            }
-        }
-        Ok(true)
     }
 
     pub fn heap_bytes(&self) -> usize {

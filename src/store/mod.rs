@@ -7,11 +7,14 @@
 mod arrange;
 mod build;
 mod catalog;
+mod content;
 mod disk;
+mod error;
 mod header;
+mod ids;
 pub mod in_place;
 mod layout;
-mod original;
+mod open_source;
 mod pages;
 mod state;
 #[cfg(test)]
@@ -19,26 +22,19 @@ mod tests;
 mod verify;
 
 pub use arrange::{arrange, metadata_to_copy, tail_to_copy};
-pub use build::{BuildError, DeviceWork, LayoutSpec};
+pub use build::{DeviceWork, LayoutSpec};
 pub use catalog::{Store, Summary};
+pub use content::FileContent;
 pub use disk::OpenError;
+use error::damaged;
+pub use error::{BuildError, is_damage};
 pub use header::Header;
+pub use ids::{LayoutOffset, PlanId, TableId};
 pub use layout::Layout;
-pub use original::Original;
+pub use open_source::OpenSource;
 pub use pages::{PageMap, Segment};
 pub use state::decode_state;
 pub use verify::{Finding, Verdict, verify, verify_in_place};
 
 /// The store's name inside the source, unless it is put elsewhere.
 pub const DEFAULT_NAME: &str = ".colfs";
-
-fn damaged(what: &'static str) -> std::io::Error {
-    std::io::Error::new(std::io::ErrorKind::InvalidData, what)
-}
-
-/// Whether an error shows that a file's bytes are wrong or cut short. A failure to read them, be
-/// it `EIO` or a lack of descriptors or memory, shows nothing about them.
-pub fn is_damage(error: &std::io::Error) -> bool {
-    use std::io::ErrorKind::{InvalidData, UnexpectedEof};
-    error.raw_os_error().is_none() && matches!(error.kind(), InvalidData | UnexpectedEof)
-}

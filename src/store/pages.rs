@@ -4,6 +4,8 @@ use std::ops::Range;
 
 use colfs_format::PAGE;
 
+use super::LayoutOffset;
+
 /// About what passes under a head in the time of a seek.
 const SHORT_GAP: u64 = 1 << 20;
 
@@ -12,7 +14,7 @@ const SHORT_GAP: u64 = 1 << 20;
 pub struct Segment {
     pub source: Range<u64>,
     /// The offset in the layout file at which each copy starts. Empty if only the source has it.
-    pub copies: Vec<u64>,
+    pub copies: Vec<LayoutOffset>,
 }
 
 impl Segment {
@@ -28,12 +30,12 @@ pub struct PageMap {
     extents: Vec<Range<u64>>,
     /// Ascending and disjoint, and each with a copy.
     segments: Vec<Segment>,
-    data: Range<u64>,
+    data: Range<LayoutOffset>,
 }
 
 impl PageMap {
     /// Lays `extents` end to end from `start`.
-    pub fn new(extents: Vec<Range<u64>>, start: u64) -> Self {
+    pub fn new(extents: Vec<Range<u64>>, start: LayoutOffset) -> Self {
         let mut cuts: Vec<u64> =
             extents.iter().flat_map(|extent| [extent.start, extent.end]).collect();
         cuts.sort_unstable();
@@ -47,7 +49,7 @@ impl PageMap {
             let first = segments.partition_point(|segment| segment.source.start < extent.start);
             for segment in segments[first..].iter_mut().take_while(|s| s.source.end <= extent.end) {
                 segment.copies.push(at);
-                at += segment.size();
+                at = at + segment.size();
             }
         }
         segments.retain(|segment| !segment.copies.is_empty());
@@ -59,9 +61,9 @@ impl PageMap {
     }
 
     /// Each extent, with its offset in the layout file.
-    pub fn placed(&self) -> impl Iterator<Item = (Range<u64>, u64)> {
+    pub fn placed(&self) -> impl Iterator<Item = (Range<u64>, LayoutOffset)> {
         self.extents.iter().scan(self.data.start, |at, extent| {
-            Some((extent.clone(), std::mem::replace(at, *at + extent.end - extent.start)))
+            Some((extent.clone(), std::mem::replace(at, *at + (extent.end - extent.start))))
         })
     }
 
@@ -70,7 +72,7 @@ impl PageMap {
     }
 
     /// The part of the layout file that holds pages.
-    pub fn data(&self) -> Range<u64> {
+    pub fn data(&self) -> Range<LayoutOffset> {
         self.data.clone()
     }
 
@@ -85,7 +87,7 @@ impl PageMap {
                 Some(next) if next.source.start <= at => {
                     rest = &rest[1..];
                     let skipped = at - next.source.start;
-                    (next.source.end, next.copies.iter().map(|copy| copy + skipped).collect())
+                    (next.source.end, next.copies.iter().map(|&copy| copy + skipped).collect())
                 }
                 next => (next.map_or(pages.end, |next| next.source.start), Vec::new()),
             };
@@ -99,7 +101,7 @@ impl PageMap {
     pub fn runs(&self, pages: Range<u64>) -> Vec<Segment> {
         let mut runs: Vec<Segment> = Vec::new();
         for next in self.split(pages) {
-            let continues = |copy: &u64, size: u64| next.copies.contains(&(copy + size));
+            let continues = |&copy: &LayoutOffset, size: u64| next.copies.contains(&(copy + size));
             match runs.last_mut() {
                 Some(run) if run.copies.iter().any(|copy| continues(copy, run.size())) => {
                     let size = run.size();
@@ -113,8 +115,8 @@ impl PageMap {
     }
 
     /// Ascending runs of the layout that hold `pages` of the source, with short gaps read through.
-    pub fn gather(&self, pages: Range<u64>) -> Vec<Range<u64>> {
-        let first = |run: Segment| Some(*run.copies.first()?..run.copies[0] + run.size());
+    pub fn gather(&self, pages: Range<u64>) -> Vec<Range<LayoutOffset>> {
+        let first = |run: Segment| Some(run.copies.first()?.extent(run.size()));
         let mut runs: Vec<_> = self.runs(pages).into_iter().filter_map(first).collect();
         runs.sort_by_key(|run| run.start);
         runs.dedup_by(|next, kept| {
@@ -151,10 +153,10 @@ mod tests {
             (start, length) in (0..50u64, 0..20u64),
         ) {
             let laid: Vec<u64> = extents.iter().flat_map(|&(first, count)| first..first + count).collect();
-            let map = PageMap::new(extents.iter().map(|&(f, c)| f * PAGE..(f + c) * PAGE).collect(), PAGE);
+            let map = PageMap::new(extents.iter().map(|&(f, c)| f * PAGE..(f + c) * PAGE).collect(), LayoutOffset(PAGE));
             let pages = start * PAGE..(start + length) * PAGE;
             let copies_by_page = |segments: Vec<Segment>| -> Vec<Vec<u64>> {
-                let page = |s: &Segment, i: u64| s.copies.iter().map(|copy| copy / PAGE + i).collect();
+                let page = |s: &Segment, i: u64| s.copies.iter().map(|copy| copy.0 / PAGE + i).collect();
                 segments.iter().flat_map(|s| (0..s.size() / PAGE).map(move |i| page(s, i))).collect()
             };
             let expected: Vec<Vec<u64>> = (start..start + length)

@@ -45,7 +45,9 @@ impl Store {
         let mut values = Vec::new();
         for name in names {
             let body = persistently(|| self.read_state(&name));
-            match body.and_then(|body| Ok(serde_json::from_slice(&body)?)) {
+            match body.and_then(|body| {
+                serde_json::from_slice(&body).map_err(|_| damaged("its JSON is not as expected"))
+            }) {
                 Ok(value) => values.push(value),
                 Err(error) if is_damage(&error) => {
                     warn!(file = name, %error, "set a damaged state file aside; it will be learned again");

@@ -68,14 +68,14 @@ impl Fixture {
         self.store.build(
             &self.source,
             (&file, &found),
-            LayoutSpec { extents, span: 1, table: 1, plan },
+            LayoutSpec { extents, span: 1, table: TableId(1), plan: PlanId(plan) },
             throttle,
         )
     }
 
     fn serving_plan(&self) -> Option<u64> {
         let (_, found) = self.source.open_file(Path::new("f")).unwrap();
-        self.store.serving(found.id, &found.version).map(|layout| layout.header.plan)
+        self.store.serving(found.id, &found.version).map(|layout| layout.header.plan.0)
     }
 
     fn verdicts(&self) -> Vec<Verdict> {

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::catalog::id_of;
 use super::disk::SET_ASIDE;
-use super::{Layout, Original, Store, in_place, is_damage, state};
+use super::{FileContent, Layout, LayoutOffset, Store, in_place, is_damage, state};
 use crate::device;
 use crate::source::{FileId, FileVersion, Source, SourceFile, Unlisted};
 
@@ -146,7 +146,7 @@ fn check_layout(
     let layout = Layout::open(store.disk.open(name, OFlags::RDONLY)?)?;
     // It is the device's copy that is in question.
     colfs_system::evict(&layout.file);
-    device::fetch(&layout.file, &layout.pages.data());
+    device::fetch(&layout.file, &LayoutOffset::raw(&layout.pages.data()));
     layout.matches(None, |_| Ok(()))?;
 
     let file = match found.map(|found| source.open_file(&found.path)) {
@@ -155,7 +155,7 @@ fn check_layout(
         _ => return Ok(Verdict::Stale),
     };
     let is_current = || FileVersion::of(&file).map(|version| version == layout.header.source);
-    let original = Original::Plain(&file, layout.header.source.size);
+    let original = FileContent::Plain(&file, layout.header.source.size);
     match is_current()?.then(|| layout.matches(Some(original), |_| Ok(()))) {
         Some(Ok(true)) => Ok(Verdict::Ok),
         Some(Ok(false)) if is_current()? => Err(super::damaged("it differs from its source")),

@@ -14,18 +14,22 @@ use super::sift::Line;
 use super::{Effort, Options, Problem, Solution};
 use crate::SeekModel;
 
+/// The solver's random number generator, seeded so that runs repeat.
 pub(super) type Random = Xoshiro256PlusPlus;
 
 /// Steps between changes of temperature, and between rounds of duplication.
 const ROUND: u64 = 64;
-/// Temperatures, as multiples of the cost per item.
+/// The highest starting temperature, as a multiple of the cost per item.
 const HOT: f64 = 0.5;
+/// The final temperature, in the same unit.
 const COLD: f64 = 0.002;
-/// With this many steps for each item, the run can afford to start fully hot.
+/// The steps per item that a run needs to start at `HOT`. A shorter run starts cooler in
+/// proportion.
 const STEPS_TO_MELT: f64 = 200.0;
 /// The share of the run that orders the items before any is duplicated.
 const ORDER_FIRST: f64 = 0.2;
 
+/// Improves `start` until the effort in `options` is spent, and returns the best solution seen.
 pub fn anneal(
     problem: &Problem,
     model: &SeekModel,
@@ -40,7 +44,7 @@ pub fn anneal(
     let mut duplicator = Duplicator::new(problem, model, options.budget);
     let entries = problem.patterns.iter().map(|pattern| pattern.items.len()).sum();
 
-    // A small problem is solved long before its time is up.
+    // Caps the steps of a timed run, since a small problem is solved long before its time is up.
     let ample = 2000.0 + 50.0 * (problem.sizes.len() as f64).powi(2);
 
     let mut steps = 0;
@@ -74,7 +78,8 @@ pub fn anneal(
     duplicator.prune(best.1.solution())
 }
 
-/// Moves one block, and returns the change in cost. `entries` is the size of all patterns.
+/// Moves one random block, and returns the change in cost. `entries` is the number of items summed
+/// over all patterns.
 pub(super) fn step(line: &mut Line, entries: usize, temperature: f64, random: &mut Random) -> f64 {
     let count = line.slots.len();
     let length = match random.random_range(0..10) {
@@ -86,8 +91,8 @@ pub(super) fn step(line: &mut Line, entries: usize, temperature: f64, random: &m
     let from = random.random_range(0..=count - length);
     let mut block: Vec<_> = line.slots.drain(from..from + length).collect();
 
-    // Each reader of the block costs an evaluation at each boundary. Those evaluations are kept
-    // level with the pass itself.
+    // Each pattern that reads the block costs one evaluation at each boundary. So the boundaries
+    // are limited, to keep those evaluations about as costly as the pass over the order.
     let readers = block.iter().map(|slot| slot.readers.len()).max().unwrap_or(0) * length.isqrt();
     let boundaries = boundaries(line.slots.len(), from, entries / readers.max(1), random);
     let costs = line.insertion_costs(&block, &boundaries);
@@ -100,7 +105,8 @@ pub(super) fn step(line: &mut Line, entries: usize, temperature: f64, random: &m
     costs.as_flattened()[pick] - before
 }
 
-/// About `wanted` of the boundaries `0..=last`, ascending: `current`, those near it, and others.
+/// Samples about `wanted` of the boundaries `0..=last`, ascending: `current`, those near it, and
+/// some at random.
 fn boundaries(last: usize, current: usize, wanted: usize, random: &mut Random) -> Vec<usize> {
     if wanted > last {
         return (0..=last).collect();

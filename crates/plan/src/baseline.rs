@@ -1,4 +1,4 @@
-//! Orders that take no search.
+//! Simple orderings that need no annealing: baselines to compare it with, and its starting points.
 
 use super::Problem;
 use super::sift::Line;
@@ -7,18 +7,19 @@ use crate::SeekModel;
 /// AutoPart weighs every boundary for each fragment, or this many spread evenly if there are more.
 const MAX_BOUNDARIES: usize = 2048;
 
+/// Orders items by how often they are read, most often first.
 pub fn by_frequency(problem: &Problem) -> Vec<u32> {
     falling(&problem.frequencies())
 }
 
-/// By weight per byte, which keeps large items from standing between small ones.
+/// Orders items by reads per byte, which keeps large items from standing between small ones.
 pub fn by_density(problem: &Problem) -> Vec<u32> {
     let densities = problem.frequencies().into_iter().zip(&problem.sizes);
     falling(&densities.map(|(weight, size)| weight / size.max(1.0)).collect::<Vec<_>>())
 }
 
-/// Takes patterns by falling weight, and inserts the unplaced items of each as one fragment at the
-/// cheapest boundary between fragments.
+/// The AutoPart ordering. Takes patterns from the heaviest down, and inserts the unplaced items of
+/// each as one fragment at the cheapest boundary between fragments.
 pub fn autopart(problem: &Problem, model: &SeekModel) -> Vec<u32> {
     let weights: Vec<f64> = problem.patterns.iter().map(|pattern| pattern.weight).collect();
     let mut unplaced: Vec<_> = problem.readers().into_iter().map(Some).collect();
@@ -46,7 +47,7 @@ pub fn autopart(problem: &Problem, model: &SeekModel) -> Vec<u32> {
     line.solution().order.into_iter().chain(unread.map(|(item, _)| item)).collect()
 }
 
-/// Indexes by falling key, ties in their own order.
+/// The indexes of `keys`, largest key first. Ties keep their order.
 fn falling(keys: &[f64]) -> Vec<u32> {
     let mut order: Vec<u32> = (0..keys.len() as u32).collect();
     order.sort_by(|&a, &b| keys[b as usize].total_cmp(&keys[a as usize]));

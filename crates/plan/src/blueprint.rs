@@ -10,10 +10,12 @@ use super::units::{Unit, units};
 use super::{Algorithm, Costs, Effort, Options, Problem, Shape, solve};
 use crate::CostModels;
 
-/// A unit that takes this many seeks' time to transfer gains too little from a copy.
+/// A unit that takes longer to transfer than this many seeks gains too little from a copy, and
+/// stays in the source.
 const MAX_UNIT_SEEKS: f64 = 16.0;
-/// The most bytes that the mean pattern may prefetch at once.
+/// Limits the span, so that the mean pattern prefetches at most this many bytes at once.
 const MAX_SPAN_BYTES: f64 = 32e6;
+/// The most row groups in a span.
 const MAX_SPAN: u32 = 64;
 /// Only this many of the hottest patterns are planned for.
 const MAX_PATTERNS: usize = 2000;
@@ -29,24 +31,29 @@ pub struct Blueprint {
     pub pieces: Vec<Piece>,
 }
 
+/// One copy of a run of columns in a blueprint.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Piece {
-    /// Neighbours in the source.
+    /// Columns that are neighbours in the source.
     pub columns: Vec<ColumnId>,
-    /// Visits per byte. A file too large for its budget loses the lowest first.
+    /// Visits per byte. When a file's layout would exceed its budget, the pieces with the lowest
+    /// worth are left out first.
     pub worth: f64,
 }
 
-/// How to plan. Anything but the default serves to show what each technique is worth.
+/// Which planning techniques to use. They can be turned off to show what each is worth.
 #[derive(Clone, Copy, Debug)]
 pub struct Strategy {
     pub algorithm: Algorithm,
     pub effort: Effort,
+    /// The most row groups whose chunks may be kept together.
     pub max_span: u32,
+    /// Whether a unit may have more than one copy in the layout.
     pub duplicates: bool,
 }
 
-/// Plans for `patterns` within `budget` bytes a file, starting from the `current` order.
+/// Plans a blueprint for `patterns` within `budget` bytes a file, starting from the `current`
+/// order, and returns it with its predicted costs.
 pub fn draft(
     shape: &Shape,
     patterns: &[(ColumnSet, f64)],
@@ -89,6 +96,7 @@ pub fn draft(
     drafts.min_by(|a, b| a.1.layout_ms.total_cmp(&b.1.layout_ms)).expect("there are three")
 }
 
+/// The inputs shared by the candidate blueprints that `draft` compares.
 struct Drafter<'a> {
     shape: &'a Shape,
     patterns: &'a [(ColumnSet, f64)],
@@ -115,8 +123,8 @@ impl Drafter<'_> {
         ranked.into_iter().map(|(_, unit)| unit).collect()
     }
 
-    /// Compares spans under a quick order. A longer one shares each seek among more row groups,
-    /// and wastes more when readers stop early.
+    /// Picks the cheapest span up to `limit`, pricing each without annealing. A longer span shares
+    /// each seek among more row groups, and wastes more when readers stop early.
     fn best_span(&self, limit: u32) -> u32 {
         let total: f64 = self.patterns.iter().map(|(_, weight)| weight).sum();
         let read: f64 = self.select(self.room).iter().map(|unit| unit.weight * unit.bytes).sum();

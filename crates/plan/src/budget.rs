@@ -5,16 +5,17 @@ use std::str::FromStr;
 
 use bytesize::ByteSize;
 
-/// Extra space.
+/// The extra space that layouts may take, written as `20%` or `50GiB`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Budget {
-    /// A share of the data, where 1 is as much again.
+    /// A fraction of the data's size, where 1 is 100%.
     Share(f64),
+    /// A number of bytes.
     Total(u64),
 }
 
 impl Budget {
-    /// The share that it comes to for this many bytes of data.
+    /// The budget as a fraction of `bytes` of data.
     pub fn share_of(self, bytes: f64) -> f64 {
         match self {
             Self::Share(share) => share,
@@ -32,7 +33,8 @@ impl FromStr for Budget {
             Some(percent) => (percent.trim().parse::<f64>().ok())
                 .filter(|percent| (0.0..=1e9).contains(percent))
                 .map(|percent| Self::Share(percent / 100.0)),
-            // Nobody means 20 bytes by 20, or 0 by 0.2.
+            // A small bare number such as 20 or 0.2 is surely meant as a share, not as bytes, so it
+            // is refused.
             None if text.parse::<f64>().is_ok_and(|bytes| bytes != 0.0 && bytes <= 100.0) => None,
             None => text.parse::<ByteSize>().ok().map(|size| Self::Total(size.as_u64())),
         };

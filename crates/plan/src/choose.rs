@@ -5,11 +5,12 @@
 
 use crate::SeekModel;
 
-/// The most places that are tried as the centre of a route.
+/// The most replicas that are tried as a starting point, to gather the other picks around.
 const MAX_ANCHORS: usize = 8;
+/// The most rounds of improvement from each starting point, which bounds the time added to a read.
 const MAX_PASSES: usize = 4;
 
-/// Where one replica lies.
+/// The byte range of one replica in a layout.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Spot {
     pub start: f64,
@@ -22,7 +23,8 @@ impl Spot {
     }
 }
 
-/// For each item, the index of the spot to read. Every item must have at least one.
+/// Picks a replica of each item, and returns its index among that item's `options`. Every item must
+/// have at least one.
 pub fn choose(options: &[Vec<Spot>], model: &SeekModel) -> Vec<usize> {
     let mut open: Vec<usize> = (0..options.len()).filter(|&i| options[i].len() > 1).collect();
     let mut best = (f64::INFINITY, vec![0; options.len()]);

@@ -7,9 +7,9 @@ use colfs_workload::{ColumnId, ColumnSet};
 
 use super::problem::{offsets, route};
 use super::{Blueprint, Piece};
-use crate::{CostModels, SeekModel};
+use crate::{CostModels, Placement, SeekModel};
 
-/// A table's typical file.
+/// The dimensions of a table's typical file, which is what plans are priced on.
 #[derive(Clone, Debug)]
 pub struct Shape {
     /// Each column with its mean bytes in a row group, in the order of the source.
@@ -19,23 +19,29 @@ pub struct Shape {
     pub row_groups: u32,
     /// The chance that a reader of one row group also reads the next.
     pub continuation: f64,
-    /// Columns are moved within their file, rather than copied to the store.
-    pub in_place: bool,
+    /// Whether columns are copied to the store, or moved within their file.
+    pub placement: Placement,
 }
 
 impl Shape {
-    /// The extra space that the first copy of a run of columns takes, for one row group. Moving it
-    /// leaves a page behind at each end, which a neighbour that moves too may share.
+    /// The extra space that the first copy of a run of columns takes, for one row group. In place,
+    /// the run is moved rather than copied, and only leaves a page behind at each end, which a
+    /// neighbour that also moves may share.
     pub(super) fn space_for(&self, bytes: f64) -> f64 {
-        with_margins(if self.in_place { bytes.min(PAGE as f64 / 2.0) } else { bytes })
+        with_margins(if self.placement == Placement::InPlace {
+            bytes.min(PAGE as f64 / 2.0)
+        } else {
+            bytes
+        })
     }
 
+    /// The size of the typical file.
     pub fn file_bytes(&self) -> f64 {
         self.columns.iter().map(|(_, bytes)| bytes).sum::<f64>() * f64::from(self.row_groups)
             + self.tail_bytes
     }
 
-    /// How many of `span` consecutive row groups a reader of the first goes on to read.
+    /// How many of `span` consecutive row groups a reader of the first is expected to read.
     pub fn row_groups_read(&self, span: u32) -> f64 {
         (0..span).map(|i| self.continuation.powi(i as i32)).sum()
     }
@@ -52,11 +58,14 @@ impl Shape {
 /// Modelled milliseconds of device time for the mean visit.
 #[derive(Clone, Copy, Debug, Default, PartialEq, serde::Serialize, serde::Deserialize)]
 pub struct Costs {
+    /// When reading the original file.
     pub source_ms: f64,
+    /// When the layout is available.
     pub layout_ms: f64,
 }
 
 impl Costs {
+    /// Prices each pattern with and without `blueprint`, and averages by weight.
     pub fn of(
         blueprint: &Blueprint,
         shape: &Shape,
@@ -79,12 +88,13 @@ impl Costs {
         if self.layout_ms > 0.0 { self.source_ms / self.layout_ms } else { 1.0 }
     }
 
+    /// The time that the layout saves on the mean visit.
     pub fn saved_ms(&self) -> f64 {
         self.source_ms - self.layout_ms
     }
 }
 
-/// How patterns go through a blueprint.
+/// Which pieces of a blueprint each pattern reads, and at what cost.
 #[derive(Default)]
 pub struct Trace {
     /// The bytes of each piece for one row group.
@@ -94,6 +104,7 @@ pub struct Trace {
 }
 
 impl Blueprint {
+    /// Works out the size of each piece, and the pieces and costs of each of `patterns`.
     pub fn trace(
         &self,
         shape: &Shape,
@@ -107,7 +118,7 @@ impl Blueprint {
         Trace { sizes: sizes.collect(), visits: visits.collect() }
     }
 
-    /// About how much extra space a typical file takes.
+    /// Estimates the extra space that the layout of a typical file takes.
     pub fn bytes(&self, shape: &Shape) -> f64 {
         let sizes = self.trace(shape, &CostModels::same(SeekModel::memory()), &[]).sizes;
         let mut seen = HashSet::new();
@@ -120,12 +131,13 @@ impl Blueprint {
     }
 }
 
-/// The room that a run of columns takes for one row group: on average it starts and ends half way
-/// through a page.
+/// The space that a run of columns takes for one row group once rounded out to whole pages. On
+/// average it starts and ends half way through a page, which adds one page.
 pub(super) fn with_margins(bytes: f64) -> f64 {
     bytes + PAGE as f64
 }
 
+/// Prices visits against one blueprint, with the offsets of columns and pieces computed once.
 struct Pricer<'a> {
     shape: &'a Shape,
     models: &'a CostModels,
@@ -163,7 +175,7 @@ impl<'a> Pricer<'a> {
         }
     }
 
-    /// The pieces that it reads, and its costs.
+    /// The pieces that a visit to `columns` reads, and its cost with and without the layout.
     fn visit(&self, columns: &ColumnSet) -> (Vec<u32>, Costs) {
         let CostModels { source, store } = self.models;
         let mut places: Vec<u32> = columns
@@ -188,7 +200,11 @@ impl<'a> Pricer<'a> {
             + read_ms(&left, &self.source_offsets, source)
             + tail_ms(store);
         // The read path takes the source where that is cheaper.
-        let layout_ms = if self.shape.in_place { layout_ms } else { layout_ms.min(source_ms) };
+        let layout_ms = if self.shape.placement == Placement::InPlace {
+            layout_ms
+        } else {
+            layout_ms.min(source_ms)
+        };
         (pieces, Costs { source_ms, layout_ms })
     }
 }
@@ -197,9 +213,9 @@ fn read_ms(positions: &[u32], offsets: &[f64], model: &SeekModel) -> f64 {
     model.sweep_ms(positions.iter().map(|&at| (offsets[at as usize], offsets[at as usize + 1])))
 }
 
-/// The row-group size for writers. Larger groups always seek less for the same data, so this is
-/// Rainbow's rule: the largest power of two from 64 to 2,048 MiB that leaves each task half as much
-/// memory again. `None` if even the smallest does not fit.
+/// Recommends a row-group size for writers. Larger groups always seek less for the same data, so
+/// this is Rainbow's rule: the largest power of two from 64 to 2,048 MiB that fits 1.5 times in
+/// each task's share of `memory`. `None` if even the smallest does not fit.
 pub fn recommend_row_group_bytes(memory: u64, task_slots: u64) -> Option<u64> {
     let room = memory as f64 / task_slots as f64 / 1.5;
     (26..=31).rev().map(|exponent| 1 << exponent).find(|&bytes| bytes as f64 <= room)

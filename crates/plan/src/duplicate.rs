@@ -4,8 +4,8 @@
 //! not. A replica is made when it gains more than its price and dropped when it no longer does, so
 //! the budget drifts to the replicas with the best gain per byte.
 //!
-//! Replicas are proposed in runs. One copy seldom closes a gap: a pattern must be able to take
-//! everything that it reads on the far side.
+//! Replicas are proposed as runs of items. Copying one item seldom saves a seek, because the seek
+//! goes only when everything that the pattern reads beyond it has a nearer copy.
 
 use rand::RngExt;
 
@@ -14,15 +14,22 @@ use super::problem::{route, route_cost};
 use super::{Problem, Solution};
 use crate::SeekModel;
 
+/// How many new runs of replicas a round proposes.
 const COPIES_PER_ROUND: usize = 32;
+/// How many replicas a round considers dropping.
 const DROPS_PER_ROUND: usize = 32;
+/// How many patterns choose their replicas afresh in a round.
 const REROUTES_PER_ROUND: usize = 8;
+/// The most items that one proposal copies.
 const MAX_RUN: usize = 64;
-/// The least price: a replica of 1% of the bytes must remove this share of 1% of the cost.
+/// Sets the lowest price of space: a replica that adds 1% to the bytes must save at least this
+/// share of 1% of the cost.
 const FLOOR: f64 = 0.05;
-/// The share of the cost that a replica must remove however small it is. Each slows the search.
+/// The share of the total cost that a replica must save however small it is, since every replica
+/// slows the search.
 const RENT: f64 = 1e-5;
 
+/// Runs rounds of duplication, and carries the price of space from one to the next.
 pub struct Duplicator<'a> {
     problem: &'a Problem,
     model: &'a SeekModel,
@@ -31,10 +38,12 @@ pub struct Duplicator<'a> {
 }
 
 impl<'a> Duplicator<'a> {
+    /// A duplicator whose replicas may add up to `budget` bytes.
     pub fn new(problem: &'a Problem, model: &'a SeekModel, budget: f64) -> Self {
         Self { problem, model, budget, price: None }
     }
 
+    /// Adjusts the price of space, then tries random drops, copies and reroutes on `solution`.
     pub fn round(&mut self, solution: Solution, random: &mut Random) -> Solution {
         let mut draft = Draft::new(self.problem, self.model, solution);
         let cost = draft.weighted_costs().sum::<f64>();
@@ -75,17 +84,19 @@ impl<'a> Duplicator<'a> {
     }
 }
 
-/// New replicas of `items`, side by side at a boundary.
+/// A proposal to insert new replicas of `items`, side by side at `boundary`.
 pub(super) struct Copy {
     pub items: Vec<u32>,
     pub boundary: u32,
 }
 
+/// What carrying out a `Copy` would change.
 pub(super) struct Outcome {
-    /// In cost, before replicas left unread are removed.
+    /// The change in cost, before replicas that are left unread are removed.
     pub change: f64,
-    /// In space and in slots, after they are.
+    /// The change in space, after those replicas are removed.
     bytes: f64,
+    /// The change in the number of replicas, after those are removed.
     slots: f64,
     /// The patterns that gain by the copies, with their routes through the longer order.
     switched: Vec<(u32, Vec<u32>)>,
@@ -101,11 +112,14 @@ pub(super) struct Draft<'a> {
     replicas: Vec<Vec<u32>>,
     /// For each position, the patterns that read it.
     readers: Vec<Vec<u32>>,
+    /// For each pattern, the seek cost of its route, unweighted.
     costs: Vec<f64>,
+    /// The bytes that replicas add.
     extra: f64,
 }
 
 impl<'a> Draft<'a> {
+    /// Builds the indexes for `solution`.
     pub fn new(problem: &'a Problem, model: &'a SeekModel, solution: Solution) -> Self {
         let mut readers = vec![Vec::new(); solution.order.len()];
         for (pattern, route) in (0..).zip(&solution.routes) {
@@ -226,7 +240,8 @@ impl<'a> Draft<'a> {
         [before, &copy.items, after].concat()
     }
 
-    /// Sends the readers of one replica to the others, if `accept` takes the loss.
+    /// Reroutes the patterns that read the replica at `position` to other replicas of its item, if
+    /// `accept` agrees to the added cost.
     fn drop_if(&mut self, position: u32, accept: impl Fn(f64) -> bool) {
         let item = self.solution.order[position as usize];
         let mut others = self.replicas[item as usize].clone();
@@ -275,7 +290,7 @@ impl<'a> Draft<'a> {
     }
 }
 
-/// Every item must have a reader, or it would vanish.
+/// Removes the replicas that no route reads. Every item must have a reader, or it would vanish.
 fn without_unread(Solution { order, mut routes }: Solution) -> Solution {
     let mut read = vec![false; order.len()];
     routes.iter().flatten().for_each(|&position| read[position as usize] = true);

@@ -4,9 +4,12 @@ use std::borrow::Cow;
 
 use serde::{Deserialize, Serialize};
 
-/// The most that a model may give for a time, and for any other figure. No device comes near them,
-/// and they keep every sum of costs finite, as saving it needs.
+use crate::Placement;
+
+/// The longest time that a loaded model may state. No device comes near it, and it keeps every sum
+/// of costs finite, so that costs can be saved.
 const MAX_MS: f64 = 1e9;
+/// The same limit for a model's distances, bandwidth and parallelism.
 const MAX_FIGURE: f64 = 1e18;
 
 /// What a device charges for reads. Times are in milliseconds and distances in bytes.
@@ -14,6 +17,7 @@ const MAX_FIGURE: f64 = 1e18;
 pub struct SeekModel {
     /// The cost of a request that needs no seek.
     pub request_ms: f64,
+    /// The sequential transfer rate.
     pub bytes_per_second: f64,
     /// A seek to an earlier or unrelated place.
     pub backward_ms: f64,
@@ -28,6 +32,7 @@ fn one() -> f64 {
     1.0
 }
 
+/// The time of a forward seek as a function of its distance.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Curve {
@@ -35,14 +40,16 @@ pub enum Curve {
     Linear,
     /// Rainbow's power function.
     Power,
-    /// `(distance, ms)` by ascending distance: interpolated, and level past the last.
+    /// `(distance, ms)` by ascending distance: interpolated, and constant past the last.
     Points(Vec<(f64, f64)>),
 }
 
-/// The models of the two places that a read can be served from.
+/// The cost models of the two places that a read can be served from.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct CostModels {
+    /// The device that holds the original files.
     pub source: SeekModel,
+    /// The device that holds the layouts.
     pub store: SeekModel,
 }
 
@@ -52,9 +59,13 @@ impl CostModels {
         Self { source: model.clone(), store: model }
     }
 
-    /// Those that apply to layouts `in_place` or in the store.
-    pub fn for_layouts(&self, in_place: bool) -> Cow<'_, Self> {
-        if in_place { Cow::Owned(Self::same(self.source.clone())) } else { Cow::Borrowed(self) }
+    /// The models that apply to layouts with this placement. An in-place layout is on the source's
+    /// device.
+    pub fn for_placement(&self, placement: Placement) -> Cow<'_, Self> {
+        match placement {
+            Placement::Store => Cow::Borrowed(self),
+            Placement::InPlace => Cow::Owned(Self::same(self.source.clone())),
+        }
     }
 }
 
@@ -85,7 +96,8 @@ impl SeekModel {
         }
     }
 
-    /// One of Rainbow's functions, which have no cost per request.
+    /// A model with one of the seek functions of Rainbow, the system of Bian et al. They have no
+    /// cost per request.
     pub fn rainbow(forward: Curve) -> Self {
         Self {
             request_ms: 0.0,
@@ -106,7 +118,7 @@ impl SeekModel {
         }
     }
 
-    /// The model that `colfs probe --out` wrote, or what is wrong with the text.
+    /// Parses and validates a model that `colfs probe --out` wrote.
     pub fn from_json(text: &str) -> Result<Self, String> {
         let model: Self = serde_json::from_str(text).map_err(|error| error.to_string())?;
         model.check()?;
@@ -136,6 +148,7 @@ impl SeekModel {
         Ok(())
     }
 
+    /// The time to transfer `bytes`, without any seek.
     pub fn transfer_ms(&self, bytes: f64) -> f64 {
         bytes * 1e3 / self.bytes_per_second
     }
@@ -145,7 +158,7 @@ impl SeekModel {
         ms * self.bytes_per_second / 1e3
     }
 
-    /// Starting a read wherever the last one happened to end.
+    /// The time to start a read at an unrelated place: a request and a full seek.
     pub fn access_ms(&self) -> f64 {
         self.request_ms + self.backward_ms
     }
@@ -155,12 +168,13 @@ impl SeekModel {
         self.access_ms() >= 1.5
     }
 
-    /// Whether it is a single disk. Reordering its queue lets one do up to two reads for one.
+    /// Whether the device is a single disk. The threshold is above 2 because one disk can serve up
+    /// to two reads in the time of one by reordering its queue.
     pub fn has_one_arm(&self) -> bool {
         self.seeks_slowly() && self.parallelism < 2.5
     }
 
-    /// Starting a new request `gap` bytes past the end of the last.
+    /// The time to start a new request `gap` bytes past the end of the last.
     #[inline]
     pub fn jump_ms(&self, gap: f64) -> f64 {
         self.request_ms
@@ -172,8 +186,8 @@ impl SeekModel {
             }
     }
 
-    /// Getting past `gap` unwanted bytes. On a real device that is the cheaper of jumping and
-    /// reading through them; Rainbow's functions are taken as published.
+    /// The time to get past `gap` unwanted bytes. On a real device that is the cheaper of seeking
+    /// and reading through them; Rainbow's functions are taken as published.
     #[inline]
     pub fn gap_ms(&self, gap: f64) -> f64 {
         let gap = gap.max(0.0);
@@ -183,7 +197,8 @@ impl SeekModel {
         }
     }
 
-    /// Reading `(start, end)` ranges, given in ascending order, from a standing start.
+    /// The time to read ascending `(start, end)` ranges, including a full seek to the first.
+    /// Overlapping bytes are paid for once.
     pub fn sweep_ms(&self, ranges: impl IntoIterator<Item = (f64, f64)>) -> f64 {
         let mut head = None;
         let cost = ranges.into_iter().map(|(start, end): (f64, f64)| {

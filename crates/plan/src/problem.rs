@@ -13,6 +13,7 @@ pub struct Pattern {
     pub weight: f64,
 }
 
+/// The solver's input: items to put in order, and the patterns that read them.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Problem {
     /// The bytes of each item.
@@ -20,6 +21,7 @@ pub struct Problem {
     pub patterns: Vec<Pattern>,
 }
 
+/// The solver's output: an order of the items, and which replicas each pattern reads.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Solution {
     /// Every item at least once; a repeat is a replica.
@@ -29,7 +31,7 @@ pub struct Solution {
 }
 
 impl Problem {
-    /// Patterns with the same items become one, and empty ones go.
+    /// Builds a problem, merging patterns that have the same items and dropping empty ones.
     pub fn new(sizes: Vec<f64>, patterns: impl IntoIterator<Item = (Vec<u32>, f64)>) -> Self {
         let mut weights = BTreeMap::<Vec<u32>, f64>::new();
         for (mut items, weight) in patterns.into_iter().filter(|(items, _)| !items.is_empty()) {
@@ -56,7 +58,7 @@ impl Problem {
         self.readers().iter().map(|readers| readers.iter().map(weight).sum()).collect()
     }
 
-    /// Where each position of `order` starts, and last where the order ends.
+    /// The byte offset of each position in `order`, followed by the total size.
     pub fn offsets(&self, order: &[u32]) -> Vec<f64> {
         offsets(order.iter().map(|&item| self.sizes[item as usize]))
     }
@@ -75,7 +77,7 @@ impl Problem {
         Solution { routes: self.patterns.iter().map(route).collect(), order }
     }
 
-    /// The seek cost of each pattern, before its weight.
+    /// The seek cost of each pattern, unweighted.
     pub fn costs(&self, solution: &Solution, model: &SeekModel) -> Vec<f64> {
         let offsets = self.offsets(&solution.order);
         solution.routes.iter().map(|route| route_cost(route, &offsets, model)).collect()
@@ -93,8 +95,9 @@ impl Problem {
         self.replicas(order).iter().zip(&self.sizes).map(extra).sum()
     }
 
-    /// The same problem with one item for each class of items that the same patterns read, and
-    /// the members of each class. Items that nothing reads are in no class.
+    /// Shrinks the problem by merging items that exactly the same patterns read into one class.
+    /// Returns a problem with one item for each class, and the members of each class. Items that
+    /// nothing reads are in no class.
     ///
     /// When seeks are concave in distance, some best order keeps every class together.
     pub(super) fn by_class(&self) -> (Self, Vec<Vec<u32>>) {
@@ -116,7 +119,7 @@ impl Problem {
     }
 }
 
-/// Where each of `sizes` starts when they are laid end to end, and last where they end.
+/// The offset of each of `sizes` when they are laid end to end, followed by their total.
 pub(super) fn offsets(sizes: impl Iterator<Item = f64>) -> Vec<f64> {
     let ends = sizes.scan(0.0, |end, size| {
         *end += size;
@@ -125,7 +128,7 @@ pub(super) fn offsets(sizes: impl Iterator<Item = f64>) -> Vec<f64> {
     [0.0].into_iter().chain(ends).collect()
 }
 
-/// The cheapest positions found for `items`, ascending.
+/// Chooses a replica of each of `items` to keep seeks low, and returns their positions, ascending.
 pub(super) fn route(
     items: &[u32],
     replicas: &[Vec<u32>],
@@ -141,6 +144,7 @@ pub(super) fn route(
     route
 }
 
+/// The time to cross the gaps between the positions of `route`. Transfer of the items is left out.
 pub(super) fn route_cost(route: &[u32], offsets: &[f64], model: &SeekModel) -> f64 {
     let gap = |pair: &[u32]| offsets[pair[1] as usize] - offsets[pair[0] as usize + 1];
     route.windows(2).fold(0.0, |sum, pair| sum + model.gap_ms(gap(pair)))

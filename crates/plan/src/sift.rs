@@ -1,4 +1,4 @@
-//! An order under change, and the incremental cost of inserting a block into it.
+//! The order that annealing edits, and the incremental cost of inserting a block of items into it.
 //!
 //! One pass over the order prices a block at many boundaries and in both directions at once. A
 //! pattern that does not read the block only sees one gap widen, by the same amount wherever in
@@ -17,10 +17,10 @@ pub struct Slot {
     pub readers: Rc<[u32]>,
 }
 
-/// How a pattern stands during a pass.
+/// The state kept for one pattern during a pass over the order.
 #[derive(Clone, Copy, Default)]
 struct Trail {
-    /// Where its last slot so far ended, if it has had one.
+    /// The offset at which the latest slot that it reads ends, if the pass has met one.
     end: Option<f64>,
     /// The first boundary after that slot.
     next_boundary: u32,
@@ -28,6 +28,8 @@ struct Trail {
     margins: Option<(f64, f64)>,
 }
 
+/// An editable order. Each slot carries the patterns that read it, so moving slots needs no update
+/// of routes.
 #[derive(Clone)]
 pub struct Line<'a> {
     problem: &'a Problem,
@@ -36,10 +38,12 @@ pub struct Line<'a> {
 }
 
 impl<'a> Line<'a> {
+    /// An order with no slots yet.
     pub fn empty(problem: &'a Problem, model: &'a SeekModel) -> Self {
         Self { problem, model, slots: Vec::new() }
     }
 
+    /// The editable form of `solution`.
     pub fn new(problem: &'a Problem, model: &'a SeekModel, solution: &Solution) -> Self {
         let mut readers = vec![Vec::new(); solution.order.len()];
         for (pattern, route) in (0..).zip(&solution.routes) {
@@ -50,10 +54,12 @@ impl<'a> Line<'a> {
         line
     }
 
+    /// Makes a slot for `item` that the patterns in `readers` read, without inserting it.
     pub fn slot(&self, item: u32, readers: Vec<u32>) -> Slot {
         Slot { item, size: self.problem.sizes[item as usize], readers: readers.into() }
     }
 
+    /// Converts back to an order with a route for each pattern.
     pub fn solution(&self) -> Solution {
         let mut routes = vec![Vec::new(); self.problem.patterns.len()];
         for (position, slot) in (0..).zip(&self.slots) {
@@ -62,6 +68,7 @@ impl<'a> Line<'a> {
         Solution { order: self.slots.iter().map(|slot| slot.item).collect(), routes }
     }
 
+    /// Inserts `block` before the slot at position `boundary`.
     pub fn insert(&mut self, boundary: usize, block: Vec<Slot>) {
         self.slots.splice(boundary..boundary, block);
     }
@@ -72,7 +79,7 @@ impl<'a> Line<'a> {
         let (mut trails, readers, size) = self.enter(block);
         let places = self.offsets_at(boundaries);
         let mut costs = vec![[0.0; 2]; boundaries.len()];
-        // Differences between consecutive boundaries, for costs that hold across a whole gap.
+        // A difference array, summed at the end, for costs that are the same across a whole gap.
         let mut steps = vec![0.0; boundaries.len() + 1];
         let gap = |bytes| self.model.gap_ms(bytes);
 
@@ -123,7 +130,8 @@ impl<'a> Line<'a> {
         costs
     }
 
-    /// Fresh trails that know the margins of `block`, the patterns that read it, and its size.
+    /// Sets up a pass. Returns a trail for each pattern with its margins in `block`, the patterns
+    /// that read the block, and the block's size.
     fn enter(&self, block: &[Slot]) -> (Vec<Trail>, Vec<usize>, f64) {
         let mut trails = vec![Trail::default(); self.problem.patterns.len()];
         let mut readers = Vec::new();
@@ -142,6 +150,7 @@ impl<'a> Line<'a> {
         (trails, readers, size)
     }
 
+    /// The byte offset of each of the ascending `boundaries`.
     fn offsets_at(&self, boundaries: &[usize]) -> Vec<f64> {
         let (mut offset, mut position) = (0.0, 0);
         let advance = |&boundary: &usize| {
@@ -153,8 +162,8 @@ impl<'a> Line<'a> {
         boundaries.iter().map(advance).collect()
     }
 
-    /// Adds the seek between `edge` and a block at each of `places`, whose near side has the first
-    /// of `margins` as it is and the second when reversed.
+    /// Adds to `costs` the seek between offset `edge` and a block inserted at each of `places`.
+    /// `margins` are the unread bytes on the block's near side: as it is, and when reversed.
     #[inline]
     fn add_approach(
         &self,

@@ -22,13 +22,14 @@ pub enum Algorithm {
     Autopart,
 }
 
-/// How long to anneal. Only a number of iterations repeats exactly.
+/// How long to anneal. Only a fixed number of iterations gives the same result every time.
 #[derive(Clone, Copy, Debug)]
 pub enum Effort {
     Time(Duration),
     Iterations(u64),
 }
 
+/// The settings for one run of the solver.
 #[derive(Clone, Debug)]
 pub struct Options {
     pub algorithm: Algorithm,
@@ -40,6 +41,7 @@ pub struct Options {
     pub start: Vec<u32>,
 }
 
+/// Orders the items of `problem` with the chosen algorithm, and routes each pattern through them.
 pub fn solve(problem: &Problem, model: &SeekModel, options: &Options) -> Solution {
     let order = match options.algorithm {
         Algorithm::Scoa => return scoa(problem, model, options),
@@ -50,6 +52,8 @@ pub fn solve(problem: &Problem, model: &SeekModel, options: &Options) -> Solutio
     problem.route(order, model)
 }
 
+/// Anneals classes of items from the cheapest of three starting orders, then expands the classes
+/// back into items.
 fn scoa(problem: &Problem, model: &SeekModel, options: &Options) -> Solution {
     let (classes, members) = problem.by_class();
     let mut class_of = vec![None; problem.sizes.len()];

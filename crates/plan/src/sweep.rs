@@ -1,18 +1,20 @@
-//! Decides which of the ranges that may be wanted are worth reading in one pass of the head.
+//! Decides which byte ranges are worth reading in one prefetch.
 
 use std::ops::Range;
 
 use crate::SeekModel;
 
+/// A byte range that a reader needs now or is predicted to need.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Want {
     pub bytes: Range<u64>,
-    /// The milliseconds that leaving it out is expected to cost later. Infinite if it is needed.
+    /// The milliseconds that skipping the range is expected to cost later. Infinite if it is needed
+    /// now.
     pub regret: f64,
 }
 
-/// The ascending ranges to read, for the least sum of reading time and regret. Gaps are read
-/// through where that is no slower than skipping them.
+/// Picks the ranges to read, ascending, so that reading time plus the regret of skipped ranges is
+/// least. Gaps are read through where that is about as fast as skipping them.
 pub fn sweep(mut wants: Vec<Want>, model: &SeekModel) -> Vec<Range<u64>> {
     wants.sort_by_key(|want| want.bytes.start);
     wants.dedup_by(|next, kept| {
@@ -24,8 +26,9 @@ pub fn sweep(mut wants: Vec<Want>, model: &SeekModel) -> Vec<Range<u64>> {
         overlaps
     });
 
-    // The least cost so far with the last want skipped (0) or taken (1), and for each want the
-    // state before it on the way to each of those. A run starts at the price of a full seek.
+    // Dynamic programming over the wants. `costs` holds the least cost so far with the latest want
+    // skipped (0) or read (1). `previous` records which state each of those came from, for
+    // backtracking. Starting a new run costs a full seek.
     let mut costs = [0.0, f64::INFINITY];
     let mut previous = Vec::with_capacity(wants.len());
     let mut head = 0;
@@ -55,7 +58,8 @@ pub fn sweep(mut wants: Vec<Want>, model: &SeekModel) -> Vec<Range<u64>> {
     runs
 }
 
-/// On a disk a short gap takes as long either way, and reading it may spare a later seek.
+/// Whether to read a gap rather than skip it. On a disk a short gap takes as long either way, and
+/// reading it may spare a later seek.
 fn reads_through(gap: u64, model: &SeekModel) -> bool {
     let transfer = model.transfer_ms(gap as f64);
     transfer <= 1.1 * model.jump_ms(gap as f64) && transfer <= 0.8 * model.access_ms()

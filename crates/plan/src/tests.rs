@@ -1,3 +1,5 @@
+//! Tests of the solver and of blueprints, many of them on random problems.
+
 use colfs_workload::ColumnSet;
 use proptest::prelude::*;
 use rand::SeedableRng;
@@ -144,7 +146,13 @@ fn row_groups_are_as_large_as_memory_allows() {
 /// A hundred columns of 100 kB but for a huge last one, in eight row groups.
 fn drafted(continuation: f64, budget: f64, patterns: &[(&[u32], f64)]) -> (Blueprint, Costs) {
     let columns = (0..100).map(|id| (id, if id == 99 { 30e6 } else { 1e5 })).collect();
-    let shape = Shape { columns, tail_bytes: 5e4, row_groups: 8, continuation, in_place: false };
+    let shape = Shape {
+        columns,
+        tail_bytes: 5e4,
+        row_groups: 8,
+        continuation,
+        placement: Placement::Store,
+    };
     let patterns: Vec<_> =
         patterns.iter().map(|(c, w)| (c.iter().copied().collect(), *w)).collect();
     let effort = Effort::Iterations(500);
@@ -190,7 +198,7 @@ fn tiny_neighbours_move_as_one_unit() {
         tail_bytes: 0.0,
         row_groups: 1,
         continuation: 1.0,
-        in_place: false,
+        placement: Placement::Store,
     };
     let patterns =
         [vec![0, 4, 5], vec![0, 2, 6]].map(|columns| (columns.into_iter().collect(), 1.0));

@@ -8,20 +8,24 @@ use colfs_workload::{ColumnId, ColumnSet};
 use super::Shape;
 use super::cost::with_margins;
 
-/// A byte of the budget is worth as much as a byte that this share of all visits must read.
+/// The price of space against reading: storing a byte costs as much as reading one in this share of
+/// all visits.
 const SPACE_WEIGHT: f64 = 0.002;
 
-/// A stretch of the source. It names only the columns in it that are read.
+/// A run of neighbouring columns that a layout moves as one.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Unit {
+    /// Only the columns in the run that some pattern reads.
     pub columns: Vec<ColumnId>,
+    /// The length of the run in one row group, including any unread columns inside it.
     pub bytes: f64,
-    /// The patterns that read any of them.
+    /// The indexes of the patterns that read any of its columns. These are not column ids.
     pub readers: ColumnSet,
+    /// The total weight of those patterns.
     pub weight: f64,
 }
 
-/// The units that are read at all, in the order of the source.
+/// Groups the columns that `patterns` read into units, in the order of the source.
 pub fn units(shape: &Shape, patterns: &[(ColumnSet, f64)]) -> Vec<Unit> {
     let places = shape.places();
     let mut readers = vec![Vec::new(); shape.columns.len()];
@@ -34,7 +38,7 @@ pub fn units(shape: &Shape, patterns: &[(ColumnSet, f64)]) -> Vec<Unit> {
         Unit { columns, bytes, readers, weight }
     };
     let space = SPACE_WEIGHT * patterns.iter().map(|(_, weight)| weight).sum::<f64>();
-    // The bytes that are read and stored on a unit's account.
+    // What a unit costs in bytes read and stored. Neighbours merge unless that raises it.
     let burden = |unit: &Unit| (unit.weight + space) * with_margins(unit.bytes);
 
     // Each unit with the offset at which it starts.

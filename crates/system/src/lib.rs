@@ -1,13 +1,15 @@
-//! The calls to Linux that the filesystem and the tools beside it share.
+//! Wrappers for the Linux system calls that the filesystem and its tools share.
 
 mod block;
 mod files;
 mod input;
 mod memory;
 mod table_format;
+mod threads;
 
 pub use block::{Block, BlockCounters, bytes_requested};
 pub use files::{cause, evict, is_gone, open_entry, path_of, read_range, reopen, stat_entry};
 pub use input::{MAX_INPUT_BYTES, read_input};
 pub use memory::{resident_bytes, trim_above};
 pub use table_format::Ancestors;
+pub use threads::{catch_panic, lower_io_priority};

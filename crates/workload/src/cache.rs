@@ -28,39 +28,45 @@ pub struct Adaptation {
     pub threshold: f64,
 }
 
+/// A set of columns that visits have read together, with how often and how recently.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Pattern {
     pub columns: ColumnSet,
     /// The number of visits that read just these columns.
     pub weight: f64,
-    /// The visits that wanted just these columns, as of `last_used`, halved for each lifetime since.
+    /// The number of visits that wanted exactly these columns, decayed by half each lifetime. This
+    /// is its value at `last_used`.
     heat: f64,
     last_used: Seconds,
 }
 
+/// The recent patterns of one table, bounded in size, and the trigger for planning again.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct PatternCache {
     /// Ordered by columns.
     patterns: Vec<Pattern>,
     /// When each evicted pattern was last used, by the hash of its columns.
     evicted: HashMap<u64, Seconds>,
-    /// The lifetime that returning patterns have called for.
+    /// The longer lifetime needed to keep patterns that returned after being evicted.
     stretched: Seconds,
+    /// How many patterns have been added or have expired since the trigger was reset.
     updates: usize,
+    /// How many patterns there were when the trigger was reset.
     size_at_trigger: usize,
     /// All weight ever added.
     visits: f64,
 }
 
 impl PatternCache {
+    /// Records `weight` visits that read `columns`.
     pub fn add(&mut self, columns: ColumnSet, weight: f64, now: Seconds, adaptation: &Adaptation) {
         self.visits += weight;
         self.credit(columns, weight, weight, now, adaptation);
     }
 
-    /// Adds a visit that `read` more than it `wanted`. It is reported as read, but plans and
-    /// guesses go by what was wanted: a reader that merges gaps when reads are slow must not be
-    /// chased.
+    /// Records a visit that `read` more columns than it `wanted`. Reports show what was read, but
+    /// plans and predictions use what was wanted. Some readers merge more gaps when reads are slow,
+    /// and plans should not change with that.
     pub fn add_overread(
         &mut self,
         read: ColumnSet,
@@ -117,20 +123,22 @@ impl PatternCache {
         self.updates as f64 > adaptation.threshold * self.size_at_trigger as f64
     }
 
+    /// Starts counting changes afresh, against the current number of patterns.
     pub fn reset_trigger(&mut self) {
         (self.updates, self.size_at_trigger) = (0, self.patterns.len());
     }
 
-    /// The patterns as they were read.
+    /// The patterns to show to users: the sets of columns that were actually read.
     pub fn reported(&self) -> impl Iterator<Item = &Pattern> {
         self.patterns.iter().filter(|pattern| pattern.weight > 0.0)
     }
 
+    /// Every pattern, including those that were only inferred as wanted and so have no weight.
     pub fn patterns(&self) -> &[Pattern] {
         &self.patterns
     }
 
-    /// Each pattern that has any heat, with it.
+    /// Each pattern that has any heat, with its heat at `now`.
     pub fn heats(
         &self,
         now: Seconds,
@@ -148,7 +156,7 @@ impl PatternCache {
         self.visits
     }
 
-    /// Makes `origin` the zero of the clock.
+    /// Shifts all stored times so that `origin` becomes zero.
     pub fn rebase(&mut self, origin: Seconds) {
         let times = self.patterns.iter_mut().map(|pattern| &mut pattern.last_used);
         times.chain(self.evicted.values_mut()).for_each(|time| *time -= origin);
@@ -159,7 +167,8 @@ impl PatternCache {
         self.stretched.clamp(lifetime, MAX_STRETCH * lifetime)
     }
 
-    /// Drops a quarter at a time, so that a stream of new patterns sorts only rarely.
+    /// Evicts patterns if there are too many. It drops a quarter at a time, so that a stream of new
+    /// patterns causes a sort only rarely.
     fn keep_within_bounds(&mut self, now: Seconds, adaptation: &Adaptation) {
         if self.patterns.len() > MAX_PATTERNS || self.entries() > MAX_ENTRIES {
             self.drop_coldest(now, adaptation);
@@ -170,6 +179,7 @@ impl PatternCache {
         self.patterns.iter().map(|pattern| pattern.columns.len()).sum()
     }
 
+    /// About how much heap memory the cache holds.
     pub fn heap_bytes(&self) -> usize {
         // Each set of columns is an allocation of its own.
         self.patterns.capacity() * (size_of::<Pattern>() + 32)
@@ -177,12 +187,12 @@ impl PatternCache {
             + self.evicted.capacity() * size_of::<(u64, Seconds)>()
     }
 
-    /// When a pattern was last used, if there is any.
+    /// When any pattern was last used, or `None` if there are none.
     pub fn last_used(&self) -> Option<Seconds> {
         self.patterns.iter().map(|pattern| pattern.last_used).max_by(f64::total_cmp)
     }
 
-    /// Forgets the coldest quarter of the patterns, but never the last.
+    /// Forgets the coldest quarter of the patterns, but keeps at least one.
     pub fn drop_coldest(&mut self, now: Seconds, adaptation: &Adaptation) {
         let lifetime = self.lifetime(adaptation);
         let heat = |pattern: &Pattern| pattern.heat_at(now, lifetime);

@@ -8,11 +8,12 @@ use serde::{Deserialize, Serialize};
 /// A column's number in its table, which outlasts changes to the schema.
 pub type ColumnId = u32;
 
-/// Ascending, without repeats, and cheap to clone.
+/// A set of column ids: sorted, without repeats, and cheap to clone.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct ColumnSet(Arc<[ColumnId]>);
 
 impl ColumnSet {
+    /// Whether `column` is in the set.
     pub fn has(&self, column: ColumnId) -> bool {
         self.0.binary_search(&column).is_ok()
     }

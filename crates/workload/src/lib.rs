@@ -1,8 +1,21 @@
-//! Reads in, weighted column sets out.
+//! Learns from a mount's reads which columns are read together, and how often.
 //!
 //! A [`Tracker`] turns the reads of one handle into visits. A [`Table`] collects visits into
 //! patterns, says when they call for a new plan, and predicts what a reader will ask for next.
-//! Nothing here does I/O or reads a clock: callers pass the time.
+//! Nothing here does I/O. Callers pass the time, which only `Workload` reads from a clock.
+//!
+//! Terms:
+//!
+//! - A **table** is the files under one directory that share at least half their columns.
+//! - A **visit** is what one file handle read from one row group. A **pattern** is the set of
+//!   columns in a visit.
+//! - A pattern's **weight** counts its visits. Its **heat** is a count that halves with each
+//!   **lifetime**, the time after which an unused pattern is forgotten.
+//! - A **scan** is a run of similar visits by one process: in effect, one query.
+//! - A **landmark** is a column that a reader certainly wanted, as opposed to one that it read only
+//!   through alignment or by merging nearby reads.
+//! - A **sliver** is the part of a neighbouring chunk that alignment adds to a read.
+//! - A **tail probe** is a reader's read of the end of a file to find the footer.
 
 mod cache;
 mod columns;
@@ -23,7 +36,7 @@ pub use paths::{is_hidden, is_partition, table_dir};
 pub use predict::Prediction;
 pub use read_kind::{Origin, ReadKind};
 pub use registry::{NamedPattern, Workload};
-pub use scans::Place;
+pub use scans::{FileKey, Place};
 pub use table::{Binding, Learned, Table};
 pub use tracker::{Seen, Tracker, Visit};
 

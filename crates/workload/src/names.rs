@@ -13,28 +13,33 @@ pub struct ColumnNames {
     text: String,
     /// Where each name ends in `text`.
     ends: Vec<u32>,
-    /// In the order of their names.
+    /// The ids, sorted by name for binary search.
     sorted: Vec<ColumnId>,
 }
 
 impl ColumnNames {
+    /// The number of columns.
     pub fn len(&self) -> usize {
         self.ends.len()
     }
 
+    /// Whether no column is known yet.
     pub fn is_empty(&self) -> bool {
         self.ends.is_empty()
     }
 
+    /// The name of a column. Panics if `id` is unknown.
     pub fn name(&self, id: ColumnId) -> &str {
         let start = id.checked_sub(1).map_or(0, |before| self.ends[before as usize]);
         &self.text[start as usize..self.ends[id as usize] as usize]
     }
 
+    /// The names, in order of id.
     pub fn iter(&self) -> impl Iterator<Item = &str> {
         (0..self.len() as ColumnId).map(|id| self.name(id))
     }
 
+    /// The id of the column with this name, if there is one.
     pub fn id(&self, name: &str) -> Option<ColumnId> {
         Some(self.sorted[self.sorted.binary_search_by(|&id| self.name(id).cmp(name)).ok()?])
     }
@@ -60,6 +65,7 @@ impl ColumnNames {
         self.len() as ColumnId - 1
     }
 
+    /// About how much heap memory the names hold.
     pub fn heap_bytes(&self) -> usize {
         self.text.len() + size_of_val(&self.ends[..]) + size_of_val(&self.sorted[..])
     }

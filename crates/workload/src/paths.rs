@@ -42,8 +42,9 @@ pub fn table_dir(path: &Path) -> Option<String> {
     Some(if levels.is_empty() { ".".into() } else { levels.join("/") })
 }
 
-/// A directory's name as text. Each byte that is not UTF-8 is spelled out after an `=`, which no
-/// other level of a table's name has there, so that no two directories get the same text.
+/// A directory's name as text. Each byte that is not UTF-8 is written in hex after an `=`. A real
+/// name with an `=` there is a partition level and is left out, so no two directories get the same
+/// text.
 fn text_of(name: &OsStr) -> String {
     let mut text = String::new();
     for chunk in name.as_encoded_bytes().utf8_chunks() {

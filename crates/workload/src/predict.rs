@@ -1,4 +1,4 @@
-//! Guesses the rest of a visit from its first few columns.
+//! Predicts the rest of a visit from its first few columns.
 
 use std::collections::BTreeMap;
 
@@ -6,25 +6,37 @@ use super::{ColumnId, ColumnSet};
 
 /// What a pattern's likelihood is multiplied by for each column that was seen and that it lacks.
 const MISMATCH: f64 = 1e-3;
-/// However many columns a wrong guess leaves out, a few more sweeps find them all.
+/// Caps the seeks charged for missing a pattern: however many columns a wrong prediction leaves
+/// out, a few more prefetches fetch them all.
 const SWEEPS_TO_RECOVER: f64 = 3.0;
 /// Patterns less likely than this share of the likeliest are not worth adding up.
 const NEGLIGIBLE: f64 = 1e-3;
-/// The weight of a query like no earlier one, as a share of all earlier ones'.
+/// The prior weight of a query unlike any earlier one, as a share of the weight of all patterns.
 const NOVELTY: f64 = 0.2;
-/// More evidence than this only takes longer to weigh.
+/// The most seen columns that a prediction considers. More would only take longer.
 const MAX_EVIDENCE: usize = 32;
 
 /// A column that may be read next.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Prediction {
+    /// Its id in the table, until [`crate::Binding::predict`] makes that its index in the file.
     pub column: ColumnId,
+    /// The chance that the reader will want it.
     pub probability: f64,
-    /// The seeks that leaving it out is expected to cost. The columns of a pattern share these.
+    /// The seeks that not prefetching it is expected to cost. The columns of a pattern split that
+    /// cost among them.
     pub seeks: f64,
 }
 
-/// Weighs `patterns` by how likely each is to have produced exactly the columns `seen`.
+impl Prediction {
+    /// A column that is sure to be read.
+    pub fn certain(column: u32) -> Self {
+        Self { column, probability: 1.0, seeks: 1.0 }
+    }
+}
+
+/// Predicts columns by weighing `patterns` by how likely each is to have produced exactly the
+/// columns `seen`.
 ///
 /// A few columns are a subset of many huge patterns, so the weight of a pattern is divided by the
 /// number of ways to draw that many columns from it. Given the table's `width`, a new query that
@@ -50,7 +62,7 @@ pub fn guess<'a>(
 
     let mut guesses = BTreeMap::new();
     for (columns, shared, likelihood) in candidates.into_iter().filter(|&(.., l)| l > floor) {
-        // A pattern that lacks something seen is at best a relative of this one.
+        // A pattern that lacks a seen column is at best similar to this query, so it counts half.
         let probability = likelihood / total * if shared == seen.len() { 1.0 } else { 0.5 };
         let seeks = probability * (SWEEPS_TO_RECOVER / (columns.len() - shared) as f64).min(1.0);
         for &column in columns.iter() {

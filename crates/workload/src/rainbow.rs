@@ -12,15 +12,18 @@ use super::{ColumnId, ColumnSet};
 /// Keeps sums of sizes and weights finite and exact enough.
 const MAX_NUMBER: f64 = 1e15;
 
+/// One line of a schema file.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Column {
     pub name: String,
+    /// Its data type, as written in the file.
     pub kind: String,
+    /// Its mean chunk size.
     pub bytes: f64,
 }
 
 impl Column {
-    /// Whether these formats can hold its name.
+    /// Whether its name can be written to these files and read back unchanged.
     pub fn is_nameable(&self) -> bool {
         let name = &*self.name;
         !name.is_empty()
@@ -30,6 +33,7 @@ impl Column {
     }
 }
 
+/// One line of a workload file: columns that are read together, and how often.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Query {
     pub weight: f64,
@@ -44,10 +48,12 @@ pub struct Fault {
     pub message: String,
 }
 
+/// The text of a schema file, separated by tabs.
 pub fn format_schema(schema: &[Column]) -> String {
     schema.iter().map(|c| format!("{}\t{}\t{}\n", c.name, c.kind, c.bytes)).collect()
 }
 
+/// The text of a workload file, with the queries named `q1`, `q2` and so on.
 pub fn format_workload(queries: &[Query], schema: &[Column]) -> String {
     let mut text = String::new();
     for (id, query) in (1..).zip(queries) {
@@ -68,6 +74,7 @@ pub fn decode(bytes: &[u8]) -> Result<std::borrow::Cow<'_, str>, Fault> {
     }
 }
 
+/// Parses a schema file, refusing empty and repeated column names.
 pub fn parse_schema(text: &str) -> Result<Vec<Column>, Fault> {
     let mut lines = HashMap::new();
     let mut schema = Vec::new();
@@ -86,6 +93,7 @@ pub fn parse_schema(text: &str) -> Result<Vec<Column>, Fault> {
     Ok(schema)
 }
 
+/// Parses a workload file, refusing columns that `schema` lacks.
 pub fn parse_workload(text: &str, schema: &[Column]) -> Result<Vec<Query>, Fault> {
     let names = Names::of(schema);
     let is_query = |row: &Row| row.columns().any(|name| names.find(name).is_some());
@@ -103,7 +111,7 @@ pub fn parse_workload(text: &str, schema: &[Column]) -> Result<Vec<Query>, Fault
     rows(text, 1, is_query)?.iter().map(query).collect()
 }
 
-/// Finds a column by its exact name, or in other letter case if only one is spelled so.
+/// Finds a column by its exact name, or ignoring case if that matches only one column.
 struct Names<'a> {
     exact: HashMap<&'a str, ColumnId>,
     folded: HashMap<String, Option<ColumnId>>,
@@ -123,6 +131,7 @@ impl<'a> Names<'a> {
     }
 }
 
+/// A non-empty line split into fields, with its line number for error messages.
 struct Row {
     line: u64,
     fields: Vec<String>,
@@ -146,7 +155,8 @@ impl Row {
     }
 }
 
-/// The rows with data. The first is a header if its `numeric` field is a heading.
+/// Splits `text` into rows of data. The first row is dropped as a header if the field at index
+/// `numeric` holds a heading and `is_data` does not claim the row.
 fn rows(text: &str, numeric: usize, is_data: impl Fn(&Row) -> bool) -> Result<Vec<Row>, Fault> {
     let text = text.replace("\r\n", "\n").replace('\r', "\n");
     let delimiter = b"\t;".iter().copied().find(|&d| text.contains(char::from(d))).unwrap_or(b',');

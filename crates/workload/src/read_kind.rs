@@ -1,4 +1,4 @@
-//! Tells a read of columns from one of metadata, whatever else it covers.
+//! Classifies a read as one of column data or of metadata, even when its range covers some of both.
 
 use std::ops::Range;
 
@@ -26,11 +26,12 @@ impl Origin {
     }
 }
 
-/// What a read is after.
+/// Which part of a file a read is meant for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ReadKind {
+    /// Column chunks.
     Columns,
-    /// The end of the file. A probe for it may start among the columns.
+    /// The end of the file. A read that looks for the footer may start among the columns.
     Tail,
     /// The footer of this row group. A buffered read may run on into the next.
     Footer(usize),
@@ -39,6 +40,7 @@ pub enum ReadKind {
 }
 
 impl ReadKind {
+    /// Classifies a read of `bytes`, allowing for the alignment that its `origin` adds.
     pub fn of(map: &ColumnMap, bytes: &Range<u64>, origin: Origin) -> Self {
         let (footer, sliver) = (map.footer(), origin.sliver());
         let reaches_footer = match origin {

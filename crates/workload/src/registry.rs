@@ -19,7 +19,7 @@ use super::{Adaptation, Binding, Learned, Seconds, Table, table_dir};
 const MAX_TABLES: usize = 10_000;
 /// The most tables in one directory.
 const MAX_SCHEMAS: usize = 256;
-/// The share of the memory for tables that goes to the cache of their bindings.
+/// The cache of bindings gets one part in this many of the memory for tables.
 const BINDING_SHARE: usize = 16;
 
 /// A pattern as `colfs patterns --json` prints it and `colfs optimize --workload` takes it.
@@ -38,8 +38,9 @@ pub struct Workload {
     tables: RwLock<BTreeMap<String, Vec<Arc<Table>>>>,
     /// By directory and schema.
     bindings: Cache<(String, u64), Arc<Binding>, BindingBytes>,
-    /// The most memory for tables, and what they took when last counted or added to.
+    /// The most bytes of memory that tables may take.
     limit: usize,
+    /// The bytes that tables took at the last count, adjusted for those added or forgotten since.
     used: AtomicUsize,
     count: AtomicUsize,
 }
@@ -69,8 +70,8 @@ impl Workload {
         }
     }
 
-    /// How full the tables are, where 1 is the limit on their number or their memory, and no more
-    /// are taken.
+    /// How near the tables are to the limit on their number or their memory. At 1, no new table is
+    /// accepted.
     pub fn fullness(&self) -> f64 {
         let count = self.count.load(Relaxed) as f64 / MAX_TABLES as f64;
         count.max(self.used.load(Relaxed) as f64 / self.limit as f64)
@@ -81,12 +82,14 @@ impl Workload {
         self.used.load(Relaxed) as f64 > share * self.limit as f64
     }
 
-    /// Takes a fresh count of the memory that tables hold, here and elsewhere.
+    /// Records the caller's fresh count of the memory that tables hold, in this crate and outside
+    /// it.
     pub fn set_used(&self, bytes: usize) {
         self.used.store(bytes, Relaxed);
     }
 
-    /// Forgets a table that holds this many `bytes`. A file of it that is read again starts a new one.
+    /// Forgets a table that holds this many `bytes`. Reading one of its files again starts a new
+    /// table.
     pub fn forget(&self, table: &Table, bytes: usize) {
         let mut tables = self.tables.write();
         let Some(siblings) = tables.get_mut(table.dir()) else { return };
@@ -99,19 +102,22 @@ impl Workload {
         self.used.store(self.used.load(Relaxed).saturating_sub(bytes), Relaxed);
     }
 
-    /// Lets go of what is cached of forgotten tables.
+    /// Drops the cached bindings of forgotten tables, which would keep those tables in memory.
     pub fn drop_bindings(&self) {
         self.bindings.retain(|_, binding| !binding.table().is_forgotten());
     }
 
+    /// The time since this workload was created, which is the clock that its tables use.
     pub fn now(&self) -> Seconds {
         self.epoch.elapsed().as_secs_f64()
     }
 
+    /// The lifetime and threshold that all its tables use.
     pub fn adaptation(&self) -> &Adaptation {
         &self.adaptation
     }
 
+    /// Every table, in order of directory.
     pub fn tables(&self) -> Vec<Arc<Table>> {
         self.tables.read().values().flatten().cloned().collect()
     }
@@ -129,7 +135,8 @@ impl Workload {
         table
     }
 
-    /// The table of the file at `path`. Files in staging directories have none.
+    /// Finds or creates the table of the file at `path`, and maps the file's columns to it. `None`
+    /// for a staging file, or if there is no room for another table.
     pub fn bind(&self, path: &Path, map: &ColumnMap) -> Option<Arc<Binding>> {
         let key = (table_dir(path)?, map.schema_hash());
         self.bindings.get(&key).filter(|binding| !binding.table().is_forgotten()).or_else(|| {
@@ -199,7 +206,7 @@ impl Workload {
         if self.fullness() >= 1.0 {
             return None;
         }
-        // A directory may itself be named as another's second schema is.
+        // A real directory may be called `t#2`, like the second schema of `t`, so check both.
         let is_free = |name: &String| {
             let dirs = [&**name, name.rsplit_once('#').map_or(dir, |(dir, _)| dir)];
             dirs.iter().filter_map(|&dir| tables.get(dir)).flatten().all(|t| t.name() != name)

@@ -1,40 +1,52 @@
 //! Follows the queries under way, so that one row group predicts the next.
 //!
-//! A scan is a run of similar visits by one process. A query reads a row group once, so a visit to
-//! a place where a scan has been belongs to another query. That tells a repeat from a continuation
-//! with no knowledge of where queries begin.
+//! A scan is a run of similar visits by one process. A query reads each row group once, so a visit
+//! to a row group that a scan has already read belongs to another query. That separates a repeated
+//! query from a continuing one without knowing where queries begin.
 
 use std::collections::HashSet;
 
 use super::{ColumnSet, Process, Seconds};
 
+/// The most scans followed for one table. The least recently active one makes way for a new one.
 const MAX_SCANS: usize = 64;
+/// The most row groups that a scan remembers having read. At this limit it forgets them all.
 const MAX_PLACES: usize = 4096;
-/// A scan that has not moved for this long is over.
+/// A scan with no new visit for this long is over.
 const PATIENCE: Seconds = 10.0;
+
+/// Tells the files of one table apart.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct FileKey(pub u64);
 
 /// One row group of one file.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Place {
-    pub file: u64,
+    pub file: FileKey,
     pub row_group: u32,
 }
 
+/// One query under way, as inferred from its visits.
 #[derive(Debug)]
 struct Scan {
     process: Process,
+    /// The columns that all its visits read.
     columns: ColumnSet,
+    /// The landmarks of its latest visit.
     landmarks: ColumnSet,
+    /// The row groups that it has read.
     places: HashSet<Place>,
     last_moved: Seconds,
 }
 
+/// The scans under way in one table, least recently active first.
 #[derive(Debug, Default)]
 pub struct Scans(Vec<Scan>);
 
 impl Scans {
-    /// Adds a finished visit, and returns the columns that every visit of its scan has read, and
-    /// how many of the two row groups beside it the scan has.
+    /// Adds a finished visit to the scan that it continues, or starts a new scan. Returns the
+    /// columns that all visits of that scan have read, and how many of the two adjacent row groups
+    /// it has read.
     pub fn advance(
         &mut self,
         process: Process,
@@ -50,7 +62,7 @@ impl Scans {
         let (columns, mut places): (ColumnSet, _) = match continued
             .map(|index| self.0.remove(index))
         {
-            // What only some of its visits read was swept up by chance.
+            // A column that only some of its visits read came from alignment or a merged gap.
             Some(scan) => {
                 (columns.iter().copied().filter(|&c| scan.columns.has(c)).collect(), scan.places)
             }
@@ -78,6 +90,7 @@ impl Scans {
         self.0.retain(|scan| now - scan.last_moved < PATIENCE);
     }
 
+    /// About how much heap memory the scans hold.
     pub fn heap_bytes(&self) -> usize {
         let bytes = |Scan { columns, landmarks, places, .. }: &Scan| {
             size_of_val(&**columns)
@@ -103,8 +116,8 @@ impl Scan {
         self.process == process && now - self.last_moved < PATIENCE && !self.places.contains(&place)
     }
 
-    /// Visits of one query differ in what alignment and merging swept up, but each holds the
-    /// other's landmarks.
+    /// Whether a visit looks like part of this scan. Visits of one query differ in the columns that
+    /// alignment and merged reads add, but each includes nearly all the other's landmarks.
     fn resembles(&self, columns: &ColumnSet, landmarks: &ColumnSet) -> bool {
         let shared = landmarks.shared_with(&self.columns) + self.landmarks.shared_with(columns);
         shared * 20 >= (landmarks.len() + self.landmarks.len()) * 19
@@ -117,11 +130,14 @@ mod tests {
 
     fn advance(scans: &mut Scans, file: u64, row_group: u32, columns: &[u32]) -> usize {
         let columns = columns.iter().copied().collect();
-        scans.advance(7, Place { file, row_group }, &columns, &columns, 0.0).1
+        scans.advance(7, Place { file: FileKey(file), row_group }, &columns, &columns, 0.0).1
     }
 
     fn expected(scans: &Scans, process: Process, file: u64, now: Seconds) -> Vec<Vec<u32>> {
-        scans.heading_for(process, Place { file, row_group: 0 }, now).map(|c| c.to_vec()).collect()
+        scans
+            .heading_for(process, Place { file: FileKey(file), row_group: 0 }, now)
+            .map(|c| c.to_vec())
+            .collect()
     }
 
     #[test]
@@ -141,7 +157,7 @@ mod tests {
         advance(&mut scans, 1, 0, &[1, 9]);
         let (merged, ends) = ((1..10).collect(), [1, 9].into_iter().collect());
         assert_eq!(
-            scans.advance(7, Place { file: 1, row_group: 1 }, &merged, &ends, 0.0),
+            scans.advance(7, Place { file: FileKey(1), row_group: 1 }, &merged, &ends, 0.0),
             (ends, 1)
         );
     }

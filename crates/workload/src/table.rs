@@ -12,7 +12,7 @@ use parking_lot::{
 use serde::{Deserialize, Serialize};
 
 use super::predict::guess;
-use super::scans::Scans;
+use super::scans::{FileKey, Scans};
 use super::{
     Adaptation, ColumnId, ColumnNames, ColumnSet, PatternCache, Place, Prediction, Process,
     Seconds, Seen, Visit,
@@ -20,13 +20,16 @@ use super::{
 
 /// Tail probes longer than this are not worth a copy.
 const MAX_TAIL_PROBE: u64 = 1 << 20;
-/// What a table takes beside its names and patterns, with its counters and its schedule.
+/// The memory that a table takes beside its names and patterns, including its counters and its
+/// schedule.
 const TABLE_BYTES: usize = 2048;
 
 /// The part of a table that survives a remount.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Learned {
+    /// The name of every column seen in the table's files.
     pub columns: ColumnNames,
+    /// The table's patterns.
     pub cache: PatternCache,
     /// The most bytes that a reader has taken from the end of a file to find its footer.
     pub tail_probe: u64,
@@ -43,6 +46,7 @@ impl Learned {
     }
 }
 
+/// The part of a table that reads change, kept under one lock.
 #[derive(Debug, Default)]
 struct State {
     learned: Learned,
@@ -60,15 +64,18 @@ pub struct Table {
 }
 
 impl Table {
+    /// A table that starts from what is in `learned`, with no scans under way.
     pub(super) fn new(name: String, dir: String, learned: Learned, adaptation: Adaptation) -> Self {
         let state = RwLock::new(State { learned, scans: Scans::default() });
         Self { name, dir, adaptation, state, forgotten: false.into() }
     }
 
+    /// Marks the table as removed from its workload, for those who still hold it.
     pub(super) fn set_forgotten(&self) {
         self.forgotten.store(true, Relaxed);
     }
 
+    /// Whether the table has been removed from its workload.
     pub fn is_forgotten(&self) -> bool {
         self.forgotten.load(Relaxed)
     }
@@ -91,15 +98,17 @@ impl Table {
         &self.name
     }
 
-    /// As given by [`super::table_dir`].
+    /// Its directory, as given by [`super::table_dir`].
     pub fn dir(&self) -> &str {
         &self.dir
     }
 
+    /// Locks the table for reading, and returns what has been learned.
     pub fn learned(&self) -> MappedRwLockReadGuard<'_, Learned> {
         RwLockReadGuard::map(self.state.read(), |state| &state.learned)
     }
 
+    /// Locks the table for writing, and returns its patterns.
     pub fn cache_mut(&self) -> MappedRwLockWriteGuard<'_, PatternCache> {
         RwLockWriteGuard::map(self.state.write(), |state| &mut state.learned.cache)
     }
@@ -110,8 +119,8 @@ impl Table {
         learned.cache.heats(now, &self.adaptation).map(|(c, heat)| (c.clone(), heat)).collect()
     }
 
-    /// Whether at least half of `columns`, or of the table's own if those are fewer, are shared,
-    /// and there is room for the rest.
+    /// Whether a file with `columns` belongs to this table. They must share at least half of the
+    /// smaller of the two schemas, and the table must have room for the new columns.
     pub(super) fn admits(&self, columns: &[String]) -> bool {
         let ids = &self.learned().columns;
         let shared = columns.iter().filter(|&name| ids.id(name).is_some()).count();
@@ -125,7 +134,8 @@ impl Table {
     }
 }
 
-/// Ties the columns of one schema to those of its table.
+/// Translates between the column indexes of files with one schema and the column ids of their
+/// table.
 #[derive(Debug)]
 pub struct Binding {
     table: Arc<Table>,
@@ -134,15 +144,18 @@ pub struct Binding {
 }
 
 impl Binding {
+    /// Binds a schema to `table`, adding the columns that the table lacks.
     pub(super) fn new(table: Arc<Table>, columns: &[String]) -> Self {
         let ids = table.intern(columns);
         Self { table, indexes: ids.iter().copied().zip(0..).collect(), ids }
     }
 
+    /// The table that the schema belongs to.
     pub fn table(&self) -> &Arc<Table> {
         &self.table
     }
 
+    /// Estimates its memory, for the cache of bindings.
     pub(super) fn heap_bytes(&self) -> usize {
         256 + self.ids.len() * 24
     }
@@ -161,7 +174,7 @@ impl Binding {
     pub fn record(
         &self,
         visit: &Visit,
-        (file, map): (u64, &ColumnMap),
+        (file, map): (FileKey, &ColumnMap),
         process: Option<Process>,
         now: Seconds,
     ) {
@@ -179,14 +192,16 @@ impl Binding {
         }
     }
 
+    /// Notes that a reader took `bytes` from the end of a file to find the footer. The longest such
+    /// read is kept, up to `MAX_TAIL_PROBE`.
     pub fn record_tail_probe(&self, bytes: u64) {
         if bytes <= MAX_TAIL_PROBE && bytes > self.table.learned().tail_probe {
             self.table.state.write().learned.tail_probe = bytes;
         }
     }
 
-    /// What a reader at `place` will want, given what it has `seen`. A scan under way in its
-    /// process decides, if one fits; otherwise the table's history does.
+    /// Predicts the columns that a reader at `place` will want, from those it has `seen`. It uses a
+    /// matching scan by the same process if there is one, and otherwise the table's patterns.
     pub fn predict(
         &self,
         seen: &Seen,
@@ -199,15 +214,14 @@ impl Binding {
         let fitting = scans
             .heading_for(process.unwrap_or(0), place, now)
             .filter(|columns| landmarks.shared_with(columns) == landmarks.len());
-        let guesses = guess(fitting.map(|columns| (columns, 1.0)), &landmarks, None);
-        if !guesses.is_empty() {
-            return guesses;
+        let mut guesses = guess(fitting.map(|columns| (columns, 1.0)), &landmarks, None);
+        if guesses.is_empty() {
+            let patterns = learned.cache.heats(now, &self.table.adaptation);
+            guesses = guess(patterns, &landmarks, Some(learned.columns.len()));
         }
-        guess(
-            learned.cache.heats(now, &self.table.adaptation),
-            &landmarks,
-            Some(learned.columns.len()),
-        )
+        let in_file =
+            |guess: Prediction| Some(Prediction { column: self.index(guess.column)?, ..guess });
+        guesses.into_iter().filter_map(in_file).collect()
     }
 
     fn set(&self, indexes: &BTreeSet<u32>) -> ColumnSet {

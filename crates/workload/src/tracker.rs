@@ -7,7 +7,7 @@ use colfs_format::{Chunk, ColumnMap};
 
 use super::read_kind::{CHECKSUM_BLOCK, Origin, ReadKind};
 
-/// The longest probe for a footer that is known to come in pieces.
+/// The longest tail probe that a reader is known to split into several reads.
 const MAX_SPLIT_PROBE: u64 = 17 << 10;
 /// A handle that walks a long file ends its oldest visit when it has this many.
 const MAX_OPEN_VISITS: usize = 64;
@@ -16,22 +16,26 @@ const MAX_OPEN_VISITS: usize = 64;
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Visit {
     pub row_group: u32,
+    /// Every column that was read, not counting slivers.
     pub columns: BTreeSet<u32>,
     /// The columns that were certainly wanted: those at the ends of a read, and too large to have
-    /// been swept up by alignment. The others may be gaps that the reader merged.
+    /// been included by alignment. The others may be gaps that the reader merged.
     pub landmarks: BTreeSet<u32>,
 }
 
 /// What a handle has read so far, in any row group. One handle serves one query.
 #[derive(Clone, Debug, Default)]
 pub struct Seen {
+    /// The columns read, other than those in `doubtful`.
     pub columns: BTreeSet<u32>,
-    /// Small chunks that may only have shared a block with a wanted one.
+    /// Columns with small chunks that may have been read only because they share a block with a
+    /// wanted one.
     pub doubtful: BTreeSet<u32>,
+    /// The columns that were certainly wanted, as in `Visit`.
     pub landmarks: BTreeSet<u32>,
 }
 
-/// Which bytes of a chunk have been read.
+/// Whether the first and last bytes of a chunk have been read.
 #[derive(Default)]
 struct Cover {
     first: bool,
@@ -40,6 +44,7 @@ struct Cover {
     led: bool,
 }
 
+/// A visit that may still get more reads.
 struct OpenVisit {
     origin: Origin,
     visit: Visit,
@@ -49,16 +54,17 @@ struct OpenVisit {
     midway: Option<u32>,
 }
 
-/// The unfinished visits of one handle.
+/// Groups the reads of one handle into visits, and holds those that are unfinished.
 #[derive(Default)]
 pub struct Tracker {
     open: VecDeque<OpenVisit>,
-    /// Readers that announce their ranges send each twice, first paged and then exact.
+    /// Whether the handle has made a direct read of columns. If so its paged reads are ignored,
+    /// because readers that announce their ranges send each twice, first paged and then exact.
     reads_directly: bool,
     seen: Seen,
-    /// The latest reads of columns, while each has run on from the one before.
+    /// The bytes covered by the latest unbroken sequence of column reads.
     run: Range<u64>,
-    /// Whether `run` is all that the open visits hold.
+    /// Whether the open visits consist of nothing but `run`.
     only_run: bool,
     tail_probe: u64,
 }
@@ -121,18 +127,19 @@ impl Tracker {
         self.end_oldest(self.open.len())
     }
 
-    /// The length of the probe for the footer that was just recorded, if there was one.
+    /// Takes the length of the tail probe that was just recorded, if there was one.
     pub fn take_tail_probe(&mut self) -> Option<u64> {
         Some(std::mem::take(&mut self.tail_probe)).filter(|&bytes| bytes > 0)
     }
 
-    /// Since the last finish.
+    /// What the handle has read since the last call of `finish`.
     pub fn seen(&self) -> &Seen {
         &self.seen
     }
 
-    /// Whether `column` has been read in another row group than this one. One that is still being
-    /// read does not count: threads that go through row groups in step would vouch for each other.
+    /// Whether `column` has been read in a row group other than this one. A read still in progress
+    /// does not count, or threads that go through row groups in step would each take the other's
+    /// read as evidence.
     pub fn read_elsewhere(&self, column: u32, row_group: u32) -> bool {
         self.open.iter().any(|OpenVisit { visit, midway, .. }| {
             visit.row_group != row_group
@@ -149,8 +156,8 @@ impl Tracker {
 }
 
 impl OpenVisit {
-    /// Whether `bytes` is a request for `chunk` from its start, rather than a read that passes
-    /// over it, a later piece of one, or a neighbour's with a sliver.
+    /// Whether `bytes` is a request for `chunk` from its start. A read that passes over the chunk,
+    /// continues it, or only takes a sliver of it is not.
     fn leads(&self, chunk: &Chunk, bytes: &Range<u64>) -> bool {
         let sliver = self.origin.sliver();
         (bytes.start..=bytes.start + sliver).contains(&chunk.bytes.start)
@@ -165,7 +172,8 @@ impl OpenVisit {
     fn cover(&mut self, chunks: &[Chunk], bytes: &Range<u64>, seen: &mut Seen) {
         let sliver = self.origin.sliver();
         let is_aligned = |offset: u64| offset.is_multiple_of(sliver + 1);
-        // An aligned end only bounds where a wanted chunk ends. Any other is exactly that.
+        // An aligned edge of a read may be up to a sliver away from the wanted chunk's edge. An
+        // unaligned one is exactly on it.
         let meets = |edge: u64, chunk_edge: u64, chunk: &Chunk| match is_aligned(edge) {
             true => edge.abs_diff(chunk_edge) <= sliver && chunk.size() > 2 * sliver,
             false => edge == chunk_edge,

@@ -11,8 +11,10 @@ use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, Instant};
 
+use colfs_system::catch_panic;
+
+use super::Overview;
 use super::mount::Daemon;
-use super::{Overview, catch_panic};
 
 /// Enough that a browser's idle connections do not hold up a scrape.
 const THREADS: usize = 8;

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use fuser::{INodeNo, Notifier};
+use fuser::Notifier;
 
 use crate::fs::Filesystem;
 
@@ -16,11 +16,10 @@ const REST: Duration = Duration::from_millis(2);
 pub fn invalidate(fs: &Filesystem, kernel: &Notifier, node_bytes: usize) {
     // These fail only if the kernel has let go of the inode already, or of the whole mount.
     for node in fs.watches.stale(INTERVAL) {
-        let _ = kernel.inval_inode(INodeNo(node), 0, 0);
+        let _ = kernel.inval_inode(node, 0, 0);
     }
     let excess = fs.nodes.excess(node_bytes);
-    let forgotten =
-        excess.iter().filter(|(dir, name)| kernel.inval_entry(INodeNo(*dir), name).is_ok());
+    let forgotten = excess.iter().filter(|(dir, name)| kernel.inval_entry(*dir, name).is_ok());
     if let count @ 1.. = forgotten.count() {
         tracing::debug!(count, "asked the kernel to forget inodes");
     }

@@ -1,6 +1,5 @@
 //! The FUSE side of [`Filesystem`]: each handler is one call and one reply.
 
-mod backings;
 mod invalidate;
 mod lane;
 mod open;
@@ -19,15 +18,16 @@ use parking_lot::Mutex;
 use rustix::fs::{self, AtFlags, OFlags, SeekFrom, Timestamps};
 use tracing::warn;
 
-use self::backings::Backings;
 pub use self::invalidate::invalidate;
-use self::reply::errno;
+use self::reply::Pending;
 use self::slow::Lanes;
+use self::workers::ActiveRequest;
 pub use self::workers::WorkerPool;
 use super::Filesystem;
 use super::attributes::Changes;
 use super::creator::{Caller, Creator};
 use super::files::Write;
+use super::names::NameIn;
 use super::originals::Change;
 use crate::serve;
 use crate::store::in_place::name_key;
@@ -41,35 +41,38 @@ const FUSE_HAS_SYNCFS: InitFlags = InitFlags::from_bits_retain(1 << 43);
 
 pub struct Adapter {
     fs: Arc<Filesystem>,
-    modes: Modes,
     workers: Arc<WorkerPool>,
-    backings: Backings,
     lanes: Lanes,
     /// A stack hands each request the buffer that is still in the processor's cache.
     buffers: Mutex<Vec<Vec<u8>>>,
 }
 
-#[derive(Clone, Copy)]
-pub struct Modes {
-    /// Reads go through the kernel's cache rather than arriving exact.
-    pub page_cache: bool,
-    /// Other users may come, so the kernel must check their access. Otherwise every caller has
-    /// the daemon's own ids and the source's checks suffice, which halves the cost of an open.
-    pub shared: bool,
-    /// The kernel reads the source by itself where the daemon has nothing to add.
-    pub passthrough: bool,
-}
-
 impl Adapter {
     /// `threads` is how many take requests.
-    pub fn new(
-        fs: Arc<Filesystem>,
-        modes: Modes,
-        workers: Arc<WorkerPool>,
-        threads: usize,
-    ) -> Self {
-        let (backings, buffers) = Default::default();
-        Self { fs, modes, workers, backings, lanes: Lanes::new(threads), buffers }
+    pub fn new(fs: Arc<Filesystem>, workers: Arc<WorkerPool>, threads: usize) -> Self {
+        Self { fs, workers, lanes: Lanes::new(threads), buffers: Mutex::default() }
+    }
+
+    /// Starts an `operation` on an entry of a directory. The first result must outlive the reply.
+    fn begin<R>(
+        &self,
+        request: &Request,
+        operation: &'static str,
+        at: NameIn,
+        reply: R,
+    ) -> (ActiveRequest<'_>, Pending<R>) {
+        (self.workers.begin(request.pid()), Pending { reply, operation, at: (at.0, at.1.into()) })
+    }
+
+    /// Like [`Self::begin`], for an operation on a node.
+    fn begin_on<R>(
+        &self,
+        request: &Request,
+        operation: &'static str,
+        id: INodeNo,
+        reply: R,
+    ) -> (ActiveRequest<'_>, Pending<R>) {
+        self.begin(request, operation, (id, "".as_ref()), reply)
     }
 }
 
@@ -95,15 +98,16 @@ impl fuser::Filesystem for Adapter {
             // An NFS client's handle outlives the kernel's inode, and a node does not.
             | InitFlags::FUSE_NO_EXPORT_SUPPORT
             | FUSE_HAS_SYNCFS;
-        wanted.set(InitFlags::FUSE_POSIX_ACL, self.modes.shared);
-        wanted.set(InitFlags::FUSE_PASSTHROUGH, self.modes.passthrough);
+        wanted.set(InitFlags::FUSE_POSIX_ACL, self.fs.modes.shared);
+        wanted.set(InitFlags::FUSE_PASSTHROUGH, self.fs.modes.passthrough);
         let offered = wanted & config.capabilities();
         if offered.contains(InitFlags::FUSE_PASSTHROUGH) {
             let _ = config.set_max_stack_depth(1);
-        } else if std::mem::take(&mut self.modes.passthrough) {
+            self.fs.passthrough.enable();
+        } else if self.fs.modes.passthrough {
             warn!("this kernel has no FUSE passthrough, so the daemon serves every read");
         }
-        if self.modes.page_cache {
+        if self.fs.modes.page_cache {
             let _ = config.set_max_readahead(PAGE_CACHE_READAHEAD);
         } else if !offered.contains(InitFlags::FUSE_DIRECT_IO_ALLOW_MMAP) {
             warn!("this kernel refuses shared mappings here, which Polars needs; use --page-cache");
@@ -114,24 +118,24 @@ impl fuser::Filesystem for Adapter {
     }
 
     fn lookup(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
-        let _active = self.workers.begin(request.pid());
-        reply::entry(reply, self.fs.lock_name(name).lookup((parent.0, name)));
+        let (_active, reply) = self.begin(request, "lookup", (parent, name), reply);
+        reply.send(&self.fs, self.fs.lock_name(name).lookup((parent, name)));
     }
 
     fn forget(&self, request: &Request, id: INodeNo, lookups: u64) {
         let _active = self.workers.begin(request.pid());
-        self.fs.nodes.forget(id.0, lookups);
+        self.fs.nodes.forget(id, lookups);
     }
 
     /// The default would take a shift for each node, and might rest with others still to do.
     fn batch_forget(&self, request: &Request, nodes: &[Forget]) {
         let _active = self.workers.begin(request.pid());
-        nodes.iter().for_each(|node| self.fs.nodes.forget(node.ino().0, node.nlookup()));
+        nodes.iter().for_each(|node| self.fs.nodes.forget(node.ino(), node.nlookup()));
     }
 
     fn getattr(&self, request: &Request, id: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {
-        let _active = self.workers.begin(request.pid());
-        reply::attr(reply, id, self.fs.lock_node(id.0).stat(id.0));
+        let (_active, reply) = self.begin_on(request, "getattr", id, reply);
+        reply.send(&self.fs, self.fs.lock_node(id).stat(id).map(|stat| (id, stat)));
     }
 
     fn setattr(
@@ -153,36 +157,32 @@ impl fuser::Filesystem for Adapter {
         _kill_suid_gid: bool,
         reply: ReplyAttr,
     ) {
-        let _active = self.workers.begin(request.pid());
+        let (_active, reply) = self.begin_on(request, "setattr", id, reply);
         let times = atime.or(mtime).map(|_| Timestamps {
             last_access: reply::timespec(atime),
             last_modification: reply::timespec(mtime),
         });
-        let changes =
-            Changes { mode, uid, gid, size, times, handle: handle.map(|handle| handle.0) };
+        let changes = Changes { mode, uid, gid, size, times, handle };
         let change = match size {
             Some(0) => Change::Discards,
             Some(_) => Change::Keeps(fs::Access::WRITE_OK),
             None => Change::None,
         };
-        let set = move |fs: &Filesystem| fs.set_attributes(id.0, changes);
-        self.change((id.0, None), change, set, move |_, stat| reply::attr(reply, id, stat));
+        let set = move |fs: &Filesystem| fs.set_attributes(id, changes).map(|stat| (id, stat));
+        self.change((id, None), change, set, |fs, stat| reply.send(fs, stat));
     }
 
     fn access(&self, request: &Request, id: INodeNo, mask: AccessFlags, reply: ReplyEmpty) {
-        let _active = self.workers.begin(request.pid());
-        reply::empty(
-            reply,
-            self.fs.lock_node(id.0).access(id.0, fs::Access::from_bits_retain(mask.bits() as _)),
+        let (_active, reply) = self.begin_on(request, "access", id, reply);
+        reply.send(
+            &self.fs,
+            self.fs.lock_node(id).access(id, fs::Access::from_bits_retain(mask.bits() as _)),
         );
     }
 
     fn readlink(&self, request: &Request, id: INodeNo, reply: ReplyData) {
-        let _active = self.workers.begin(request.pid());
-        match self.fs.lock_node(id.0).readlink(id.0) {
-            Ok(target) => reply.data(target.as_bytes()),
-            Err(error) => reply.error(errno(error)),
-        }
+        let (_active, reply) = self.begin_on(request, "readlink", id, reply);
+        reply.send(&self.fs, self.fs.lock_node(id).readlink(id));
     }
 
     fn mknod(
@@ -196,10 +196,10 @@ impl fuser::Filesystem for Adapter {
         owner: Owner,
         reply: ReplyEntry,
     ) {
-        let _active = self.workers.begin(request.pid());
-        reply::entry(
-            reply,
-            self.fs.lock_name(name).mknod((parent.0, name), mode, device, creator(owner, umask)),
+        let (_active, reply) = self.begin(request, "mknod", (parent, name), reply);
+        reply.send(
+            &self.fs,
+            self.fs.lock_name(name).mknod((parent, name), mode, device, creator(owner, umask)),
         );
     }
 
@@ -213,32 +213,32 @@ impl fuser::Filesystem for Adapter {
         owner: Owner,
         reply: ReplyEntry,
     ) {
-        let _active = self.workers.begin(request.pid());
-        reply::entry(
-            reply,
-            self.fs.lock_name(name).mkdir((parent.0, name), mode, creator(owner, umask)),
+        let (_active, reply) = self.begin(request, "mkdir", (parent, name), reply);
+        reply.send(
+            &self.fs,
+            self.fs.lock_name(name).mkdir((parent, name), mode, creator(owner, umask)),
         );
     }
 
     fn unlink(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
-        let _active = self.workers.begin(request.pid());
-        let (leftovers, name) = (self.fs.with_leftovers(&[(parent.0, name)]), name.to_owned());
+        let (_active, reply) = self.begin(request, "unlink", (parent, name), reply);
+        let (leftovers, name) = (self.fs.with_leftovers(&[(parent, name)]), name.to_owned());
         self.after_clearing(leftovers, reply, move |fs| {
-            fs.lock_name(&name).remove((parent.0, &name), AtFlags::empty())
+            fs.lock_name(&name).remove((parent, &name), AtFlags::empty())
         });
     }
 
     fn rmdir(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
-        let _active = self.workers.begin(request.pid());
+        let (_active, reply) = self.begin(request, "rmdir", (parent, name), reply);
         let owned = name.to_owned();
-        let remove = move |fs: &Filesystem| fs.remove((parent.0, &owned), AtFlags::REMOVEDIR);
+        let remove = move |fs: &Filesystem| fs.remove((parent, &owned), AtFlags::REMOVEDIR);
         match remove(&self.fs) {
             // If it cannot be listed, that it is not empty is the better answer.
             Err(error) if error.kind() == io::ErrorKind::DirectoryNotEmpty => {
-                let leftovers = self.fs.leftovers_in((parent.0, name)).unwrap_or_default();
+                let leftovers = self.fs.leftovers_in((parent, name)).unwrap_or_default();
                 self.after_clearing(Ok(leftovers), reply, remove);
             }
-            removed => reply::empty(reply, removed),
+            removed => reply.send(&self.fs, removed),
         }
     }
 
@@ -251,10 +251,10 @@ impl fuser::Filesystem for Adapter {
         owner: Owner,
         reply: ReplyEntry,
     ) {
-        let _active = self.workers.begin(request.pid());
-        reply::entry(
-            reply,
-            self.fs.lock_name(name).symlink((parent.0, name), target, creator(owner, 0)),
+        let (_active, reply) = self.begin(request, "symlink", (parent, name), reply);
+        reply.send(
+            &self.fs,
+            self.fs.lock_name(name).symlink((parent, name), target, creator(owner, 0)),
         );
     }
 
@@ -269,13 +269,13 @@ impl fuser::Filesystem for Adapter {
         _: Option<Owner>,
         reply: ReplyEmpty,
     ) {
-        let _active = self.workers.begin(request.pid());
+        let (_active, reply) = self.begin(request, "rename", (parent, name), reply);
         let flags = fs::RenameFlags::from_bits_retain(flags.bits());
-        let leftovers = self.fs.with_leftovers(&[(parent.0, name), (new_parent.0, new_name)]);
+        let leftovers = self.fs.with_leftovers(&[(parent, name), (new_parent, new_name)]);
         let (from, to) = (name.to_owned(), new_name.to_owned());
         self.after_clearing(leftovers, reply, move |fs| {
             let fs = fs.lock(&[name_key(&from), name_key(&to)]);
-            fs.rename((parent.0, &from), (new_parent.0, &to), flags)
+            fs.rename((parent, &from), (new_parent, &to), flags)
         });
     }
 
@@ -287,26 +287,23 @@ impl fuser::Filesystem for Adapter {
         name: &OsStr,
         reply: ReplyEntry,
     ) {
-        let _active = self.workers.begin(request.pid());
+        let (_active, reply) = self.begin(request, "link", (parent, name), reply);
         let (key, name) = (name_key(name), name.to_owned());
-        let link = move |fs: &Filesystem| fs.link(id.0, (parent.0, &name));
+        let link = move |fs: &Filesystem| fs.link(id, (parent, &name));
         let change = Change::Keeps(fs::Access::EXISTS);
-        self.change((id.0, Some(key)), change, link, |_, entry| reply::entry(reply, entry));
+        self.change((id, Some(key)), change, link, |fs, entry| reply.send(fs, entry));
     }
 
     fn open(&self, request: &Request, id: INodeNo, flags: OpenFlags, _: bool, reply: ReplyOpen) {
-        let _active = self.workers.begin(request.pid());
+        let (_active, reply) = self.begin_on(request, "open", id, reply);
         let (flags, caller) = (oflags(flags.0), caller(request));
         let change = match flags & OFlags::RWMODE {
             _ if flags.contains(OFlags::TRUNC) => Change::Discards,
             OFlags::RDONLY => Change::None,
             _ => Change::Keeps(fs::Access::WRITE_OK),
         };
-        let open = move |fs: &Filesystem| fs.open(id.0, flags, caller);
-        self.change((id.0, None), change, open, move |this, handle| match handle {
-            Ok(handle) => this.opened(reply, id.0, handle),
-            Err(error) => reply.error(errno(error)),
-        });
+        let open = move |fs: &Filesystem| fs.open(id, flags, caller);
+        self.change((id, None), change, open, |fs, handle| open::opened(fs, reply, handle));
     }
 
     fn create(
@@ -321,22 +318,16 @@ impl fuser::Filesystem for Adapter {
         owner: Owner,
         reply: ReplyCreate,
     ) {
-        let _active = self.workers.begin(request.pid());
-        match self.fs.lock_name(name).create(
-            (parent.0, name),
-            mode,
-            oflags(flags),
-            creator(owner, umask),
-        ) {
-            Ok((entry, handle)) => self.created(reply, &entry, handle),
-            Err(error) => reply.error(errno(error)),
-        }
+        let (_active, reply) = self.begin(request, "create", (parent, name), reply);
+        let creator = creator(owner, umask);
+        let made = self.fs.lock_name(name).create((parent, name), mode, oflags(flags), creator);
+        open::created(&self.fs, reply, made);
     }
 
     fn read(
         &self,
         request: &Request,
-        _: INodeNo,
+        id: INodeNo,
         handle: FileHandle,
         offset: u64,
         length: u32,
@@ -344,14 +335,11 @@ impl fuser::Filesystem for Adapter {
         owner: Option<LockOwner>,
         reply: ReplyData,
     ) {
-        let _active = self.workers.begin(request.pid());
+        let (_active, reply) = self.begin_on(request, "read", id, reply);
         let request = serve::Request { offset, length, process: owner.map(|owner| owner.0) };
         self.lanes.reads.run(self, move |this| {
             let mut buffer = this.buffers.lock().pop().unwrap_or_default();
-            match this.fs.read(handle.0, request, &mut buffer) {
-                Ok(data) => reply.data(data),
-                Err(error) => reply.error(errno(error)),
-            }
+            reply.send(&this.fs, this.fs.read(handle, request, &mut buffer));
             this.buffers.lock().push(buffer);
         });
     }
@@ -359,7 +347,7 @@ impl fuser::Filesystem for Adapter {
     fn write(
         &self,
         request: &Request,
-        _: INodeNo,
+        id: INodeNo,
         handle: FileHandle,
         offset: u64,
         data: &[u8],
@@ -368,7 +356,7 @@ impl fuser::Filesystem for Adapter {
         _: Option<LockOwner>,
         reply: ReplyWrite,
     ) {
-        let _active = self.workers.begin(request.pid());
+        let (_active, reply) = self.begin_on(request, "write", id, reply);
         let append = flags.0 & libc::O_APPEND != 0 && !how.contains(WriteFlags::FUSE_WRITE_CACHE);
         let drop_privileges = how.contains(WriteFlags::FUSE_WRITE_KILL_SUIDGID);
         let write = Write { offset, append, drop_privileges };
@@ -377,13 +365,13 @@ impl fuser::Filesystem for Adapter {
             Some(memory) => {
                 let data = data.to_vec();
                 lanes.writes.run(self, move |this| {
-                    reply::written(reply, this.fs.write(handle.0, &data, write));
+                    reply.send(&this.fs, this.fs.write(handle, &data, write));
                     drop(memory);
                 });
             }
             None => {
                 let _turn = lanes.writes.enter(self);
-                reply::written(reply, self.fs.write(handle.0, data, write));
+                reply.send(&self.fs, self.fs.write(handle, data, write));
             }
         }
     }
@@ -391,7 +379,7 @@ impl fuser::Filesystem for Adapter {
     fn copy_file_range(
         &self,
         request: &Request,
-        _: INodeNo,
+        id: INodeNo,
         from: FileHandle,
         from_offset: u64,
         _: INodeNo,
@@ -401,33 +389,31 @@ impl fuser::Filesystem for Adapter {
         _: CopyFileRangeFlags,
         reply: ReplyWrite,
     ) {
-        let _active = self.workers.begin(request.pid());
-        self.lanes.writes.run(self, move |this| {
-            reply::written(reply, this.fs.copy((from.0, from_offset), (to.0, to_offset), length));
-        });
+        let (_active, reply) = self.begin_on(request, "copy_file_range", id, reply);
+        self.writing(reply, move |fs| fs.copy((from, from_offset), (to, to_offset), length));
     }
 
-    fn syncfs(&self, request: &Request, _: INodeNo, reply: ReplyEmpty) {
-        let _active = self.workers.begin(request.pid());
+    fn syncfs(&self, request: &Request, id: INodeNo, reply: ReplyEmpty) {
+        let (_active, reply) = self.begin_on(request, "syncfs", id, reply);
         self.writing(reply, Filesystem::sync_volumes);
     }
 
     fn flush(
         &self,
         request: &Request,
-        _: INodeNo,
+        id: INodeNo,
         handle: FileHandle,
         _: LockOwner,
         reply: ReplyEmpty,
     ) {
-        let _active = self.workers.begin(request.pid());
-        reply::empty(reply, self.fs.flush(handle.0));
+        let (_active, reply) = self.begin_on(request, "flush", id, reply);
+        reply.send(&self.fs, self.fs.flush(handle));
     }
 
     fn release(
         &self,
         request: &Request,
-        id: INodeNo,
+        _: INodeNo,
         handle: FileHandle,
         _: OpenFlags,
         _: Option<LockOwner>,
@@ -435,62 +421,55 @@ impl fuser::Filesystem for Adapter {
         reply: ReplyEmpty,
     ) {
         let _active = self.workers.begin(request.pid());
-        self.backings.release(id.0);
-        self.fs.release(handle.0);
+        self.fs.release(handle);
         reply.ok();
     }
 
     fn fsync(
         &self,
         request: &Request,
-        _: INodeNo,
+        id: INodeNo,
         handle: FileHandle,
         data_only: bool,
         reply: ReplyEmpty,
     ) {
-        let _active = self.workers.begin(request.pid());
-        self.writing(reply, move |fs| fs.sync(handle.0, data_only));
+        let (_active, reply) = self.begin_on(request, "fsync", id, reply);
+        self.writing(reply, move |fs| fs.sync(handle, data_only));
     }
 
     fn fallocate(
         &self,
         request: &Request,
-        _: INodeNo,
+        id: INodeNo,
         handle: FileHandle,
         offset: u64,
         length: u64,
         mode: i32,
         reply: ReplyEmpty,
     ) {
-        let _active = self.workers.begin(request.pid());
+        let (_active, reply) = self.begin_on(request, "fallocate", id, reply);
         let mode = fs::FallocateFlags::from_bits_retain(mode as u32);
-        self.writing(reply, move |fs| fs.allocate(handle.0, mode, offset, length));
+        self.writing(reply, move |fs| fs.allocate(handle, mode, offset, length));
     }
 
     fn lseek(
         &self,
         request: &Request,
-        _: INodeNo,
+        id: INodeNo,
         handle: FileHandle,
         offset: i64,
         whence: i32,
         reply: ReplyLseek,
     ) {
-        let _active = self.workers.begin(request.pid());
+        let (_active, reply) = self.begin_on(request, "lseek", id, reply);
         // The kernel answers the other kinds itself.
         let to = if whence == libc::SEEK_DATA { SeekFrom::Data } else { SeekFrom::Hole };
-        match self.fs.seek(handle.0, to(offset as u64)) {
-            Ok(offset) => reply.offset(offset as i64),
-            Err(error) => reply.error(errno(error)),
-        }
+        reply.send(&self.fs, self.fs.seek(handle, to(offset as u64)));
     }
 
     fn opendir(&self, request: &Request, id: INodeNo, _: OpenFlags, reply: ReplyOpen) {
-        let _active = self.workers.begin(request.pid());
-        match self.fs.lock_node(id.0).open_dir(id.0) {
-            Ok(handle) => reply.opened(FileHandle(handle), FopenFlags::empty()),
-            Err(error) => reply.error(errno(error)),
-        }
+        let (_active, reply) = self.begin_on(request, "opendir", id, reply);
+        reply.send(&self.fs, self.fs.lock_node(id).open_dir(id));
     }
 
     fn readdir(
@@ -499,15 +478,12 @@ impl fuser::Filesystem for Adapter {
         id: INodeNo,
         handle: FileHandle,
         offset: u64,
-        mut reply: ReplyDirectory,
+        reply: ReplyDirectory,
     ) {
-        let _active = self.workers.begin(request.pid());
-        let add =
-            |id, next, kind, name: &OsStr| reply.add(INodeNo(id), next, reply::kind(kind), name);
-        match self.fs.list((id.0, handle.0), offset, add) {
-            Ok(()) => reply.ok(),
-            Err(error) => reply.error(errno(error)),
-        }
+        let (_active, mut reply) = self.begin_on(request, "readdir", id, reply);
+        let add = |id, next, kind, name: &OsStr| reply.reply.add(id, next, reply::kind(kind), name);
+        let listed = self.fs.list((id, handle), offset, add);
+        reply.send(&self.fs, listed);
     }
 
     fn releasedir(
@@ -519,34 +495,25 @@ impl fuser::Filesystem for Adapter {
         reply: ReplyEmpty,
     ) {
         let _active = self.workers.begin(request.pid());
-        self.fs.release_dir(handle.0);
+        self.fs.release_dir(handle);
         reply.ok();
     }
 
     fn fsyncdir(
         &self,
         request: &Request,
-        _: INodeNo,
+        id: INodeNo,
         handle: FileHandle,
         _: bool,
         reply: ReplyEmpty,
     ) {
-        let _active = self.workers.begin(request.pid());
-        self.writing(reply, move |fs| fs.sync_dir(handle.0));
+        let (_active, reply) = self.begin_on(request, "fsyncdir", id, reply);
+        self.writing(reply, move |fs| fs.sync_dir(handle));
     }
 
     fn statfs(&self, request: &Request, id: INodeNo, reply: ReplyStatfs) {
-        let _active = self.workers.begin(request.pid());
-        match self.fs.lock_node(id.0).statfs(id.0) {
-            Ok(s) => {
-                let (block, name, fragment) =
-                    (s.f_bsize as u32, s.f_namemax as u32, s.f_frsize as u32);
-                reply.statfs(
-                    s.f_blocks, s.f_bfree, s.f_bavail, s.f_files, s.f_ffree, block, name, fragment,
-                );
-            }
-            Err(error) => reply.error(errno(error)),
-        }
+        let (_active, reply) = self.begin_on(request, "statfs", id, reply);
+        reply.send(&self.fs, self.fs.lock_node(id).statfs(id));
     }
 
     fn setxattr(
@@ -559,26 +526,27 @@ impl fuser::Filesystem for Adapter {
         _: u32,
         reply: ReplyEmpty,
     ) {
-        let _active = self.workers.begin(request.pid());
+        let (_active, reply) = self.begin_on(request, "setxattr", id, reply);
         let flags = fs::XattrFlags::from_bits_retain(flags as u32);
-        reply::empty(
-            reply,
-            self.fs.lock_node(id.0).set_xattr(id.0, name, value, flags, caller(request)),
+        reply.send(
+            &self.fs,
+            self.fs.lock_node(id).set_xattr(id, name, value, flags, caller(request)),
         );
     }
 
     fn getxattr(&self, request: &Request, id: INodeNo, name: &OsStr, room: u32, reply: ReplyXattr) {
-        let _active = self.workers.begin(request.pid());
-        reply::xattr(reply, room, self.fs.lock_node(id.0).xattr(id.0, name));
+        let (_active, reply) = self.begin_on(request, "getxattr", id, reply);
+        reply.send(&self.fs, self.fs.lock_node(id).xattr(id, name).map(|value| (room, value)));
     }
 
     fn listxattr(&self, request: &Request, id: INodeNo, room: u32, reply: ReplyXattr) {
-        let _active = self.workers.begin(request.pid());
-        reply::xattr(reply, room, self.fs.lock_node(id.0).xattr_names(id.0, caller(request)));
+        let (_active, reply) = self.begin_on(request, "listxattr", id, reply);
+        let names = self.fs.lock_node(id).xattr_names(id, caller(request));
+        reply.send(&self.fs, names.map(|names| (room, names)));
     }
 
     fn removexattr(&self, request: &Request, id: INodeNo, name: &OsStr, reply: ReplyEmpty) {
-        let _active = self.workers.begin(request.pid());
-        reply::empty(reply, self.fs.lock_node(id.0).remove_xattr(id.0, name));
+        let (_active, reply) = self.begin_on(request, "removexattr", id, reply);
+        reply.send(&self.fs, self.fs.lock_node(id).remove_xattr(id, name));
     }
 }

@@ -1,65 +1,55 @@
 //! Tells the kernel how a new handle is to be read.
 
-use std::fs::File;
 use std::io;
-use std::sync::Once;
 
-use fuser::{BackingId, FileHandle, FopenFlags, Generation, ReplyCreate, ReplyOpen};
-use tracing::warn;
+use fuser::{FopenFlags, Generation, ReplyCreate, ReplyOpen};
 
-use super::Adapter;
-use super::backings::Backing;
-use super::reply::{UNCACHED, attributes};
+use super::reply::{Pending, UNCACHED, attributes};
 use crate::fs::names::Entry;
-use crate::fs::{HandleId, NodeId};
+use crate::fs::open_file::{OpenFile, Serving};
+use crate::fs::{Filesystem, HandleId};
 
-impl Adapter {
-    pub(super) fn opened(&self, reply: ReplyOpen, node: NodeId, handle: HandleId) {
-        let (id, flags) = (FileHandle(handle), self.served());
-        match self.backing(node, handle, |file| reply.open_backing(file)) {
-            Some(backing) if self.fs.bypass(handle) => {
-                reply.opened_passthrough(id, FopenFlags::FOPEN_NOFLUSH, &backing);
-            }
-            Some(backing) => reply.opened_passthrough(id, flags, &backing),
-            None => reply.opened(id, flags),
+/// Answers an open.
+pub fn opened(fs: &Filesystem, pending: Pending<ReplyOpen>, opened: io::Result<HandleId>) {
+    let (handle, open) = match opened.and_then(|handle| Ok((handle, fs.file(handle)?))) {
+        Ok(opened) => opened,
+        Err(error) => return pending.send(fs, Err(error)),
+    };
+    let reply = pending.reply;
+    match fs.passthrough.open(&fs.server, &open, |file| reply.open_backing(file)) {
+        Some(backing) => reply.opened_passthrough(handle, flags(fs, &open), &backing),
+        None => reply.opened(handle, flags(fs, &open)),
+    }
+}
+
+/// Answers the creation of a file, which opens it too.
+pub fn created(
+    fs: &Filesystem,
+    pending: Pending<ReplyCreate>,
+    made: io::Result<(Entry, HandleId)>,
+) {
+    let made = made.and_then(|(entry, handle)| Ok((entry, handle, fs.file(handle)?)));
+    let (entry, handle, open) = match made.map_err(|error| pending.errno(fs, &error)) {
+        Ok(made) => made,
+        Err(errno) => return pending.reply.error(errno),
+    };
+    let (reply, stat, generation) =
+        (pending.reply, attributes(entry.id, &entry.stat), Generation(0));
+    let backing = fs.passthrough.open(&fs.server, &open, |file| reply.open_backing(file));
+    match (backing, flags(fs, &open)) {
+        (Some(backing), flags) => {
+            reply.created_passthrough(&UNCACHED, &stat, generation, handle, flags, &backing)
         }
+        (None, flags) => reply.created(&UNCACHED, &stat, generation, handle, flags),
     }
+}
 
-    pub(super) fn created(&self, reply: ReplyCreate, entry: &Entry, handle: HandleId) {
-        let (id, flags) = (FileHandle(handle), self.served());
-        let attributes = attributes(entry.id, &entry.stat);
-        match self.backing(entry.id, handle, |file| reply.open_backing(file)) {
-            Some(backing) => {
-                reply.created_passthrough(
-                    &UNCACHED,
-                    &attributes,
-                    Generation(0),
-                    id,
-                    flags,
-                    &backing,
-                );
-            }
-            None => reply.created(&UNCACHED, &attributes, Generation(0), id, flags),
-        }
-    }
-
-    /// The flags of a handle that the daemon serves. Direct I/O overrides a backing file for
-    /// everything but mappings.
-    fn served(&self) -> FopenFlags {
-        if self.modes.page_cache { FopenFlags::empty() } else { FopenFlags::FOPEN_DIRECT_IO }
-    }
-
-    fn backing(
-        &self,
-        node: NodeId,
-        handle: HandleId,
-        register: impl FnOnce(File) -> io::Result<BackingId>,
-    ) -> Backing {
-        static WARNING: Once = Once::new();
-        let warn = |error: &io::Error| {
-            WARNING.call_once(|| warn!(%error, "cannot pass a file through; the daemon serves it"));
-        };
-        let register = || register(self.fs.backing_file(handle)?).inspect_err(warn).ok();
-        self.modes.passthrough.then(|| self.backings.acquire(node, register))?
+/// Direct I/O overrides a backing file for everything but mappings.
+fn flags(fs: &Filesystem, open: &OpenFile) -> FopenFlags {
+    match *open.serving() {
+        Serving::PassedThrough => FopenFlags::FOPEN_NOFLUSH,
+        Serving::Cached => FopenFlags::empty(),
+        Serving::Writing(_) if fs.modes.page_cache => FopenFlags::empty(),
+        Serving::Direct | Serving::Writing(_) => FopenFlags::FOPEN_DIRECT_IO,
     }
 }

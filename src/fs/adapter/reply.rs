@@ -1,75 +1,98 @@
 //! Turns results into FUSE replies, and FUSE's types into the kernel's.
 
+use std::ffi::{CString, OsString};
 use std::io;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use fuser::{
-    Errno, FileAttr, FileType, Generation, INodeNo, ReplyAttr, ReplyEmpty, ReplyEntry, ReplyWrite,
-    ReplyXattr, TimeOrNow,
-};
-use rustix::fs::{self, Stat, Timespec, UTIME_NOW, UTIME_OMIT};
+use fuser::*;
+use rustix::fs::{self, Stat, StatVfs, Timespec, UTIME_NOW, UTIME_OMIT};
 use tracing::warn;
 
-use crate::fs::NodeId;
 use crate::fs::names::Entry;
+use crate::fs::{Filesystem, HandleId, NodeId};
 use crate::source::{FileVersion, Time};
 
 /// With a cached name, a reader silently opened a table that had been renamed over.
 pub const UNCACHED: Duration = Duration::ZERO;
 
-/// Most errors are ordinary answers. Those that point at the machine are logged.
-pub fn errno(error: io::Error) -> Errno {
-    if matches!(
-        error.raw_os_error(),
-        None | Some(libc::EIO | libc::EMFILE | libc::ENFILE | libc::ENOMEM)
-    ) {
-        warn!(%error, "a request failed");
-    }
-    Errno::from_i32(error.raw_os_error().unwrap_or(libc::EIO))
+/// A reply that carries a `T`, or an error.
+pub trait Reply<T> {
+    /// Sends it.
+    fn send(self, result: Result<T, Errno>);
 }
 
-pub fn empty(reply: ReplyEmpty, result: io::Result<()>) {
-    match result {
-        Ok(()) => reply.ok(),
-        Err(error) => reply.error(errno(error)),
-    }
+/// For each kind of reply, the value that it carries and how that is sent.
+macro_rules! replies {
+    ($($kind:ty: |$reply:ident, $value:tt: $type:ty| $send:expr;)*) => {$(
+        impl Reply<$type> for $kind {
+            fn send(self, result: Result<$type, Errno>) {
+                match (self, result) {
+                    ($reply, Ok($value)) => $send,
+                    (reply, Err(errno)) => reply.error(errno),
+                }
+            }
+        }
+    )*};
 }
 
-pub fn written(reply: ReplyWrite, result: io::Result<usize>) {
-    match result {
-        Ok(length) => reply.written(length as u32),
-        Err(error) => reply.error(errno(error)),
-    }
+replies! {
+    ReplyEmpty: |reply, _: ()| reply.ok();
+    ReplyDirectory: |reply, _: ()| reply.ok();
+    ReplyData: |reply, data: &[u8]| reply.data(data);
+    ReplyData: |reply, target: CString| reply.data(target.as_bytes());
+    ReplyWrite: |reply, length: usize| reply.written(length as u32);
+    ReplyLseek: |reply, offset: u64| reply.offset(offset as i64);
+    ReplyOpen: |reply, handle: HandleId| reply.opened(handle, FopenFlags::empty());
+    ReplyAttr: |reply, (id, stat): (NodeId, Stat)| reply.attr(&UNCACHED, &attributes(id, &stat));
+    ReplyEntry: |reply, e: Entry| reply.entry(&UNCACHED, &attributes(e.id, &e.stat), Generation(0));
+    // With the room that the caller has. Zero asks only for the size.
+    ReplyXattr: |reply, (room, value): (u32, Vec<u8>)| match room as usize {
+        0 => reply.size(value.len() as u32),
+        room if room < value.len() => reply.error(Errno::ERANGE),
+        _ => reply.data(&value),
+    };
+    ReplyStatfs: |reply, s: StatVfs| {
+        let [block, name, fragment] = [s.f_bsize, s.f_namemax, s.f_frsize].map(|size| size as u32);
+        reply.statfs(s.f_blocks, s.f_bfree, s.f_bavail, s.f_files, s.f_ffree, block, name, fragment)
+    };
 }
 
-pub fn entry(reply: ReplyEntry, result: io::Result<Entry>) {
-    match result {
-        Ok(entry) => reply.entry(&UNCACHED, &attributes(entry.id, &entry.stat), Generation(0)),
-        Err(error) => reply.error(errno(error)),
-    }
+/// A reply that has yet to be sent, with what its request was, for the log.
+pub struct Pending<R> {
+    /// What answers the kernel.
+    pub reply: R,
+    /// The name of the operation.
+    pub operation: &'static str,
+    /// The node that it is on, and for an operation on a directory's entry, that entry.
+    pub at: (NodeId, OsString),
 }
 
-pub fn attr(reply: ReplyAttr, id: INodeNo, result: io::Result<Stat>) {
-    match result {
-        Ok(stat) => reply.attr(&UNCACHED, &attributes(id.0, &stat)),
-        Err(error) => reply.error(errno(error)),
+impl<R> Pending<R> {
+    /// Answers the request.
+    pub fn send<T>(self, fs: &Filesystem, result: io::Result<T>)
+    where
+        R: Reply<T>,
+    {
+        let result = result.map_err(|error| self.errno(fs, &error));
+        self.reply.send(result);
     }
-}
 
-/// A `room` of zero asks only for the size.
-pub fn xattr(reply: ReplyXattr, room: u32, result: io::Result<Vec<u8>>) {
-    match result {
-        Ok(value) if room == 0 => reply.size(value.len() as u32),
-        Ok(value) if value.len() > room as usize => reply.error(Errno::ERANGE),
-        Ok(value) => reply.data(&value),
-        Err(error) => reply.error(errno(error)),
+    /// Most errors are ordinary answers. Those that point at the machine or at damage are logged,
+    /// here and nowhere else.
+    pub fn errno(&self, fs: &Filesystem, error: &io::Error) -> Errno {
+        let code = error.raw_os_error().unwrap_or(libc::EIO);
+        if matches!(code, libc::EIO | libc::EMFILE | libc::ENFILE | libc::ENOMEM) {
+            let path = fs.nodes.path(self.at.0).unwrap_or_default().join(&self.at.1);
+            warn!(operation = self.operation, path = ?path.components().as_path(), %error, "a request failed");
+        }
+        Errno::from_i32(code)
     }
 }
 
 pub fn attributes(id: NodeId, stat: &Stat) -> FileAttr {
     let version = FileVersion::from(stat);
     FileAttr {
-        ino: INodeNo(id),
+        ino: id,
         size: version.size,
         blocks: stat.st_blocks as u64,
         atime: Time { seconds: stat.st_atime, nanos: stat.st_atime_nsec as u32 }.into(),

@@ -6,8 +6,9 @@ use std::sync::Arc;
 
 use fuser::ReplyEmpty;
 
+use super::Adapter;
 use super::lane::Lane;
-use super::{Adapter, reply};
+use super::reply::{Pending, Reply};
 use crate::fs::originals::Change;
 use crate::fs::{Filesystem, NodeId};
 use crate::memory::Pool;
@@ -42,15 +43,15 @@ impl Adapter {
         (id, name): (NodeId, Option<LockKey>),
         change: Change,
         operation: impl FnOnce(&Filesystem) -> io::Result<T> + Send + 'static,
-        done: impl FnOnce(&Self, io::Result<T>) + Send + 'static,
+        done: impl FnOnce(&Filesystem, io::Result<T>) + Send + 'static,
     ) {
-        let keys = Vec::from_iter(name.into_iter().chain([LockKey::Node(id)]));
+        let keys = Vec::from_iter(name.into_iter().chain([LockKey::Node(id.0)]));
         let lane =
             if change == Change::Discards { &self.lanes.clearing } else { &self.lanes.restores };
         match self.fs.lock_if_original(id, change, &keys).transpose() {
-            Some(locked) => done(self, locked.and_then(|fs| operation(&fs))),
+            Some(locked) => done(&self.fs, locked.and_then(|fs| operation(&fs))),
             None => lane.run(self, move |this| {
-                done(this, this.fs.change_replacement(id, change, &keys, operation));
+                done(&this.fs, this.fs.change_replacement(id, change, &keys, operation));
             }),
         }
     }
@@ -59,24 +60,24 @@ impl Adapter {
     pub(super) fn after_clearing(
         &self,
         leftovers: io::Result<Vec<PathBuf>>,
-        reply: ReplyEmpty,
+        reply: Pending<ReplyEmpty>,
         operation: impl FnOnce(&Filesystem) -> io::Result<()> + Send + 'static,
     ) {
         match leftovers {
             Ok(paths) if !paths.is_empty() => self.lanes.clearing.run(self, |this| {
                 this.fs.clear_up(paths);
-                reply::empty(reply, operation(&this.fs));
+                reply.send(&this.fs, operation(&this.fs));
             }),
-            checked => reply::empty(reply, checked.and_then(|_| operation(&self.fs))),
+            checked => reply.send(&self.fs, checked.and_then(|_| operation(&self.fs))),
         }
     }
 
     /// Runs an `operation` that waits for the device to write.
-    pub(super) fn writing(
+    pub(super) fn writing<T>(
         &self,
-        reply: ReplyEmpty,
-        operation: impl FnOnce(&Filesystem) -> io::Result<()> + Send + 'static,
+        reply: Pending<impl Reply<T> + Send + 'static>,
+        operation: impl FnOnce(&Filesystem) -> io::Result<T> + Send + 'static,
     ) {
-        self.lanes.writes.run(self, |this| reply::empty(reply, operation(&this.fs)));
+        self.lanes.writes.run(self, |this| reply.send(&this.fs, operation(&this.fs)));
     }
 }

@@ -4,14 +4,14 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use colfs_system::read_range;
-use colfs_workload::{Origin, Process, Seconds, Tracker, Visit};
+use colfs_workload::{FileKey, Origin, Process, Seconds, Tracker, Visit};
 use parking_lot::MutexGuard;
 
-use super::miss::opening_sweep;
-use super::{Reader, Role, View};
+use super::{FileRole, Reader, TableFile};
 use crate::serve::Server;
 use crate::serve::access::{self, Record};
-use crate::serve::assemble::Copies;
+use crate::serve::planner::Purpose;
+use crate::serve::read_io::ReadIo;
 use crate::source::{FileMap, FileVersion, MapResult, SourceFile};
 
 /// A handle that reads nothing for this long has finished its visits.
@@ -27,7 +27,7 @@ pub struct State {
     pub process: Option<Process>,
     /// A descriptor was closed, and there has been no read since.
     pub closed: bool,
-    view: Option<(FileVersion, Option<Arc<View>>)>,
+    table_file: Option<(FileVersion, Option<Arc<TableFile>>)>,
     /// The reads so far, while the file is mapped in the background.
     backlog: Option<Vec<(Range<u64>, Origin)>>,
     released: bool,
@@ -40,11 +40,11 @@ impl State {
     }
 
     fn knows(&self, version: FileVersion) -> bool {
-        self.view.as_ref().is_some_and(|(known, _)| *known == version)
+        self.table_file.as_ref().is_some_and(|(known, _)| *known == version)
     }
 
-    fn view(&self) -> Option<Arc<View>> {
-        self.view.as_ref()?.1.clone()
+    fn table_file(&self) -> Option<Arc<TableFile>> {
+        self.table_file.as_ref()?.1.clone()
     }
 }
 
@@ -78,9 +78,9 @@ impl Reader {
     }
 
     fn end_visits(&self, server: &Server, state: &mut State) {
-        if let (Some(1..), Role::Data) = (state.streamed, self.role)
-            && let Ok((version, _)) = self.version(server)
-            && let Some(Ok(map)) = server.source.known_map(self.id, version)
+        if let (Some(1..), FileRole::Data) = (state.streamed, self.role)
+            && let Ok((version, _)) = self.source.current(&server.store)
+            && let Some(Ok(map)) = server.source.known_map(self.source.id, version)
         {
             self.adopt(server, state, version, Some(map));
         }
@@ -91,18 +91,18 @@ impl Reader {
     /// Learns from a read, mapping the file first if that is quick.
     pub(super) fn observe(
         self: &Arc<Self>,
-        copies: &Copies,
+        io: &ReadIo,
         version: FileVersion,
         bytes: &Range<u64>,
         process: Option<Process>,
-    ) -> Option<Arc<View>> {
-        let server = copies.server;
+    ) -> Option<Arc<TableFile>> {
+        let server = io.server;
         let mut state = self.state.lock();
         if !state.knows(version) {
             let mapped = match state.backlog {
-                Some(_) => server.source.known_map(self.id, version),
+                Some(_) => server.source.known_map(self.source.id, version),
                 // Mapping may wait for the device's gate, whose holders take this lock.
-                None => MutexGuard::unlocked(&mut state, || self.map_now(copies, version, bytes)),
+                None => MutexGuard::unlocked(&mut state, || self.map_now(io, version, bytes)),
             };
             match mapped {
                 _ if state.knows(version) => {}
@@ -121,36 +121,28 @@ impl Reader {
         }
         self.end_stream(server, &mut state);
         self.record(server, &mut state, bytes, origin);
-        state.view()
+        state.table_file()
     }
 
     /// The map, unless it needs several ranges from the middle of the file that are not cached.
-    fn map_now(
-        &self,
-        copies: &Copies,
-        version: FileVersion,
-        demand: &Range<u64>,
-    ) -> Option<MapResult> {
+    fn map_now(&self, io: &ReadIo, version: FileVersion, demand: &Range<u64>) -> Option<MapResult> {
         let read = |bytes: Range<u64>| {
             let mut buffer = Vec::new();
-            let found = copies.read_or_fetch(&bytes, &mut buffer, || {
-                let sweep = opening_sweep(copies, demand);
-                copies.fetch(&sweep);
-                copies.after(&sweep, &bytes)
-            })?;
+            let found =
+                io.read_or(&bytes, &mut buffer, || io.fetch(&bytes, Purpose::Mapping(demand)))?;
             buffer.truncate(found.end);
             buffer.drain(..found.start);
             Ok(buffer)
         };
         let is_quick =
-            |needs: &[Range<u64>]| needs.len() < 2 || needs.iter().all(|n| copies.has(n));
-        copies.server.source.map_if(&self.found(version), read, is_quick)
+            |needs: &[Range<u64>]| needs.len() < 2 || needs.iter().all(|n| io.planner().has(n));
+        io.server.source.map_if(&self.found(version), read, is_quick)
     }
 
     /// Maps the file however long that takes, and learns from the reads that came meanwhile.
     pub(in crate::serve) fn map_late(&self, server: &Server) {
-        let Ok((version, None)) = self.version(server) else { return };
-        let read = |bytes| server.io_gate.reading(|| read_range(&self.file, bytes));
+        let Ok((version, None)) = self.source.current(&server.store) else { return };
+        let read = |bytes| server.io_gate.reading(|| read_range(&self.source.file, bytes));
         let map = server.source.map(&self.found(version), read).ok();
         let mut state = self.state.lock();
         if state.backlog.is_some() {
@@ -162,7 +154,7 @@ impl Reader {
     }
 
     fn found(&self, version: FileVersion) -> SourceFile {
-        SourceFile { path: self.path.clone(), id: self.id, version }
+        SourceFile { path: self.path.clone(), id: self.source.id, version }
     }
 
     /// Starts on another version of the file.
@@ -175,11 +167,15 @@ impl Reader {
     ) {
         let visits = state.tracker.finish();
         self.report(server, state, visits);
-        let view = map.and_then(|map| {
+        let table_file = map.and_then(|map| {
             let binding = server.bind(&self.path, &map)?;
-            Some(View { counters: server.stats.counters(binding.table().name()), binding, map })
+            Some(TableFile {
+                counters: server.stats.counters(binding.table().name()),
+                binding,
+                map,
+            })
         });
-        state.view = Some((version, view.map(Arc::new)));
+        state.table_file = Some((version, table_file.map(Arc::new)));
         self.end_stream(server, state);
         for (bytes, origin) in state.backlog.take().unwrap_or_default() {
             self.record(server, state, &bytes, origin);
@@ -189,37 +185,40 @@ impl Reader {
     /// A pass from the start counts as a visit only if it stopped where a column does.
     fn end_stream(&self, server: &Server, state: &mut State) {
         if let Some(end) = state.streamed.take()
-            && state.view().is_some_and(|view| Tracker::ends_a_chunk(&view.map, end))
+            && state
+                .table_file()
+                .is_some_and(|table_file| Tracker::ends_a_chunk(&table_file.map, end))
         {
             self.record(server, state, &(0..end), Origin::Direct);
         }
     }
 
     fn record(&self, server: &Server, state: &mut State, bytes: &Range<u64>, origin: Origin) {
-        let Some((_, Some(view))) = &state.view else { return };
-        let visits = state.tracker.record(&view.map, bytes, origin);
+        let Some((_, Some(table_file))) = &state.table_file else { return };
+        let visits = state.tracker.record(&table_file.map, bytes, origin);
         if let Some(probe) = state.tracker.take_tail_probe() {
-            view.binding.record_tail_probe(probe);
+            table_file.binding.record_tail_probe(probe);
         }
         self.report(server, state, visits);
     }
 
     fn report(&self, server: &Server, state: &State, visits: Vec<Visit>) {
-        let Some((_, Some(view))) = &state.view else { return };
+        let Some((_, Some(table_file))) = &state.table_file else { return };
         for visit in visits {
-            let file = (self.id.inode, &**view.map);
-            view.binding.record(&visit, file, state.process, server.workload.now());
-            *server.visits.entry(self.id).or_default() += 1;
+            let file = (FileKey(self.source.id.inode), &**table_file.map);
+            table_file.binding.record(&visit, file, state.process, server.workload.now());
+            server.stats.add_visits(self.source.id, 1);
             if let Some(log) = &server.access_log {
-                let names = visit.columns.iter().map(|&c| view.map.columns()[c as usize].clone());
+                let names =
+                    visit.columns.iter().map(|&c| table_file.map.columns()[c as usize].clone());
                 let record = Record::Visit {
                     time: access::now(),
-                    table: view.binding.table().name().into(),
+                    table: table_file.binding.table().name().into(),
                     path: self.path.to_string_lossy().into(),
                     row_group: visit.row_group,
                     columns: names.collect(),
                 };
-                log.add(record, Some(view.map.clone()));
+                log.add(record, Some(table_file.map.clone()));
             }
         }
     }

@@ -2,7 +2,6 @@
 //!
 //! Locking, outermost first: the device's gate, a file's turn to sweep, a handle's state, a table.
 
-mod bypass;
 mod learn;
 mod miss;
 
@@ -21,21 +20,15 @@ use colfs_workload::{Binding, Process, table_dir};
 use parking_lot::Mutex;
 use tracing::error;
 
-pub use self::bypass::Bypass;
 use self::learn::State;
 use super::access::{self, Record};
-use super::assemble::Copies;
+use super::planner::{CacheView, Location, Purpose};
+use super::read_io::ReadIo;
 use super::stats::TableCounters;
-use super::{PrefetchPlan, Server, Side, Volume};
+use super::{Server, Volume};
 use crate::device::PageCache;
-use crate::source::{FileId, FileMap, FileVersion};
-use crate::store::Layout;
-use crate::store::in_place::Marker;
-
-/// How much of a checksum sidecar is fetched at once.
-const SIDECAR_WINDOW: u64 = 4 << 20;
-/// How far a pass through a replacement is fetched ahead.
-const PASS_WINDOW: u64 = 16 << 20;
+use crate::source::{FileId, FileMap};
+use crate::store::{FileContent, OpenSource, is_damage};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Request {
@@ -46,7 +39,7 @@ pub struct Request {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Role {
+enum FileRole {
     /// It may belong to a table.
     Data,
     /// Hadoop's `.NAME.crc`, read in step with its file.
@@ -54,24 +47,30 @@ enum Role {
     Other,
 }
 
+/// What the daemon can do for the reads of a handle, beyond passing the bytes on.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Benefit {
+    /// Nothing.
+    None,
+    /// It can only learn from them.
+    Learning,
+    /// It can make them faster, or they need it.
+    Serving,
+}
+
 /// A version of a file that belongs to a table.
-struct View {
+struct TableFile {
     map: Arc<FileMap>,
     binding: Arc<Binding>,
     counters: TableCounters,
 }
 
 pub struct Reader {
-    file: Arc<File>,
-    id: FileId,
+    source: OpenSource,
     path: PathBuf,
-    role: Role,
+    role: FileRole,
     cache: PageCache,
     volume: Arc<Volume>,
-    /// What the file was last found to be.
-    marked: Mutex<Option<(FileVersion, Option<Marker>)>>,
-    /// The layout inside it, if it is a replacement. The handle has nothing else to read.
-    embedded: Mutex<Option<(Marker, Arc<Layout>)>>,
     /// The latest reads, while each has run on from the one before.
     run: Mutex<Option<Range<u64>>>,
     state: Mutex<State>,
@@ -82,67 +81,45 @@ impl Reader {
     pub fn new(server: &Server, file: Arc<File>, id: FileId, path: Option<PathBuf>) -> Arc<Self> {
         let path = path.unwrap_or_default();
         let role = match path.file_name() {
-            Some(name) if sidecar_owner(name).is_some() => Role::Sidecar,
-            _ if table_dir(&path).is_some() && server.source.filter.admits(&path) => Role::Data,
-            _ => Role::Other,
+            Some(name) if sidecar_owner(name).is_some() => FileRole::Sidecar,
+            _ if table_dir(&path).is_some() && server.source.filter.admits(&path) => FileRole::Data,
+            _ => FileRole::Other,
         };
         let (run, state) = (Mutex::new(None), Mutex::new(State::new()));
-        let (cache, marked) = (PageCache::of(&file), Mutex::new(None));
-        let (volume, embedded) = (server.volume_of(id, &path), Mutex::new(None));
-        let reader =
-            Arc::new(Self { cache, volume, file, id, path, role, marked, embedded, run, state });
-        // Asking takes the right to read the file, which may be lost while it is open. If it fails
-        // now, each read asks again.
-        let _ = FileVersion::of(&reader.file).and_then(|version| reader.marker(&version));
-        reader
+        let (cache, volume) = (PageCache::of(&file), server.volume_of(id, &path));
+        Arc::new(Self { source: OpenSource::new(file, id), path, role, cache, volume, run, state })
     }
 
-    pub fn file(&self) -> &File {
-        &self.file
+    /// The file that it reads.
+    pub fn source(&self) -> &OpenSource {
+        &self.source
     }
 
-    pub fn id(&self) -> FileId {
-        self.id
+    /// What the daemon can do for its reads, as the file is now.
+    pub fn benefit(&self, server: &Server) -> Benefit {
+        let OpenSource { file, id, .. } = &self.source;
+        let Ok((version, None)) = self.source.current(&server.store) else {
+            return Benefit::Serving;
+        };
+        let seeks_matter = || {
+            self.volume.model().is_none_or(|model| model.seeks_slowly())
+                || server.store.serving(*id, &version).is_some()
+        };
+        match self.role {
+            FileRole::Other => Benefit::None,
+            FileRole::Data if matches!(server.source.known_map(*id, version), Some(Err(_))) => {
+                Benefit::None
+            }
+            _ if seeks_matter() && !self.cache.seems_to_hold_all(file, version.size) => {
+                Benefit::Serving
+            }
+            FileRole::Data => Benefit::Learning,
+            FileRole::Sidecar => Benefit::None,
+        }
     }
 
     pub fn path(&self) -> &Path {
         &self.path
-    }
-
-    /// Its marker, if this version of the file is a replacement.
-    pub fn marker(&self, version: &FileVersion) -> io::Result<Option<Marker>> {
-        let mut marked = self.marked.lock();
-        let marker = match *marked {
-            Some((known, marker)) if known == *version => marker,
-            Some((_, None)) if !Marker::is_possible(version) => None,
-            known => match (Marker::of_open(&self.file, version), known) {
-                (Err(error), Some((known, marker)))
-                    if error.kind() == io::ErrorKind::PermissionDenied
-                        && known.size == version.size =>
-                {
-                    marker
-                }
-                (marker, _) => marker?,
-            },
-        };
-        *marked = Some((*version, marker));
-        Ok(marker)
-    }
-
-    /// The version of the file as the mount shows it, and its layout if it is a replacement.
-    fn version(&self, server: &Server) -> io::Result<(FileVersion, Option<Arc<Layout>>)> {
-        let version = FileVersion::of(&self.file)?;
-        let Some(marker) = self.marker(&version)? else { return Ok((version, None)) };
-        let held = self.embedded.lock().clone().filter(|(held, _)| *held == marker);
-        let layout = match held {
-            Some((_, layout)) => layout,
-            None => {
-                let layout = server.store.embedded(&self.file, (self.id, version), &marker)?;
-                *self.embedded.lock() = Some((marker, layout.clone()));
-                layout
-            }
-        };
-        Ok((FileVersion { size: layout.header.source.size, ..version }, Some(layout)))
     }
 
     /// Reads into `buffer`, and returns the bytes.
@@ -154,11 +131,10 @@ impl Reader {
     ) -> io::Result<&'a [u8]> {
         let found = match self.try_read(server, request, buffer) {
             // A replacement that is truncated under a read looks damaged to that read.
-            Err(error) if crate::store::is_damage(&error) => self.try_read(server, request, buffer),
+            Err(error) if is_damage(&error) => self.try_read(server, request, buffer),
             found => found,
         };
-        Ok(&buffer
-            [found.inspect_err(|error| error!(path = ?self.path, %error, "a read failed"))?])
+        Ok(&buffer[found?])
     }
 
     /// Returns where in `buffer` the bytes lie.
@@ -169,48 +145,43 @@ impl Reader {
         buffer: &mut Vec<u8>,
     ) -> io::Result<Range<usize>> {
         let (requested, started) = (bytes_requested(), Instant::now());
-        let (version, embedded) = self.version(server)?;
+        let (version, embedded) = self.source.current(&server.store)?;
         let bytes =
             request.offset..version.size.min(request.offset.saturating_add(request.length.into()));
         if bytes.is_empty() {
             return Ok(0..0);
         }
-        let plain = Copies {
-            server,
-            counters: &server.stats.other,
-            id: self.id,
-            size: version.size,
-            source: &self.file,
-            source_cache: self.cache,
-            volume: &self.volume,
-            layout: embedded.as_deref(),
-        };
-        let mut view = None;
+        let (id, source_cache, volume) = (self.source.id, self.cache, &*self.volume);
+        let content = FileContent::of(&self.source.file, version.size, embedded.as_deref());
+        let plain =
+            ReadIo { server, counters: &server.stats.other, id, content, source_cache, volume };
+        let mut table_file = None;
         let attempt = AssertUnwindSafe(|| {
-            if self.role != Role::Data || self.streams(&bytes) {
-                return self.read_source(&plain, &bytes, buffer);
+            if self.role != FileRole::Data || self.streams(&bytes) {
+                return self.read_other(&plain, &bytes, buffer);
             }
-            let layout = embedded.clone().or_else(|| server.store.serving(self.id, &version));
-            let copies = Copies { layout: layout.as_deref(), ..plain };
-            view = self.observe(&copies, version, &bytes, request.process);
-            match &view {
-                Some(view) => self.read_table(
-                    &Copies { counters: &view.counters, ..copies },
-                    view,
+            let layout = content.source().and_then(|_| server.store.serving(id, &version));
+            let io = ReadIo { content: content.with_layout(layout.as_deref()), ..plain };
+            table_file = self.observe(&io, version, &bytes, request.process);
+            match &table_file {
+                Some(file) => self.read_table(
+                    &ReadIo { counters: &file.counters, ..io },
+                    file,
                     &bytes,
                     buffer,
                 ),
-                None => self.read_source(&plain, &bytes, buffer),
+                None => self.read_other(&plain, &bytes, buffer),
             }
         });
         let found = catch_unwind(attempt).unwrap_or_else(|_| {
             error!(path = ?self.path, "a read panicked; the source serves it");
-            plain.read(&[], &bytes, buffer)
+            plain.read(&plain.planner().unplanned(&bytes), &bytes, buffer)
         })?;
 
         let start = bytes.start - self.run_before(&bytes);
         *self.run.lock() = Some(start..bytes.end);
-        let counters = view.as_ref().map_or(plain.counters, |view| &view.counters);
+        let counters =
+            table_file.as_ref().map_or(plain.counters, |table_file| &table_file.counters);
         let device_bytes = bytes_requested() - requested;
         counters.reads.fetch_add(1, Relaxed);
         counters.cache_hits.fetch_add((device_bytes == 0).into(), Relaxed);
@@ -235,73 +206,53 @@ impl Reader {
             .map_or(0, |run| run.end - run.start)
     }
 
+    /// A query's read of a file of a table.
     fn read_table(
         &self,
-        copies: &Copies,
-        view: &View,
+        io: &ReadIo,
+        file: &TableFile,
         bytes: &Range<u64>,
         buffer: &mut Vec<u8>,
     ) -> io::Result<Range<usize>> {
         let started = Instant::now();
-        let found = copies.read_or_fetch(bytes, buffer, || self.prefetch(copies, view, bytes))?;
-        if copies.hides_misses() {
-            self.prefetch_if_slow(copies, view, bytes, started.elapsed());
+        let found = io.read_or(bytes, buffer, || self.on_miss(io, file, bytes))?;
+        if io.hides_misses() {
+            self.prefetch_if_slow(io, file, bytes, started.elapsed());
         }
         Ok(found)
     }
 
-    fn read_source(
+    /// Any other read: of a sidecar, of a file of no table, or as part of a copy.
+    fn read_other(
         &self,
-        plain: &Copies,
+        io: &ReadIo,
         bytes: &Range<u64>,
         buffer: &mut Vec<u8>,
     ) -> io::Result<Range<usize>> {
-        if plain.holds(Side::Source, bytes) {
-            return plain.read(&[], bytes, buffer);
+        let run = self.run_before(bytes);
+        let Some(file) = io.content.source() else {
+            return io.read_or(bytes, buffer, || io.fetch(bytes, Purpose::Other(run)));
+        };
+        let is_held = io.holds(&Location::Source(bytes.clone()));
+        if is_held == Some(true) {
+            return io.read(&[], bytes, buffer);
         }
-        if let Some(layout) = plain.whole() {
-            return self.read_unplanned(plain, layout, bytes, buffer);
-        }
-        plain.server.io_gate.reading(|| {
+        io.server.io_gate.reading(|| {
             // Where the cache cannot be asked, only the first read is taken for a miss.
-            let is_miss = self.cache.is_visible() || self.run.lock().is_none();
-            if self.role == Role::Sidecar && is_miss {
-                // Read as asked, it would add a seek for each chunk of its file.
-                let start = bytes.start / SIDECAR_WINDOW * SIDECAR_WINDOW;
-                let window = whole_pages(&(start..plain.size.min(start + SIDECAR_WINDOW)));
-                plain.fetch(&PrefetchPlan { layout: Vec::new(), source: vec![window] });
-                return plain.read(&[], bytes, buffer);
+            if self.role == FileRole::Sidecar && (is_held.is_some() || self.run.lock().is_none()) {
+                return io.read(&io.fetch(bytes, Purpose::Checksums), bytes, buffer);
             }
-            // A read that runs on from the last is left to the kernel's readahead.
-            let (requested, jumps) = (bytes_requested(), self.run_before(bytes) == 0);
-            let sampler = &self.volume.drive.sampler;
-            match self.volume.model().filter(|_| jumps && self.cache.is_visible()) {
-                Some(model) => _ = sampler.sample(&[(&self.file, whole_pages(bytes))], &model),
+            // A read that runs on from the last is left to the kernel's readahead. Others are timed.
+            let (requested, sampler) = (bytes_requested(), &self.volume.drive.sampler);
+            match self.volume.model().filter(|_| run == 0 && is_held.is_some()) {
+                Some(model) => _ = sampler.sample(&[(file, whole_pages(bytes))], &model),
                 None => sampler.pass(),
             }
-            let found = plain.read(&[], bytes, buffer);
-            plain
-                .counters
+            let found = io.read(&[], bytes, buffer);
+            io.counters
                 .seeks
-                .fetch_add((jumps && bytes_requested() > requested).into(), Relaxed);
+                .fetch_add((run == 0 && bytes_requested() > requested).into(), Relaxed);
             found
-        })
-    }
-
-    /// The kernel's readahead cannot follow a pass through a replacement, so this stands in for it.
-    fn read_unplanned(
-        &self,
-        copies: &Copies,
-        layout: &Layout,
-        bytes: &Range<u64>,
-        buffer: &mut Vec<u8>,
-    ) -> io::Result<Range<usize>> {
-        copies.read_or_fetch(bytes, buffer, || {
-            let ahead = if self.run_before(bytes) > 0 { PASS_WINDOW } else { 0 };
-            let pages = whole_pages(&(bytes.start..copies.size.min(bytes.end + ahead)));
-            let sweep = PrefetchPlan { layout: layout.pages.gather(pages), source: Vec::new() };
-            copies.fetch(&sweep);
-            copies.after(&sweep, bytes)
         })
     }
 

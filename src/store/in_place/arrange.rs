@@ -8,7 +8,7 @@ use colfs_workload::ColumnId;
 
 use super::format::PROLOGUE_BYTES;
 use crate::store::header::data_start;
-use crate::store::{BuildError, PageMap, arrange, metadata_to_copy};
+use crate::store::{BuildError, LayoutOffset, PageMap, arrange, metadata_to_copy};
 
 /// The first column is kept near its old places as well. It is not copied to the planned one too
 /// if that would take more than this share of the budget.
@@ -21,7 +21,7 @@ pub struct Arrangement {
 
 impl Arrangement {
     pub fn size(&self) -> u64 {
-        self.pages.data().end + self.trailer.len() as u64
+        self.pages.data().end.0 + self.trailer.len() as u64
     }
 }
 
@@ -62,10 +62,10 @@ impl Arranger<'_> {
         let place = |block: &Range<u64>| {
             let (copies, inside) = (copies(&pages, block), block.start % PAGE);
             let early = copies.iter().filter(|&&copy| copy - start <= block.start).max();
-            early.or(copies.iter().min()).expect("every block was laid") + inside
+            early.or(copies.iter().min()).expect("every block was laid").0 + inside
         };
         let places: Vec<u64> = self.relocation.blocks().iter().map(place).collect();
-        let trailer = self.relocation.trailer(&places, pages.data().end, PAGE)?;
+        let trailer = self.relocation.trailer(&places, pages.data().end.0, PAGE)?;
         let arrangement = Arrangement { pages, trailer };
         let fits = arrangement.size() <= self.map.footer().end.saturating_add(self.budget);
         if fits { Ok(arrangement) } else { Err(BuildError::TooSmall) }
@@ -81,7 +81,7 @@ impl Arranger<'_> {
     /// Adds the blocks that `planned` lacks, and each row group's first wherever that comes
     /// closest to its old offset without passing it.
     fn complete(&self, planned: Vec<Range<u64>>) -> Vec<Range<u64>> {
-        let held = PageMap::new(planned.clone(), 0);
+        let held = PageMap::new(planned.clone(), LayoutOffset(0));
         let (mut leaders, mut rest) = (Vec::new(), Vec::new());
         for (block, leads) in self.relocation.blocks().iter().zip(self.relocation.leaders()) {
             if leads {
@@ -106,7 +106,7 @@ impl Arranger<'_> {
 }
 
 /// Where the first page of `block` is, in each copy that has all of it in one piece.
-fn copies(pages: &PageMap, block: &Range<u64>) -> Vec<u64> {
+fn copies(pages: &PageMap, block: &Range<u64>) -> Vec<LayoutOffset> {
     match <[_; 1]>::try_from(pages.runs(whole_pages(block))) {
         Ok([run]) => run.copies,
         Err(_) => Vec::new(),

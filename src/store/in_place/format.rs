@@ -14,7 +14,7 @@ use twox_hash::XxHash3_64;
 
 use crate::source::{FileVersion, Time, xattr};
 use crate::store::header::HEADER_BYTES;
-use crate::store::{Header, Layout, damaged};
+use crate::store::{Header, Layout, PlanId, damaged};
 
 pub const XATTR: &str = "user.colfs";
 /// No Parquet page starts with the second part.
@@ -77,7 +77,7 @@ pub fn decode_prologue(bytes: &[u8]) -> io::Result<Option<Prologue>> {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Marker {
     pub original_size: u64,
-    pub plan: u64,
+    pub plan: PlanId,
     /// The replacement's own. The attribute outlasts a rewrite behind the mount, and these do not.
     size: u64,
     mtime: Time,
@@ -151,12 +151,12 @@ impl Marker {
         let mut rest = &bytes[..];
         let [original_size, plan, size, seal] = [(); 4].map(|()| rest.get_u64_le());
         let mtime = Time { seconds: rest.get_i64_le(), nanos: rest.get_u32_le() };
-        Ok(Some(Self { original_size, plan, size, mtime, seal }))
+        Ok(Some(Self { original_size, plan: PlanId(plan), size, mtime, seal }))
     }
 
     pub(super) fn encode(&self) -> Vec<u8> {
         let mut bytes = Vec::new();
-        for number in [self.original_size, self.plan, self.size, self.seal] {
+        for number in [self.original_size, self.plan.0, self.size, self.seal] {
             bytes.put_u64_le(number);
         }
         bytes.put_i64_le(self.mtime.seconds);
@@ -204,7 +204,7 @@ pub fn check(file: &File) -> io::Result<Option<(Prologue, Layout)>> {
     }
     let layout = Layout::open_whole(file.try_clone()?.into(), PROLOGUE_BYTES)?;
     let mut checksum = crc32fast::Hasher::new();
-    for start in (layout.pages.data().end..prologue.size).step_by(1 << 20) {
+    for start in (layout.pages.data().end.0..prologue.size).step_by(1 << 20) {
         checksum.update(&read_range(file, start..prologue.size.min(start + (1 << 20)))?);
     }
     if checksum.finalize() == prologue.trailer_checksum {

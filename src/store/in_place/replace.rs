@@ -19,14 +19,16 @@ use crate::source::SourceFile;
 use crate::store::build::{copy_pages, quiesce, unchanged, write_back};
 use crate::store::disk::has_room_for;
 use crate::store::header::encode_index;
-use crate::store::{BuildError, DeviceWork, Header, Layout, Original, damaged};
+use crate::store::{
+    BuildError, DeviceWork, FileContent, Header, Layout, LayoutOffset, PlanId, TableId, damaged,
+};
 
 /// The second copy lasts only until the swap, so it may use all but this much, or a hundredth.
 const RESERVE: (u64, u64) = (256 << 20, 100);
 
 /// What to make of a file.
 pub struct ReplaceSpec<'a> {
-    pub original: Original<'a>,
+    pub original: FileContent<'a>,
     pub map: &'a ColumnMap,
     pub blueprint: &'a Blueprint,
     /// Finds a column of the table in this file.
@@ -34,8 +36,8 @@ pub struct ReplaceSpec<'a> {
     pub tail_probe: u64,
     /// The most that the file may grow.
     pub budget: u64,
-    pub table: u64,
-    pub plan: u64,
+    pub table: TableId,
+    pub plan: PlanId,
 }
 
 impl Swapper<'_> {
@@ -86,7 +88,7 @@ fn write(
 ) -> io::Result<Header> {
     let Arrangement { pages, trailer } = arrangement;
     let checksums =
-        copy_pages(spec.original, pages, |bytes, at| new_file.write(bytes, at), &mut throttle)?;
+        copy_pages(spec.original, pages, |bytes, at| new_file.write(bytes, at.0), &mut throttle)?;
     let index = encode_index(pages.extents(), &checksums);
     let header = Header {
         source: crate::source::FileVersion { size: spec.original.size(), ..found.version },
@@ -103,7 +105,7 @@ fn write(
         sidecar: describe_sidecar(target)?,
     };
     new_file.write(&[prologue.encode(), header.encode(), index].concat(), 0)?;
-    new_file.write(trailer, pages.data().end)?;
+    new_file.write(trailer, pages.data().end.0)?;
     write_back(&new_file.file, arrangement.size(), |work| step().and_then(|()| throttle(work)))?;
     Ok(header)
 }
@@ -141,7 +143,7 @@ fn prove(
     let is_in_place = |old: &colfs_format::Chunk| {
         let runs = layout.pages.runs(colfs_format::whole_pages(&old.bytes));
         new.chunks_of(old.row_group, old.column).any(|chunk| {
-            let copy = chunk.bytes.start.wrapping_sub(old.bytes.start % PAGE);
+            let copy = LayoutOffset(chunk.bytes.start.wrapping_sub(old.bytes.start % PAGE));
             chunk.size() == old.size() && matches!(&runs[..], [run] if run.copies.contains(&copy))
         })
     };

@@ -18,7 +18,7 @@ use super::{PROLOGUE_BYTES, Swapper};
 use crate::device;
 use crate::source::{Source, SourceFile, Unlisted};
 use crate::store::build::{STEP_BYTES, quiesce, unchanged};
-use crate::store::{BuildError, DeviceWork, Original, damaged};
+use crate::store::{BuildError, DeviceWork, FileContent, damaged};
 
 /// What `colfs restore` did.
 #[derive(Debug, Default, Serialize)]
@@ -51,7 +51,7 @@ impl Swapper<'_> {
         }
         let Some((prologue, layout)) = check(file)? else { return Ok(false) };
         let (original, target) =
-            (Original::Held(&layout), SwapTarget::new(self.source, &found.path)?);
+            (FileContent::Replaced(&layout), SwapTarget::new(self.source, &found.path)?);
         quiesce(self.source, file, found)?;
 
         let mut new_file = NewFile::new(&target, file, original.size())?;
@@ -64,7 +64,7 @@ impl Swapper<'_> {
         new_file.finish(file)?;
         colfs_system::evict(&new_file.file);
         device::fetch(&new_file.file, &(0..original.size()));
-        if !layout.matches(Some(Original::Plain(&new_file.file, original.size())), throttle)? {
+        if !layout.matches(Some(FileContent::Plain(&new_file.file, original.size())), throttle)? {
             return Err(damaged("the restored file reads back wrong").into());
         }
         unchanged(self.source, file, found)?;

@@ -10,7 +10,7 @@ use super::format::starts_as_replacement;
 use super::names::SWAP;
 use crate::source::{Lease, Source, SourceFile, handle_hash};
 use crate::store::arrange::MAX_LAYOUT_BYTES;
-use crate::store::{BuildError, Original};
+use crate::store::{BuildError, FileContent};
 
 const MAX_NAME_BYTES: usize = 255;
 /// Replacing a file holds its footer, a list of the offsets in it, and the new footer and layout.
@@ -20,7 +20,7 @@ const MEMORY_PER_FOOTER_BYTE: usize = 8;
 pub fn examine(
     source: &Source,
     (file, found): (&File, &SourceFile),
-    original: Original,
+    original: FileContent,
     map: &ColumnMap,
 ) -> Result<Relocation, BuildError> {
     let refuse = |reason: &str| Err(BuildError::Unsafe(reason.into()));
@@ -52,7 +52,7 @@ pub fn examine(
     if handle_hash(file, c"")?.is_none() {
         return refuse("its filesystem has no file handles, so it could be taken for a later file");
     }
-    if matches!(original, Original::Plain(..)) && starts_as_replacement(file, original.size())? {
+    if original.source().is_some() && starts_as_replacement(file, original.size())? {
         return refuse("it is a copy of a reordered file; `colfs restore` undoes that");
     }
     if found.path.file_name().is_none_or(|name| name.len() + 1 + SWAP.len() > MAX_NAME_BYTES) {

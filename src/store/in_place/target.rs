@@ -14,7 +14,7 @@ use super::format::{Prologue, check};
 use super::names::{DRAFT, STASH, SWAP, beside, name_key, swap_key};
 use super::step;
 use crate::source::{FileId, Lease, LockKey, Locked, Source};
-use crate::store::{Original, is_damage};
+use crate::store::{FileContent, is_damage};
 
 const COMPARE_BYTES: u64 = 4 << 20;
 
@@ -159,7 +159,7 @@ impl<'a> SwapTarget<'a> {
 fn are_equal(a: &File, b: &File) -> io::Result<bool> {
     let (layouts, sizes) = ([check(a)?, check(b)?], [a.metadata()?.len(), b.metadata()?.len()]);
     let [a, b] = [(a, 0), (b, 1)].map(|(file, which)| {
-        Original::of(file, sizes[which], layouts[which].as_ref().map(|(_, layout)| layout))
+        FileContent::of(file, sizes[which], layouts[which].as_ref().map(|(_, layout)| layout))
     });
     for start in (0..a.size()).step_by(COMPARE_BYTES as usize) {
         let bytes = start..a.size().min(start + COMPARE_BYTES);

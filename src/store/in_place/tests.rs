@@ -14,7 +14,7 @@ use tempfile::TempDir;
 
 use super::{ReplaceSpec, Swapper, check};
 use crate::source::{Source, SourceFile};
-use crate::store::{BuildError, Original, Store};
+use crate::store::{BuildError, FileContent, PlanId, Store, TableId};
 
 const NAME: &str = "part-00000.parquet";
 const SIDECAR: &str = ".part-00000.parquet.crc";
@@ -93,14 +93,14 @@ impl Fixture {
         }
         let pieces = [3, 1, 3].map(|column| Piece { columns: vec![column], worth: 1.0 });
         let spec = ReplaceSpec {
-            original: Original::Plain(&file, found.version.size),
+            original: FileContent::Plain(&file, found.version.size),
             map: &map_bytes(&self.bytes).unwrap(),
             blueprint: &Blueprint { span: 2, pieces: pieces.into() },
             index: &Some,
             tail_probe: 0,
             budget: u64::MAX,
-            table: 1,
-            plan: 1,
+            table: TableId(1),
+            plan: PlanId(1),
         };
         self.swapper().replace((&file, &found), &spec, |_| Ok(()), |_| true).map(drop)
     }
@@ -109,7 +109,7 @@ impl Fixture {
     fn contents(&self) -> (bool, Vec<u8>) {
         match check(&File::open(self.path(NAME)).unwrap()).unwrap() {
             Some((_, layout)) => {
-                (true, Original::Held(&layout).read(0..layout.header.source.size).unwrap())
+                (true, FileContent::Replaced(&layout).read(0..layout.header.source.size).unwrap())
             }
             None => (false, fs::read(self.path(NAME)).unwrap()),
         }

@@ -1,27 +1,38 @@
 //! Removes the layouts that should no longer exist.
 
 use std::collections::{HashMap, HashSet};
+use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use colfs_plan::Budget;
 use tracing::debug;
 
+use super::context::{Context, may_pass};
+use super::listing::{FileListing, Lister};
 use super::models::assumed;
-use super::survey::{Survey, may_pass};
-use super::{Mode, Optimizer};
-use crate::daemon::ledger::table_id;
+use super::policy::Mode;
 use crate::source::{FileId, FileVersion, SourceFile};
-use crate::store::Summary;
+use crate::store::{Summary, TableId};
 
 /// A search of the whole source that met an error is repeated after this long.
 const SEARCH_RETRY: Duration = Duration::from_secs(600);
 
-impl Optimizer<'_> {
+/// Remembers where files have gone, so that a layout is not deleted while its file lives on.
+#[derive(Default)]
+pub struct GarbageCollector {
+    /// Files with a layout that have moved out of their table's directories.
+    strays: Vec<PathBuf>,
+    /// Files with a layout that the last search could not rule out, and when to search again.
+    unfound: Option<(HashSet<FileId>, Instant)>,
+}
+
+impl GarbageCollector {
     /// Deletes the layouts whose file is gone or changed, whose table has no plan, or which are
     /// over the budget.
-    pub(super) fn tidy(&mut self, survey: &Survey) {
-        let store = &self.server.store;
-        let planned: HashSet<u64> = self.planned().iter().map(|table| table_id(table)).collect();
+    pub fn collect(&mut self, cx: &Context, lister: &mut Lister, listing: &FileListing) {
+        let store = &cx.server.store;
+        let planned: HashSet<TableId> =
+            cx.tables.planned().iter().map(|table| TableId::of(table.name())).collect();
         // One that cannot be read now has been logged, and is judged when it can be.
         let mut layouts: Vec<Summary> = store.summaries().into_iter().flatten().collect();
         layouts
@@ -29,10 +40,10 @@ impl Optimizer<'_> {
             .for_each(|l| store.retire(l.id));
 
         let mut versions: HashMap<FileId, FileVersion> =
-            survey.files().map(|found| (found.id, found.version)).collect();
+            listing.files().map(|found| (found.id, found.version)).collect();
         let missing =
             layouts.iter().map(|layout| layout.id).filter(|id| !versions.contains_key(id));
-        let (strays, saw_everything) = self.find_strays(missing.collect(), survey);
+        let (strays, saw_everything) = self.find_strays(cx, lister, missing.collect(), listing);
         versions.extend(strays.iter().map(|found| (found.id, found.version)));
         let is_current = |Summary { id, header }: &Summary| {
             versions
@@ -40,23 +51,23 @@ impl Optimizer<'_> {
                 .map_or(!saw_everything, |version| version.matches_but_for_ctime(&header.source))
         };
         layouts.extract_if(.., |layout| !is_current(layout)).for_each(|l| store.retire(l.id));
-        if !self.daemon.settings.observe {
-            self.keep_to_budget(layouts, survey);
+        if !cx.settings.observe {
+            Self::keep_to_budget(cx, layouts, listing);
         }
     }
 
     /// A total budget takes back only as much as it needs, to give each file its share.
-    fn keep_to_budget(&self, mut layouts: Vec<Summary>, survey: &Survey) {
-        let (store, share) = (&self.server.store, self.share(survey, &[]));
+    fn keep_to_budget(cx: &Context, mut layouts: Vec<Summary>, listing: &FileListing) {
+        let (store, share) = (&cx.server.store, listing.share(cx, &[]));
         let excess =
             |l: &Summary| l.header.file_bytes() as f64 - share * l.header.source.size as f64;
         layouts.sort_by(|a, b| excess(a).total_cmp(&excess(b)));
-        let Budget::Total(total) = self.daemon.settings.budget else {
+        let Budget::Total(total) = cx.settings.budget else {
             return layouts.iter().filter(|l| excess(l) > 0.0).for_each(|l| store.retire(l.id));
         };
-        let planned: HashSet<_> = self.planned().iter().map(|t| t.dir().to_owned()).collect();
+        let planned: HashSet<_> = cx.tables.planned().iter().map(|t| t.dir().to_owned()).collect();
         let unbuilt =
-            planned.iter().flat_map(|dir| survey.files_in(dir)).filter(|f| !store.has(f.id));
+            planned.iter().flat_map(|dir| listing.files_in(dir)).filter(|f| !store.has(f.id));
         let mut used: f64 = layouts.iter().map(|layout| layout.header.file_bytes() as f64).sum();
         let mut wanted = used + unbuilt.map(|file| share * file.version.size as f64).sum::<f64>();
         while let Some(layout) =
@@ -73,40 +84,39 @@ impl Optimizer<'_> {
     /// whether those that were not found are known to be gone.
     fn find_strays(
         &mut self,
+        cx: &Context,
+        lister: &mut Lister,
         mut missing: HashSet<FileId>,
-        survey: &Survey,
+        listing: &FileListing,
     ) -> (Vec<SourceFile>, bool) {
-        let (store, source) = (&self.server.store, &self.server.source);
-        let remembered =
-            self.memory.strays.iter().filter_map(|path| Some(source.open_file(path).ok()?.1));
+        let (store, source) = (&cx.server.store, &cx.server.source);
+        let remembered = self.strays.iter().filter_map(|path| Some(source.open_file(path).ok()?.1));
         let mut strays: Vec<SourceFile> =
             remembered.filter(|found| missing.remove(&found.id)).collect();
-        let was_searched =
-            self.memory.unfound.as_ref().is_some_and(|(unfound, retry)| {
-                missing.is_subset(unfound) && Instant::now() < *retry
-            });
+        let was_searched = self
+            .unfound
+            .as_ref()
+            .is_some_and(|(unfound, retry)| missing.is_subset(unfound) && Instant::now() < *retry);
         let mut saw_everything = false;
         if !missing.is_empty() && !was_searched {
             let find =
                 |found: SourceFile| strays.extend(missing.remove(&found.id).then_some(found));
-            let unlisted = self.walk(|_| true, |_| true, find);
-            saw_everything = !unlisted.iter().chain(&survey.unlisted).any(|u| may_pass(&u.error));
-            self.memory.unfound =
-                (!saw_everything).then(|| (missing, Instant::now() + SEARCH_RETRY));
+            let unlisted = lister.walk(|_| true, |_| true, find);
+            saw_everything = !unlisted.iter().chain(&listing.unlisted).any(|u| may_pass(&u.error));
+            self.unfound = (!saw_everything).then(|| (missing, Instant::now() + SEARCH_RETRY));
         }
-        self.memory.strays = strays.iter().map(|found| found.path.clone()).collect();
+        self.strays = strays.iter().map(|found| found.path.clone()).collect();
 
         for found in &strays {
             let has_moved =
                 matches!(store.header(found.id), Ok(Some(h)) if h.source != found.version);
-            let has_settled =
-                found.version.time_until_settled(self.daemon.settings.settle).is_zero();
+            let has_settled = found.version.time_until_settled(cx.settings.settle).is_zero();
             if has_moved
                 && has_settled
                 && let Ok((file, now)) = source.open_file(&found.path)
                 && now == *found
-                && let devices = self.devices_of_file(found).unwrap_or_else(assumed)
-                && let throttle = self.pacer(&devices, Mode::Background)
+                && let models = cx.models_of_file(found).unwrap_or_else(assumed)
+                && let throttle = cx.throttle(&models, Mode::Background)
                 && let Err(error) = store.recheck(source, (&file, found), throttle)
             {
                 debug!(path = ?found.path, %error, "its source serves, until the next round");

@@ -10,7 +10,13 @@ use crossbeam_channel::{Sender, unbounded};
 use parking_lot::{Condvar, Mutex};
 use serde::{Deserialize, Serialize};
 
-use crate::daemon::control::Progress;
+/// How far a long task has come.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Progress {
+    pub task: String,
+    pub done: usize,
+    pub total: usize,
+}
 
 /// What `colfs optimize` did.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -39,12 +45,12 @@ pub enum Task {
     Report,
 }
 
-pub(super) struct Order {
+pub struct Command {
     pub task: Task,
     updates: Sender<Update>,
 }
 
-impl Order {
+impl Command {
     pub fn report(&self, progress: Progress) {
         let _ = self.updates.send(Update::Progress(progress));
     }
@@ -56,7 +62,7 @@ impl Order {
 
 #[derive(Default)]
 struct Queue {
-    orders: VecDeque<Order>,
+    commands: VecDeque<Command>,
     stopping: bool,
     paused: bool,
 }
@@ -68,18 +74,18 @@ impl Queue {
 }
 
 #[derive(Default)]
-pub struct Orders {
+pub struct CommandQueue {
     queue: Mutex<Queue>,
     changed: Condvar,
 }
 
-impl Orders {
+impl CommandQueue {
     /// Has the optimizer do a task now, and waits for it.
-    pub fn give(&self, task: Task, progress: &mut dyn FnMut(Progress)) -> Result<Outcome> {
+    pub fn submit(&self, task: Task, progress: &mut dyn FnMut(Progress)) -> Result<Outcome> {
         let (updates, inbox) = unbounded();
         let mut queue = self.queue.lock();
         ensure!(!queue.stopping, "MNT has been unmounted, and its daemon only serves what is left");
-        queue.orders.push_back(Order { task, updates });
+        queue.commands.push_back(Command { task, updates });
         drop(queue);
         self.changed.notify_all();
         for update in inbox {
@@ -97,14 +103,14 @@ impl Orders {
     pub fn stop(&self) {
         let mut queue = self.queue.lock();
         queue.stopping = true;
-        queue.orders.drain(..).for_each(|order| order.finish(Ok(Outcome::default())));
+        queue.commands.drain(..).for_each(|command| command.finish(Ok(Outcome::default())));
         self.changed.notify_all();
     }
 
     /// Returns once a build under way has been abandoned.
     pub fn set_paused(&self, paused: bool) -> Result<()> {
         self.queue.lock().paused = paused;
-        self.give(Task::Report, &mut |_| ()).map(drop)
+        self.submit(Task::Report, &mut |_| ()).map(drop)
     }
 
     pub fn is_paused(&self) -> bool {
@@ -112,33 +118,33 @@ impl Orders {
     }
 
     /// Whether all work should be abandoned.
-    pub(super) fn is_halted(&self) -> bool {
+    pub fn is_halted(&self) -> bool {
         self.queue.lock().is_halted()
     }
 
     /// Whether background work should make way.
-    pub(super) fn is_wanted(&self) -> bool {
+    pub fn has_waiting(&self) -> bool {
         let queue = self.queue.lock();
-        queue.is_halted() || !queue.orders.is_empty()
+        queue.is_halted() || !queue.commands.is_empty()
     }
 
     /// Sleeps for `least`, and on to `most` unless an order waits. Fails once work is halted.
-    pub(super) fn rest(&self, least: Duration, most: Duration) -> io::Result<()> {
+    pub fn rest(&self, least: Duration, most: Duration) -> io::Result<()> {
         let mut queue = self.queue.lock();
         self.changed.wait_while_for(&mut queue, |q| !q.is_halted(), least);
         let more = most.saturating_sub(least);
-        self.changed.wait_while_for(&mut queue, |q| !q.is_halted() && q.orders.is_empty(), more);
+        self.changed.wait_while_for(&mut queue, |q| !q.is_halted() && q.commands.is_empty(), more);
         if queue.is_halted() { Err(io::ErrorKind::Interrupted.into()) } else { Ok(()) }
     }
 
     /// The next order, if one comes within `patience`. Fails once the mount is stopping.
-    pub(super) fn next(&self, patience: Duration) -> io::Result<Option<Order>> {
+    pub fn next(&self, patience: Duration) -> io::Result<Option<Command>> {
         let mut queue = self.queue.lock();
-        self.changed.wait_while_for(&mut queue, |q| !q.stopping && q.orders.is_empty(), patience);
+        self.changed.wait_while_for(&mut queue, |q| !q.stopping && q.commands.is_empty(), patience);
         if queue.stopping {
             Err(io::ErrorKind::Interrupted.into())
         } else {
-            Ok(queue.orders.pop_front())
+            Ok(queue.commands.pop_front())
         }
     }
 }

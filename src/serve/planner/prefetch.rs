@@ -7,8 +7,10 @@ use std::ops::Range;
 
 use colfs_format::{ColumnMap, whole_pages};
 use colfs_plan::{CostModels, SeekModel, Spot, Want, choose, nearest, sweep};
+use colfs_workload::Prediction;
 
-use crate::store::{PageMap, Segment};
+use super::{Location, ReadPlanner};
+use crate::store::{LayoutOffset, Segment};
 
 /// A column this likely is treated as certain.
 const CERTAIN: f64 = 0.9;
@@ -23,46 +25,32 @@ const MAX_BYTES: u64 = 64 << 20;
 /// likely to lie near in the layout.
 const SOURCE_MARGIN: f64 = 1.0;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Side {
-    Source,
-    Layout,
-}
-
-/// A column of the file that may be read. The fields are those of [`colfs_workload::Prediction`].
-#[derive(Clone, Copy, Debug)]
-pub struct Forecast {
-    pub column: u32,
-    pub probability: f64,
-    pub seeks: f64,
-}
-
-impl Forecast {
-    pub fn certain(column: u32) -> Self {
-        Self { column, probability: 1.0, seeks: 1.0 }
-    }
-}
-
 /// Ascending ranges of each file.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct PrefetchPlan {
-    pub layout: Vec<Range<u64>>,
+    pub layout: Vec<Range<LayoutOffset>>,
     pub source: Vec<Range<u64>>,
 }
 
+impl PrefetchPlan {
+    /// The pages of the source that hold `bytes`, and nothing else.
+    pub fn of_source(bytes: Range<u64>) -> Self {
+        Self { layout: Vec::new(), source: vec![whole_pages(&bytes)] }
+    }
+}
+
+/// Plans the prefetch for a file whose columns are known.
 pub struct PrefetchPlanner<'a> {
+    /// Where the file's pages are, and which are cached.
+    pub file: ReadPlanner<'a>,
+    /// Where its columns are.
     pub map: &'a ColumnMap,
-    /// A layout's pages and span.
-    pub layout: Option<(&'a PageMap, u32)>,
-    /// Whether there is a source to read instead.
-    pub has_source: bool,
+    /// What reading the source and the layout costs.
     pub models: &'a CostModels,
-    /// Whether the page cache holds a range already.
-    pub holds: &'a dyn Fn(Side, &Range<u64>) -> bool,
 }
 
 /// Pages, how likely they are to be read, and whether they are in the row group being read.
-type Wanted = (Range<u64>, Forecast, bool);
+type Wanted = (Range<u64>, Prediction, bool);
 
 /// Pages that may be wanted and are not cached.
 struct Need {
@@ -79,8 +67,10 @@ impl Need {
     }
 
     fn spots(&self) -> Vec<Spot> {
-        let spot =
-            |&copy: &u64| Spot { start: copy as f64, end: (copy + self.segment.size()) as f64 };
+        let spot = |copy: &LayoutOffset| Spot {
+            start: copy.0 as f64,
+            end: (copy.0 + self.segment.size()) as f64,
+        };
         self.segment.copies.iter().map(spot).collect()
     }
 
@@ -99,18 +89,18 @@ impl Need {
 }
 
 impl PrefetchPlanner<'_> {
-    /// The sweep that reads `demand`, and whatever of `forecasts` is worth reading with it.
+    /// The sweep that reads `demand`, and whatever of `predictions` is worth reading with it.
     pub fn plan(
         &self,
         demand: &Range<u64>,
         row_group: u32,
-        forecasts: &[Forecast],
+        predictions: &[Prediction],
     ) -> PrefetchPlan {
-        let span = self.layout.map_or(1, |(_, span)| span);
+        let span = self.file.layout.map_or(1, |(_, span)| span);
         let first = row_group / span * span;
         let groups = first..self.map.row_groups().min(first.saturating_add(span));
         self.route(
-            &self.needs(self.wanted(demand, row_group, groups.clone(), forecasts)),
+            &self.needs(self.wanted(demand, row_group, groups.clone(), predictions)),
             groups.len(),
         )
     }
@@ -127,7 +117,8 @@ impl PrefetchPlanner<'_> {
             room > 0
         });
         let wanted = [(whole_pages(&demand), true)].into_iter().chain(others.map(|p| (p, false)));
-        let mut needs = self.needs(wanted.map(|(p, now)| (p, Forecast::certain(0), now)).collect());
+        let mut needs =
+            self.needs(wanted.map(|(p, now)| (p, Prediction::certain(0), now)).collect());
         needs.retain(|need| need.current || !need.segment.copies.is_empty());
         self.route(&needs, 1)
     }
@@ -149,16 +140,17 @@ impl PrefetchPlanner<'_> {
             self.models.store.sweep_ms(route.iter().map(|spot| (spot.start, spot.end)))
                 + self.source_ms(left.iter().copied());
         let margin = SOURCE_MARGIN * self.models.source.access_ms();
-        if self.has_source && self.source_ms(needs.iter()) + margin < through_layout {
+        if self.file.has_source && self.source_ms(needs.iter()) + margin < through_layout {
             return PrefetchPlan { layout: Vec::new(), source: self.source_sweep(needs.iter()) };
         }
         let near = guessed.iter().map(|need| nearest(&need.spots(), &route, &self.models.store));
         let wants = certain.iter().zip(picks).chain(guessed.iter().zip(near));
         let wants = wants.map(|(need, pick)| {
-            need.want(need.segment.copies[pick], row_groups.max(1), &self.models.store)
+            need.want(need.segment.copies[pick].0, row_groups.max(1), &self.models.store)
         });
+        let layout = sweep(wants.collect(), &self.models.store).into_iter();
         PrefetchPlan {
-            layout: sweep(wants.collect(), &self.models.store),
+            layout: layout.map(|run| LayoutOffset(run.start)..LayoutOffset(run.end)).collect(),
             source: self.source_sweep(left.into_iter()),
         }
     }
@@ -192,18 +184,19 @@ impl PrefetchPlanner<'_> {
         demand: &Range<u64>,
         row_group: u32,
         groups: Range<u32>,
-        forecasts: &[Forecast],
+        predictions: &[Prediction],
     ) -> Vec<Wanted> {
         let largest = self.largest_chunk();
-        let mut wanted = vec![(whole_pages(demand), Forecast::certain(0), true)];
+        let mut wanted = vec![(whole_pages(demand), Prediction::certain(0), true)];
         for group in groups {
-            for forecast in
-                forecasts.iter().filter(|f| f.probability >= CERTAIN || f.seeks >= MIN_SEEKS)
+            for prediction in
+                predictions.iter().filter(|f| f.probability >= CERTAIN || f.seeks >= MIN_SEEKS)
             {
                 let chunks =
-                    self.map.chunks_of(group, forecast.column).filter(|c| c.size() <= largest);
+                    self.map.chunks_of(group, prediction.column).filter(|c| c.size() <= largest);
                 wanted.extend(
-                    chunks.map(|chunk| (whole_pages(&chunk.bytes), *forecast, group == row_group)),
+                    chunks
+                        .map(|chunk| (whole_pages(&chunk.bytes), *prediction, group == row_group)),
                 );
             }
         }
@@ -223,8 +216,8 @@ impl PrefetchPlanner<'_> {
     fn needs(&self, wanted: Vec<Wanted>) -> Vec<Need> {
         let mut needs = Vec::new();
         let mut bytes = 0;
-        for (pages, Forecast { probability, seeks, .. }, current) in wanted {
-            let segments = match self.layout {
+        for (pages, Prediction { probability, seeks, .. }, current) in wanted {
+            let segments = match self.file.layout {
                 Some((layout, _)) => layout.runs(pages),
                 None => vec![Segment { source: pages, copies: Vec::new() }],
             };
@@ -242,8 +235,11 @@ impl PrefetchPlanner<'_> {
     }
 
     fn is_cached(&self, segment: &Segment) -> bool {
-        let held = |&copy: &u64| (self.holds)(Side::Layout, &(copy..copy + segment.size()));
-        segment.copies.iter().any(held) || (self.holds)(Side::Source, &segment.source)
+        let copies =
+            segment.copies.iter().map(|copy| Location::Layout(copy.extent(segment.size())));
+        copies
+            .chain([Location::Source(segment.source.clone())])
+            .any(|place| self.file.holds(&place))
     }
 }
 
@@ -252,35 +248,43 @@ mod tests {
     use colfs_format::PAGE;
 
     use super::*;
+    use crate::store::PageMap;
 
     const CHUNK: u64 = 25 * PAGE;
 
     /// Sweeps for the first of `columns` in two row groups of a hundred, through a layout that
     /// has both chunks of each of `laid` together. Ranges are in chunks, each with a margin page.
-    fn planned(laid: &[u32], columns: &[Forecast], cached: Range<u64>) -> (Vec<(u64, u64)>, usize) {
+    fn planned(
+        laid: &[u32],
+        columns: &[Prediction],
+        cached: Range<u64>,
+    ) -> (Vec<(u64, u64)>, usize) {
         let map = ColumnMap::regular(&[CHUNK; 100], 2);
         let chunk = |group, column| map.chunks_of(group, column).next().unwrap().bytes.clone();
         let extents = laid.iter().flat_map(|&c| [0, 1].map(|group| whole_pages(&chunk(group, c))));
-        let pages = PageMap::new(extents.collect(), 0);
+        let pages = PageMap::new(extents.collect(), LayoutOffset(0));
         let slot = CHUNK + PAGE;
-        let holds = |side, range: &Range<u64>| {
-            side == Side::Layout && cached.contains(&(range.start / slot))
+        let cache = |place: &Location| {
+            Some(matches!(place, Location::Layout(at) if cached.contains(&(at.start.0 / slot))))
         };
         let models = CostModels::same(SeekModel::hdd());
-        let planner = PrefetchPlanner {
-            map: &map,
+        let file = ReadPlanner {
+            size: map.footer().end,
             layout: Some((&pages, 2)),
             has_source: true,
-            models: &models,
-            holds: &holds,
+            cache: &cache,
         };
+        let planner = PrefetchPlanner { file, map: &map, models: &models };
         let sweep = planner.plan(&chunk(0, columns[0].column), 0, columns);
-        (sweep.layout.iter().map(|r| (r.start / slot, r.end / slot)).collect(), sweep.source.len())
+        (
+            sweep.layout.iter().map(|r| (r.start.0 / slot, r.end.0 / slot)).collect(),
+            sweep.source.len(),
+        )
     }
 
     #[test]
     fn one_range_covers_the_span_and_the_source_has_the_rest() {
-        let columns = [10, 50, 90].map(Forecast::certain);
+        let columns = [10, 50, 90].map(Prediction::certain);
         assert_eq!(planned(&[70, 50, 10], &columns, 0..0), (vec![(2, 6)], 1));
         assert_eq!(planned(&[70, 50, 10], &columns, 2..4), (vec![(4, 6)], 1), "one is cached");
     }
@@ -288,13 +292,14 @@ mod tests {
     #[test]
     fn each_pattern_takes_its_own_replica() {
         let laid = [10, 30, 60, 62, 64, 66, 68, 70, 90, 10];
-        assert_eq!(planned(&laid, &[10, 30].map(Forecast::certain), 0..0).0, [(0, 4)]);
-        assert_eq!(planned(&laid, &[10, 90].map(Forecast::certain), 0..0).0, [(16, 20)]);
+        assert_eq!(planned(&laid, &[10, 30].map(Prediction::certain), 0..0).0, [(0, 4)]);
+        assert_eq!(planned(&laid, &[10, 90].map(Prediction::certain), 0..0).0, [(16, 20)]);
     }
 
     #[test]
     fn a_likely_neighbour_is_fetched_and_an_unlikely_one_is_not() {
-        let with = |p| [Forecast::certain(10), Forecast { column: 30, probability: p, seeks: p }];
+        let with =
+            |p| [Prediction::certain(10), Prediction { column: 30, probability: p, seeks: p }];
         assert_eq!(planned(&[10, 30], &with(0.4), 0..0).0, [(0, 4)]);
         assert_eq!(planned(&[10, 30], &with(0.05), 0..0).0, [(0, 2)]);
     }
@@ -302,7 +307,7 @@ mod tests {
     #[test]
     fn a_full_scan_is_left_to_the_source() {
         let laid: Vec<u32> = (0..100).step_by(8).collect();
-        let all: Vec<_> = (0..100).map(Forecast::certain).collect();
+        let all: Vec<_> = (0..100).map(Prediction::certain).collect();
         let (layout, source) = planned(&laid, &all, 0..0);
         assert_eq!((layout, source), (vec![], 1));
     }

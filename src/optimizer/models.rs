@@ -1,16 +1,16 @@
 //! Finds the seek models that a table is planned and built by.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use colfs_plan::{CostModels, SeekModel};
 use colfs_workload::Table;
 
-use super::survey::Survey;
-use super::{Mode, Optimizer};
-use crate::daemon::calibrate::calibrate;
-use crate::serve::Volume;
-use crate::source::SourceFile;
+use super::calibrate::calibrate;
+use super::listing::FileListing;
+use super::policy::Mode;
+use crate::serve::{Role, Server, Volume};
 
 /// A probe that failed is tried again after this long, or when someone asks.
 const PROBE_RETRY: Duration = Duration::from_secs(600);
@@ -21,45 +21,47 @@ pub fn assumed() -> CostModels {
     CostModels::same(SeekModel::hdd())
 }
 
-impl Optimizer<'_> {
+/// Probes devices when their models are first needed.
+#[derive(Default)]
+pub struct Calibrator {
+    /// When each volume was last probed.
+    probed: BTreeMap<Role, Instant>,
+}
+
+impl Calibrator {
     /// Probes a volume and the store, unless they have models or have only just failed.
-    pub(super) fn calibrate(&mut self, volume: &Volume, mode: Mode) {
-        for volume in [volume, &self.server.volumes.store] {
+    pub fn calibrate(&mut self, server: &Server, volume: &Volume, mode: Mode) {
+        for volume in [volume, &server.volumes.store] {
             let pause = if mode == Mode::Background { PROBE_RETRY } else { Duration::from_secs(1) };
             let last = self.probed.get(&volume.role).filter(|_| volume.probe_error().is_some());
             if volume.model().is_none() && last.is_none_or(|last| last.elapsed() > pause) {
-                calibrate(self.server, volume);
+                calibrate(server, volume);
                 self.probed.insert(volume.role.clone(), Instant::now());
             }
         }
     }
 
     /// The models for the slowest device that a table has files on, or why there are none.
-    pub(super) fn devices_of_table(
+    pub fn of_table(
         &mut self,
+        server: &Server,
         table: &Table,
-        survey: &Survey,
+        listing: &FileListing,
         mode: Mode,
     ) -> Result<CostModels, String> {
-        let server = self.server;
-        let files = survey.files_near(table).iter();
+        let files = listing.files_near(table).iter();
         let mut volumes: Vec<_> = files.map(|file| server.volume_of(file.id, &file.path)).collect();
         volumes.sort_by_key(Arc::as_ptr);
         volumes.dedup_by(|a, b| Arc::ptr_eq(a, b));
         if volumes.is_empty() {
             volumes.push(server.volumes.source.clone());
         }
-        volumes.iter().for_each(|volume| self.calibrate(volume, mode));
+        volumes.iter().for_each(|volume| self.calibrate(server, volume, mode));
         let known = volumes.iter().filter_map(|volume| server.volumes.models(volume));
         let slowest = known.max_by(|a, b| a.source.access_ms().total_cmp(&b.source.access_ms()));
         slowest.or_else(|| (mode == Mode::Forced).then(assumed)).ok_or_else(|| {
             let mut all = volumes.iter().chain([&server.volumes.store]);
             all.find_map(|volume| volume.probe_error()).unwrap_or_default()
         })
-    }
-
-    /// The models for the device that one file is on, if that has been probed.
-    pub(super) fn devices_of_file(&self, file: &SourceFile) -> Option<CostModels> {
-        self.server.volumes.models(&self.server.volume_of(file.id, &file.path))
     }
 }

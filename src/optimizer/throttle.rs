@@ -5,39 +5,40 @@ use std::time::{Duration, Instant};
 
 use colfs_plan::CostModels;
 
-use super::{Mode, Optimizer};
+use super::context::Context;
+use super::policy::Mode;
 use crate::store::DeviceWork;
 
 /// The share of the device's time that background work takes while readers use it.
 const BUSY_SHARE: f64 = 0.1;
 const LONGEST_REST_MS: f64 = 10e3;
 
-impl Optimizer<'_> {
+impl Context {
     /// To be called after each step of a build.
-    pub(super) fn pacer(
+    pub fn throttle(
         &self,
-        devices: &CostModels,
+        models: &CostModels,
         mode: Mode,
     ) -> impl FnMut(DeviceWork) -> io::Result<()> {
-        let (model, mut started) = (&devices.source, Instant::now());
+        let (model, mut started) = (&models.source, Instant::now());
         move |work| {
             let device_ms =
                 work.seeks as f64 * model.access_ms() + model.transfer_ms(work.bytes as f64);
             let allowed =
-                self.daemon.settings.build_rate.map_or(0.0, |rate| work.bytes as f64 / rate as f64);
+                self.settings.build_rate.map_or(0.0, |rate| work.bytes as f64 / rate as f64);
             let owed = Duration::from_secs_f64(allowed).saturating_sub(started.elapsed());
-            self.daemon.orders.rest(owed, self.courtesy(device_ms, mode))?;
+            self.commands.rest(owed, self.rest_after(device_ms, mode))?;
             started = Instant::now();
             Ok(())
         }
     }
 
     /// To be called after other work that took the device this long.
-    pub(super) fn make_way(&self, device_ms: f64, mode: Mode) -> io::Result<()> {
-        self.daemon.orders.rest(Duration::ZERO, self.courtesy(device_ms, mode))
+    pub fn yield_to_readers(&self, device_ms: f64, mode: Mode) -> io::Result<()> {
+        self.commands.rest(Duration::ZERO, self.rest_after(device_ms, mode))
     }
 
-    fn courtesy(&self, device_ms: f64, mode: Mode) -> Duration {
+    fn rest_after(&self, device_ms: f64, mode: Mode) -> Duration {
         let yields = mode == Mode::Background && self.server.io_gate.is_busy();
         let rest_ms = if yields { device_ms * (1.0 / BUSY_SHARE - 1.0) } else { 0.0 };
         Duration::from_secs_f64(rest_ms.min(LONGEST_REST_MS) / 1e3)

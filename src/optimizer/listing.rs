@@ -5,24 +5,20 @@ use std::fs::File;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::Instant;
 
 use colfs_format::Unmapped;
 use colfs_plan::Budget;
 use colfs_system::is_gone;
 use colfs_workload::{Binding, Table, is_hidden, table_dir};
 
-use super::Optimizer;
-use crate::daemon::ledger::table_id;
+use super::context::Context;
+use super::policy::GROWTH_ROOM;
 use crate::source::{FileId, FileMap, FileVersion, NO_ROOM_FOR_MAP, SourceFile, Unlisted};
 use crate::store::in_place::Marker;
-use crate::store::{Layout, Original};
+use crate::store::{FileContent, Layout, TableId};
 
-/// A total budget is not handed out in full, or each new file would put every layout over its share.
-pub const GROWTH_ROOM: f64 = 0.85;
-const MAX_VISITED_FILES: usize = 500_000;
-
-pub struct Survey {
+/// The files of some tables, as one walk of their directories found them.
+pub struct FileListing {
     /// By table directory. One directory may hold several tables, and files of none.
     files: HashMap<String, Vec<SourceFile>>,
     /// The bytes of those files, by table directory.
@@ -35,7 +31,20 @@ pub struct Survey {
     pub unlisted: Vec<Unlisted>,
 }
 
-impl Survey {
+impl FileListing {
+    /// The share of each file that layouts are made for, if `rivals` get plans too.
+    pub fn share(&self, cx: &Context, rivals: &[Arc<Table>]) -> f64 {
+        match cx.settings.budget {
+            Budget::Share(share) => share,
+            total @ Budget::Total(_) => {
+                let tables = [&cx.tables.planned(), rivals].concat();
+                let dirs: HashSet<&str> = tables.iter().map(|table| table.dir()).collect();
+                GROWTH_ROOM
+                    * total.share_of(dirs.iter().filter_map(|&dir| self.bytes.get(dir)).sum())
+            }
+        }
+    }
+
     pub fn files(&self) -> impl Iterator<Item = &SourceFile> {
         self.files.values().flatten()
     }
@@ -69,30 +78,19 @@ fn may_hide(path: &Path, dirs: &HashSet<String>, leads_there: impl Fn(&Path) -> 
     leads_there(path) || table_dir(path).is_some_and(|dir| dirs.contains(&dir))
 }
 
-/// Whether trying again later may get past an error, as it would not past a lack of rights.
-pub fn may_pass(error: &io::Error) -> bool {
-    error.kind() != io::ErrorKind::PermissionDenied
-}
-
-/// What is worth not finding out again.
-#[derive(Default)]
-pub struct Memory {
+/// Lists and opens the files of tables, and remembers what it need not find out again.
+pub struct Lister {
+    cx: Arc<Context>,
     /// The table of each version of a file that has been mapped, if it has one.
-    tables: HashMap<FileId, (FileVersion, Option<u64>)>,
+    tables: HashMap<FileId, (FileVersion, Option<TableId>)>,
     /// For each version of a file that might have one.
-    pub markers: HashMap<FileId, (FileVersion, Option<Marker>)>,
-    /// Files with a layout that have moved out of their table's directories.
-    pub strays: Vec<PathBuf>,
-    /// Files with a layout that the last search could not rule out, and when to search again.
-    pub unfound: Option<(HashSet<FileId>, Instant)>,
+    markers: HashMap<FileId, (FileVersion, Option<Marker>)>,
     /// What `status` lists as unreadable, until a walk has read it.
     unlisted: HashSet<PathBuf>,
-    /// Files that could not be built for a plan, and when to try again, if ever.
-    pub setbacks: HashMap<FileId, super::builds::Setback>,
 }
 
 /// An open file of a table.
-pub struct Member {
+pub struct TableFile {
     pub file: Arc<File>,
     pub found: SourceFile,
     pub map: Arc<FileMap>,
@@ -101,26 +99,27 @@ pub struct Member {
     pub embedded: Option<Arc<Layout>>,
 }
 
-impl Member {
-    pub fn original(&self) -> Original<'_> {
-        Original::of(&self.file, self.found.version.size, self.embedded.as_deref())
+impl TableFile {
+    /// Where its original bytes are.
+    pub fn content(&self) -> FileContent<'_> {
+        FileContent::of(&self.file, self.found.version.size, self.embedded.as_deref())
     }
 }
 
-impl Optimizer<'_> {
-    /// Lists the tables that are `due` a review or have a plan.
-    pub(super) fn survey(&mut self, due: &[Arc<Table>]) -> Survey {
-        let mut tables = [&self.planned(), due].concat();
-        tables.extend(
-            self.server
-                .workload
-                .tables()
-                .into_iter()
-                .filter(|t| self.daemon.ledger.course(t).to_restore),
-        );
+impl Lister {
+    /// One that knows no file yet.
+    pub fn new(cx: Arc<Context>) -> Self {
+        let (tables, markers, unlisted) = Default::default();
+        Self { cx, tables, markers, unlisted }
+    }
+
+    /// Lists the tables that are `due` a review, have a plan or are being restored.
+    pub fn list(&mut self, due: &[Arc<Table>]) -> FileListing {
+        let active =
+            self.cx.tables.matching(|state| state.plan().is_some() || state.is_restoring());
+        let dirs = active.iter().chain(due).map(|table| table.dir().into()).collect();
         let mut files = HashMap::<String, Vec<SourceFile>>::new();
-        let (found, mut unlisted) =
-            self.list(&tables.iter().map(|table| table.dir().into()).collect());
+        let (found, mut unlisted) = self.files_in(&dirs);
         for (dir, found) in found {
             files.entry(dir).or_default().push(found);
         }
@@ -132,48 +131,48 @@ impl Optimizer<'_> {
             .map(|found| found.id)
             .filter(|&id| !listed.insert(id))
             .collect();
-        self.memory.tables.retain(|id, _| listed.contains(id));
-        self.memory.setbacks.retain(|id, _| listed.contains(id));
-        if self.server.visits.len() > MAX_VISITED_FILES {
-            self.server.visits.retain(|_, visits| {
-                *visits /= 2;
-                *visits > 0
-            });
-        }
+        self.tables.retain(|id, _| listed.contains(id));
         let size = |files: &[SourceFile]| files.iter().map(|found| found.version.size as f64).sum();
         let bytes = files.iter().map(|(dir, files)| (dir.clone(), size(files))).collect();
         let replaced = self.markers(files.values().flatten(), &mut unlisted);
-        Survey { files, bytes, linked, replaced, unlisted }
+        FileListing { files, bytes, linked, replaced, unlisted }
     }
 
-    pub(super) fn planned(&self) -> Vec<Arc<Table>> {
-        let mut tables = self.server.workload.tables();
-        tables.retain(|table| self.daemon.ledger.plan(table).is_some());
-        tables
-    }
-
-    /// The share of each file that layouts are made for, if `rivals` get plans too.
-    pub(super) fn share(&self, survey: &Survey, rivals: &[Arc<Table>]) -> f64 {
-        match self.daemon.settings.budget {
-            Budget::Share(share) => share,
-            total @ Budget::Total(_) => {
-                let tables = [&self.planned(), rivals].concat();
-                let dirs: HashSet<&str> = tables.iter().map(|table| table.dir()).collect();
-                GROWTH_ROOM
-                    * total.share_of(dirs.iter().filter_map(|&dir| survey.bytes.get(dir)).sum())
+    /// The markers of those among `files` that have been replaced. Those that cannot be asked are
+    /// added to `unlisted`.
+    fn markers<'f>(
+        &mut self,
+        files: impl Iterator<Item = &'f SourceFile>,
+        unlisted: &mut Vec<Unlisted>,
+    ) -> HashMap<FileId, Marker> {
+        let known = std::mem::take(&mut self.markers);
+        for found in files.filter(|found| Marker::is_possible(&found.version)) {
+            let read = || Marker::of(self.cx.server.source.resolve(&found.path)?, &found.version);
+            let marker = match known.get(&found.id) {
+                Some(&(version, marker)) if version == found.version => Ok(marker),
+                _ => read(),
+            };
+            match marker {
+                Ok(marker) => _ = self.markers.insert(found.id, (found.version, marker)),
+                Err(error) if is_gone(&error) => {}
+                Err(error) => {
+                    self.cx.report_unreadable(&found.path, &error);
+                    unlisted.push(Unlisted { path: found.path.clone(), error });
+                }
             }
         }
+        self.markers.iter().filter_map(|(&id, &(_, marker))| Some((id, marker?))).collect()
     }
 
     /// Gives `each` the files under the directories that `enter` accepts. Reports and returns what
     /// could not be read, of that which `matters`.
-    pub(super) fn walk(
+    pub fn walk(
         &mut self,
         enter: impl Fn(&Path) -> bool,
         matters: impl Fn(&Path) -> bool,
         mut each: impl FnMut(SourceFile),
     ) -> Vec<Unlisted> {
-        let (source, mut unlisted) = (&self.server.source, Vec::new());
+        let (source, mut unlisted) = (&self.cx.server.source, Vec::new());
         for found in source.walk(&enter) {
             match found {
                 Ok(found) if source.filter.admits(&found.path) => each(found),
@@ -181,7 +180,7 @@ impl Optimizer<'_> {
                 _ => {}
             }
         }
-        self.memory.unlisted.retain(|path| {
+        self.unlisted.retain(|path| {
             let is_read = matters(path) && unlisted.iter().all(|error| error.path != *path);
             if is_read {
                 source.note_left_alone(path, None);
@@ -189,23 +188,14 @@ impl Optimizer<'_> {
             !is_read
         });
         for Unlisted { path, error } in &unlisted {
-            self.memory.unlisted.insert(path.clone());
-            self.report_unreadable(path, error);
+            self.unlisted.insert(path.clone());
+            self.cx.report_unreadable(path, error);
         }
         unlisted
     }
 
-    /// A lack of rights is no failure of the work, so only `status` hears of it.
-    pub(super) fn report_unreadable(&mut self, path: &Path, error: &io::Error) {
-        if !may_pass(error) {
-            self.server.source.note_left_alone(path, Some(error.to_string()));
-        } else if !is_gone(error) {
-            self.report(path, error);
-        }
-    }
-
     /// The files of these table directories, each with the one that it is in.
-    fn list(&mut self, dirs: &HashSet<String>) -> (Vec<(String, SourceFile)>, Vec<Unlisted>) {
+    fn files_in(&mut self, dirs: &HashSet<String>) -> (Vec<(String, SourceFile)>, Vec<Unlisted>) {
         let (enter, mut files) = (leads_to(dirs), Vec::new());
         if dirs.is_empty() {
             return (files, Vec::new());
@@ -218,58 +208,62 @@ impl Optimizer<'_> {
     }
 
     /// Maps every file in `dirs`, or with none, in the whole source, so that their tables exist.
-    pub(super) fn discover(&mut self, dirs: Option<HashSet<String>>) {
+    pub fn discover(&mut self, dirs: Option<HashSet<String>>) {
         let mut files = Vec::new();
         let is_visible = |path: &Path| !path.iter().any(is_hidden);
         match dirs {
-            Some(dirs) => files.extend(self.list(&dirs).0.into_iter().map(|(_, found)| found)),
+            Some(dirs) => files.extend(self.files_in(&dirs).0.into_iter().map(|(_, found)| found)),
             None => _ = self.walk(is_visible, is_visible, |found| files.push(found)),
         }
         for found in files.iter().filter(|found| is_visible(&found.path)) {
-            if !self.daemon.orders.is_halted() && self.known_table(found).is_none() {
+            if !self.cx.commands.is_halted() && self.known_table(found).is_none() {
                 self.open(found);
             }
         }
     }
 
     /// After tables have been forgotten, their files have to be sorted into tables again.
-    pub(super) fn forget_tables_of_files(&mut self) {
-        self.memory.tables.clear();
+    pub fn forget_tables_of_files(&mut self) {
+        self.tables.clear();
     }
 
-    fn known_table(&self, found: &SourceFile) -> Option<Option<u64>> {
-        self.memory
-            .tables
+    fn known_table(&self, found: &SourceFile) -> Option<Option<TableId>> {
+        self.tables
             .get(&found.id)
             .filter(|(version, _)| *version == found.version)
             .map(|&(_, table)| table)
     }
 
     /// Whether the file is in `table`, as far as is known without reading it.
-    pub(super) fn may_belong(&self, found: &SourceFile, table: &Table) -> bool {
-        self.known_table(found).is_none_or(|known| known == Some(table_id(table)))
+    pub fn may_belong(&self, found: &SourceFile, table: &Table) -> bool {
+        self.known_table(found).is_none_or(|known| known == Some(TableId::of(table.name())))
+    }
+
+    /// The listed files that may be in `table`.
+    pub fn files_of<'l>(&self, table: &Table, listing: &'l FileListing) -> Vec<&'l SourceFile> {
+        listing.files_near(table).iter().filter(|file| self.may_belong(file, table)).collect()
     }
 
     /// Opens and maps the file if it is in `table`.
-    pub(super) fn member(&mut self, found: &SourceFile, table: &Table) -> Option<Member> {
-        let member = self.may_belong(found, table).then(|| self.open(found))??;
-        (member.binding.table().name() == table.name()).then_some(member)
+    pub fn open_in(&mut self, found: &SourceFile, table: &Table) -> Option<TableFile> {
+        let opened = self.may_belong(found, table).then(|| self.open(found))??;
+        (opened.binding.table().name() == table.name()).then_some(opened)
     }
 
-    fn open(&mut self, listed: &SourceFile) -> Option<Member> {
+    fn open(&mut self, listed: &SourceFile) -> Option<TableFile> {
         self.try_open(listed)
-            .inspect_err(|error| self.report_unreadable(&listed.path, error))
+            .inspect_err(|error| self.cx.report_unreadable(&listed.path, error))
             .ok()?
     }
 
-    fn try_open(&mut self, listed: &SourceFile) -> io::Result<Option<Member>> {
-        let source = &self.server.source;
+    fn try_open(&mut self, listed: &SourceFile) -> io::Result<Option<TableFile>> {
+        let source = &self.cx.server.source;
         let (file, found) = source.open_file(&listed.path)?;
         let file = Arc::new(file);
         let embedded = Marker::of_open(&file, &found.version)?
-            .map(|marker| self.server.store.embedded(&file, (found.id, found.version), &marker))
+            .map(|marker| self.cx.server.store.embedded(&file, (found.id, found.version), &marker))
             .transpose()?;
-        let original = Original::of(&file, found.version.size, embedded.as_deref());
+        let original = FileContent::of(&file, found.version.size, embedded.as_deref());
         let shown = SourceFile {
             version: FileVersion { size: original.size(), ..found.version },
             ..found.clone()
@@ -282,11 +276,11 @@ impl Optimizer<'_> {
             map => map.ok(),
         };
         let Some(map) = map else {
-            self.memory.tables.insert(found.id, (found.version, None));
+            self.tables.insert(found.id, (found.version, None));
             return Ok(None);
         };
-        let Some(binding) = self.server.bind(&found.path, &map) else { return Ok(None) };
-        self.memory.tables.insert(found.id, (found.version, Some(table_id(binding.table()))));
-        Ok(Some(Member { file, found, map, binding, embedded }))
+        let Some(binding) = self.cx.server.bind(&found.path, &map) else { return Ok(None) };
+        self.tables.insert(found.id, (found.version, Some(TableId::of(binding.table().name()))));
+        Ok(Some(TableFile { file, found, map, binding, embedded }))
     }
 }

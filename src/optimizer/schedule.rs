@@ -1,12 +1,13 @@
 //! Decides when each table is reviewed.
 
+use std::collections::{HashMap, HashSet};
 use std::time::{Duration, Instant};
 
 use colfs_workload::Table;
 
-use super::Optimizer;
-use crate::daemon::Standing;
-use crate::daemon::ledger::Plan;
+use super::context::Context;
+use super::policy::SAME_BUDGET;
+use super::state::{Phase, Plan, Wait};
 
 /// The visits that make a first plan worth drafting.
 pub const FIRST_VISITS: f64 = 8.0;
@@ -15,11 +16,8 @@ const FRESH_SHARE: f64 = 0.25;
 /// The least time between reviews of a table, and the most of all time that they may take.
 const COOLDOWN: Duration = Duration::from_secs(3);
 const REVIEW_SHARE: f64 = 0.1;
-/// A share that has moved by more than this factor calls for a new plan.
-pub const SAME_BUDGET: f64 = 1.15;
-
 /// When a table is next looked at.
-pub struct Schedule {
+struct Schedule {
     not_before: Instant,
     /// The visits at which it is due even if no pattern is new.
     visits: f64,
@@ -29,7 +27,11 @@ pub struct Schedule {
     share: Option<f64>,
 }
 
-impl Optimizer<'_> {
+/// The schedule of every table.
+#[derive(Default)]
+pub struct Schedules(HashMap<String, Schedule>);
+
+impl Schedules {
     fn schedule(&mut self, table: &Table) -> &mut Schedule {
         let first = || Schedule {
             not_before: Instant::now() + COOLDOWN,
@@ -37,16 +39,22 @@ impl Optimizer<'_> {
             pending: true,
             share: None,
         };
-        self.schedules.entry(table.name().into()).or_insert_with(first)
+        self.0.entry(table.name().into()).or_insert_with(first)
     }
 
-    pub(super) fn is_due(&mut self, table: &Table) -> bool {
+    /// Forgets every table but those with these names.
+    pub fn retain(&mut self, names: &HashSet<&str>) {
+        self.0.retain(|name, _| names.contains(&**name));
+    }
+
+    /// Whether a table has been read enough, or differently enough, to be reviewed now.
+    pub fn is_due(&mut self, cx: &Context, table: &Table) -> bool {
         let (visits, triggered, in_use) = {
             let cache = &table.learned().cache;
-            let triggered = cache.has_triggered(self.server.workload.adaptation());
+            let triggered = cache.has_triggered(cx.server.workload.adaptation());
             (cache.visits(), triggered, !cache.patterns().is_empty())
         };
-        in_use && self.daemon.ledger.course(table).standing != Standing::Dropped && {
+        in_use && cx.tables.record(table).state().phase() != Phase::Waiting(Wait::Dropped) && {
             let schedule = self.schedule(table);
             Instant::now() >= schedule.not_before
                 && (visits >= schedule.visits || (triggered && visits >= FIRST_VISITS))
@@ -54,16 +62,15 @@ impl Optimizer<'_> {
     }
 
     /// Has a table that cannot be planned now looked at again when it has been read some more.
-    pub(super) fn postpone(&mut self, table: &Table, standing: Standing) {
+    pub fn postpone(&mut self, table: &Table) {
         table.cache_mut().reset_trigger();
         let visits = table.learned().cache.visits() * (1.0 + FRESH_SHARE);
         let schedule = self.schedule(table);
         (schedule.not_before, schedule.visits) = (Instant::now() + COOLDOWN, visits);
-        self.daemon.ledger.course(table).standing = standing;
     }
 
     /// Has a table planned again soon if its `share` of the budget has moved.
-    pub(super) fn note_share(&mut self, table: &Table, plan: &Plan, share: f64) {
+    pub fn note_share(&mut self, table: &Table, plan: &Plan, share: f64) {
         let schedule = self.schedule(table);
         let before = schedule.share.replace(share).unwrap_or(plan.share);
         if share > before * SAME_BUDGET || before > share * SAME_BUDGET {
@@ -74,12 +81,12 @@ impl Optimizer<'_> {
     }
 
     /// Whether its last draft calls for another, however steady the workload has been.
-    pub(super) fn is_pending(&mut self, table: &Table) -> bool {
+    pub fn is_pending(&mut self, table: &Table) -> bool {
         self.schedule(table).pending
     }
 
     /// Sets the next review of a table after one that `took` so long and found this `heat`.
-    pub(super) fn reschedule(
+    pub fn reschedule(
         &mut self,
         table: &Table,
         took: Duration,

@@ -24,7 +24,8 @@ const PROBE_TIME: Duration = Duration::from_millis(1500);
 struct Saved {
     /// The ids of their filesystems.
     filesystems: [u64; 2],
-    devices: CostModels,
+    #[serde(rename = "devices")]
+    models: CostModels,
 }
 
 /// The model of a filesystem that is mounted under the source.
@@ -51,8 +52,8 @@ pub fn load(server: &Server) -> io::Result<()> {
     if let Some(saved) = server.store.load_all::<Saved>(KEY)?.pop()
         && saved.filesystems == filesystems(server)?
     {
-        server.volumes.store.set_model(saved.devices.store);
-        server.volumes.source.set_model(saved.devices.source);
+        server.volumes.store.set_model(saved.models.store);
+        server.volumes.source.set_model(saved.models.source);
     }
     Ok(())
 }
@@ -117,9 +118,7 @@ fn save(server: &Server, volume: &Volume) {
             let filesystem = filesystem(server.dir_of(volume)?)?;
             store.save(&nested_key(path), &SavedNested { filesystem, model })
         }
-        (.., Some(devices)) => {
-            store.save(KEY, &Saved { filesystems: filesystems(server)?, devices })
-        }
+        (.., Some(models)) => store.save(KEY, &Saved { filesystems: filesystems(server)?, models }),
         _ => Ok(()),
     };
     if let Err(error) = save() {

@@ -5,6 +5,7 @@ use std::collections::VecDeque;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
+/// As many swaps as the page lists.
 const MAX_SWAPS: usize = 1000;
 
 /// The layout that is being built.
@@ -16,6 +17,7 @@ pub struct Building {
     pub queued: usize,
 }
 
+/// A layout that was built and put to use.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Swap {
     /// Seconds since 1970.
@@ -25,13 +27,25 @@ pub struct Swap {
     pub bytes: u64,
 }
 
+/// The build under way and the latest ones, for `status` and the page.
 #[derive(Default)]
-pub struct Journal {
-    pub building: Mutex<Option<Building>>,
+pub struct RecentBuilds {
+    building: Mutex<Option<Building>>,
     swaps: Mutex<VecDeque<Swap>>,
 }
 
-impl Journal {
+impl RecentBuilds {
+    /// The build under way.
+    pub fn building(&self) -> Option<Building> {
+        self.building.lock().clone()
+    }
+
+    /// Says which build is under way, if any.
+    pub fn set_building(&self, building: Option<Building>) {
+        *self.building.lock() = building;
+    }
+
+    /// Remembers a swap, and forgets the oldest if there are too many.
     pub fn add(&self, swap: Swap) {
         let mut swaps = self.swaps.lock();
         swaps.truncate(MAX_SWAPS - 1);

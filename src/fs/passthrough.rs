@@ -1,0 +1,115 @@
+//! `--passthrough`: which handles are left to the kernel, which then reads the source by itself.
+//!
+//! The kernel is given a *backing file* to read. It fails an open that names another than the
+//! inode's other handles do, or none where they name one. So the first open of a node settles its
+//! backing file until the last is released, and handles that the daemon serves name it too.
+
+use std::fs::File;
+use std::io;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Arc, Once};
+
+use colfs_system::reopen;
+use dashmap::DashMap;
+use fuser::BackingId;
+use rustix::fs::OFlags;
+use tracing::warn;
+
+use super::NodeId;
+use super::open_file::{OpenFile, Serving};
+use crate::serve::{Benefit, Server};
+
+/// Of the handles that the daemon could only learn from, it serves one in this many.
+const SAMPLE: u64 = 32;
+/// 2⁶⁴ over the golden ratio. Its multiples keep step with no reader's cycle of opens.
+const GOLDEN: u64 = 0x9e37_79b9_7f4a_7c15;
+
+/// The passthrough state of a mount. It does nothing until it is enabled.
+#[derive(Default)]
+pub struct Passthrough {
+    is_enabled: AtomicBool,
+    /// Each node that is open, with its backing file and its number of handles.
+    backings: DashMap<NodeId, (Option<Arc<BackingId>>, usize)>,
+    candidates: AtomicU64,
+    granted: AtomicU64,
+}
+
+impl Passthrough {
+    /// To be called once the kernel has agreed to it.
+    pub fn enable(&self) {
+        self.is_enabled.store(true, Relaxed);
+    }
+
+    /// Decides whether a new handle is left to the kernel, and returns the backing file that its
+    /// open must name. `register` gives the kernel one.
+    pub fn open(
+        &self,
+        server: &Server,
+        open: &OpenFile,
+        register: impl FnOnce(File) -> io::Result<BackingId>,
+    ) -> Option<Arc<BackingId>> {
+        let backing = self.is_enabled.load(Relaxed).then(|| {
+            let mut entry =
+                self.backings.entry(open.node).or_insert_with(|| (back(open, register), 0));
+            entry.1 += 1;
+            entry.0.clone()
+        })??;
+        let is_candidate = matches!(*open.serving(), Serving::Direct) && !open.has_o_direct;
+        let benefit = if is_candidate { open.reader().benefit(server) } else { Benefit::Serving };
+        if benefit == Benefit::None || (benefit == Benefit::Learning && !self.samples()) {
+            self.granted.fetch_add(1, Relaxed);
+            open.pass_through();
+        }
+        Some(backing)
+    }
+
+    /// A handle of this node has been released.
+    pub fn release(&self, node: NodeId) {
+        self.backings.remove_if_mut(&node, |_, (_, handles)| {
+            *handles -= 1;
+            *handles == 0
+        });
+    }
+
+    /// How many handles have been left to the kernel.
+    pub fn granted(&self) -> u64 {
+        self.granted.load(Relaxed)
+    }
+
+    fn samples(&self) -> bool {
+        self.candidates.fetch_add(1, Relaxed).wrapping_mul(GOLDEN) < u64::MAX / SAMPLE
+    }
+}
+
+/// Registers the file behind a handle, if its own bytes are the ones to show.
+fn back(
+    open: &OpenFile,
+    register: impl FnOnce(File) -> io::Result<BackingId>,
+) -> Option<Arc<BackingId>> {
+    static WARNING: Once = Once::new();
+    let reader = open.reader();
+    let source =
+        Some(reader.source()).filter(|source| matches!(source.size_if_replaced(), Ok(None)))?;
+    // It is read-only, since it may outlast the handle and would count as a writer.
+    let registered = register(reopen(&source.file, OFlags::RDONLY).ok()?).inspect_err(|error| {
+        WARNING.call_once(|| warn!(%error, "cannot pass a file through; the daemon serves it"));
+    });
+    registered.ok().map(Arc::new)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_step_of_a_readers_cycle_is_sampled() {
+        for cycle in 1..=64 {
+            let (passthrough, mut sampled) = (Passthrough::default(), vec![0; cycle]);
+            (0..3200 * cycle)
+                .for_each(|open| sampled[open % cycle] += u32::from(passthrough.samples()));
+            // A fair share is 100. Taking every 32nd open would leave some steps none.
+            assert!(sampled.iter().all(|count| (50..=150).contains(count)), "{sampled:?}");
+        }
+    }
+}

@@ -1,0 +1,281 @@
+//! Brings files up to their table's plan, the best gain per byte first.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+use std::time::{Duration, Instant, SystemTime};
+
+use colfs_plan::{CostModels, Placement};
+use colfs_workload::Table;
+use tracing::info;
+
+use super::commands::Progress;
+use super::context::Context;
+use super::listing::{FileListing, Lister};
+use super::models::{Calibrator, assumed};
+use super::placement::{Build, Placed, copied_share, may_replace};
+use super::policy::{Mode, PaybackModel};
+use super::recent::{Building, Swap};
+use super::schedule::Schedules;
+use super::state::{Event, Phase, Plan, Wait};
+use super::tables::InPlaceTotals;
+use crate::serve::access;
+use crate::source::{FileId, FileVersion, SourceFile};
+use crate::store::{BuildError, PlanId, TableId};
+
+/// Building makes way for reviews this often.
+const STINT: Duration = Duration::from_secs(60);
+const RETRY: Duration = Duration::from_secs(60);
+/// `optimize` waits this long for a file that has only just changed.
+const MAX_WAIT: Duration = Duration::from_secs(3);
+
+/// A file whose device seeks this many times faster than the one planned for gets no layout.
+const FASTER_DEVICE: f64 = 4.0;
+
+/// A build that did not succeed, and need not be tried again yet.
+pub struct Backoff {
+    version: FileVersion,
+    plan: PlanId,
+    /// `None` if it would fail the same way.
+    retry: Option<Instant>,
+}
+
+/// A file whose layout is to be built or checked.
+struct Job<'a> {
+    table: &'a Arc<Table>,
+    plan: Arc<Plan>,
+    models: Arc<CostModels>,
+    file: &'a SourceFile,
+    /// Only its ctime has moved, so its layout is compared rather than rebuilt.
+    recheck: bool,
+    payback: f64,
+}
+
+/// One round of building.
+pub struct Builder<'a> {
+    pub cx: &'a Context,
+    pub lister: &'a mut Lister,
+    pub schedules: &'a mut Schedules,
+    pub calibrator: &'a mut Calibrator,
+    pub backoffs: &'a mut HashMap<FileId, Backoff>,
+}
+
+impl Builder<'_> {
+    /// Returns how many layouts it built, and whether it came to the end of its work.
+    pub fn build_all(
+        &mut self,
+        listing: &FileListing,
+        mode: Mode,
+        progress: &mut dyn FnMut(Progress),
+    ) -> (usize, bool) {
+        let listed: HashSet<FileId> = listing.files().map(|file| file.id).collect();
+        self.backoffs.retain(|id, _| listed.contains(id));
+        let tables = self.cx.server.workload.tables();
+        let share = listing.share(self.cx, &[]);
+        let mut jobs: Vec<Job> =
+            tables.iter().flat_map(|t| self.jobs(t, listing, share, mode)).collect();
+        jobs.sort_by(|a, b| b.payback.total_cmp(&a.payback));
+
+        let (started, mut built) = (Instant::now(), 0);
+        for (done, job) in jobs.iter().enumerate() {
+            let commands = &self.cx.commands;
+            if commands.is_halted()
+                || (mode == Mode::Background
+                    && (commands.has_waiting() || started.elapsed() > STINT))
+            {
+                return (built, false);
+            }
+            progress(Progress { task: "building".into(), done, total: jobs.len() });
+            self.cx.recent.set_building(Some(Building {
+                table: job.table.name().into(),
+                path: job.file.path.to_string_lossy().into(),
+                queued: jobs.len() - done - 1,
+            }));
+            // The first layout of a plan may have measured badly and ended it.
+            if self.cx.tables.plan(job.table).is_some_and(|plan| plan.id == job.plan.id) {
+                built += usize::from(self.attempt(job, share, mode));
+            }
+        }
+        // What is still to do decides each table's phase.
+        if !jobs.is_empty() {
+            // Replacing a file gives it a new inode, which the listing does not know.
+            let listing = if may_replace(self.cx) { &self.lister.list(&[]) } else { listing };
+            tables
+                .iter()
+                .for_each(|table| drop(self.jobs(table, listing, share, Mode::Background)));
+        }
+        (built, true)
+    }
+
+    /// The builds that a table needs now. Also sets the table's phase by them.
+    fn jobs<'j>(
+        &mut self,
+        table: &'j Arc<Table>,
+        listing: &'j FileListing,
+        share: f64,
+        mode: Mode,
+    ) -> Vec<Job<'j>> {
+        let Some(plan) = self.cx.tables.plan(table) else { return Vec::new() };
+        self.schedules.note_share(table, &plan, share);
+        // A plan for the store is neither made nor measured for this, and is soon replaced.
+        if may_replace(self.cx) && plan.placement != self.cx.settings.placement {
+            return Vec::new();
+        }
+        let asked = if plan.forced { Some(assumed()) } else { None };
+        let Some(models) = self
+            .calibrator
+            .of_table(&self.cx.server, table, listing, Mode::Background)
+            .ok()
+            .or(asked)
+        else {
+            return Vec::new();
+        };
+        let models = Arc::new(models);
+        let files = self.lister.files_of(table, listing);
+        let payback_model = self.payback_model(table, &plan, &files, &models);
+
+        let (mut jobs, mut phase) = (Vec::new(), Phase::Optimized);
+        for &file in &files {
+            // A layout that cannot be read is as good as none, and a build takes its place.
+            let layout = self.cx.server.store.header(file.id).unwrap_or(None);
+            let layout = layout.filter(|header| header.source.matches_but_for_ctime(&file.version));
+            let marker = listing.replaced.get(&file.id);
+            let is_slow = |own: CostModels| {
+                FASTER_DEVICE * own.source.access_ms() >= models.source.access_ms()
+            };
+            let may_gain = plan.forced || self.cx.models_of_file(file).is_some_and(is_slow);
+            if !may_gain || (marker.is_some() && !may_replace(self.cx)) {
+                continue;
+            }
+            let has_layout = layout.is_some() || marker.is_some();
+            let before_ms = if has_layout { plan.previous_ms } else { plan.predicted.source_ms };
+            let payback = payback_model.payback(
+                file.version.size,
+                self.cx.server.stats.visits(file.id),
+                before_ms - plan.predicted.layout_ms,
+            );
+            let is_new = !has_layout && SystemTime::from(file.version.ctime) > plan.made;
+            let wanted = mode != Mode::Background || plan.requested || is_new || payback >= 1.0;
+            // A file with two names may be in two tables, and stays with the first.
+            let is_foreign = |table_of: TableId| {
+                table_of != TableId::of(table.name()) && listing.linked.contains(&file.id)
+            };
+            let outdated = layout.is_none_or(|h| h.plan != plan.id && !is_foreign(h.table))
+                && marker.is_none_or(|marker| marker.plan != plan.id);
+            let build = (wanted && outdated) || self.cx.settings.rebuild_forever;
+            let recheck = !build && layout.is_some_and(|header| header.source != file.version);
+
+            if !build && !recheck {
+                phase = if outdated { Phase::Waiting(Wait::NotRepaid) } else { phase };
+            } else if mode == Mode::Background && self.is_backing_off(file, &plan) {
+                phase = Phase::Incomplete;
+            } else if mode == Mode::Background
+                && !file.version.time_until_settled(self.cx.settings.settle).is_zero()
+            {
+                phase = Phase::Settling;
+            } else {
+                let (plan, models) = (plan.clone(), models.clone());
+                jobs.push(Job { table, plan, models, file, recheck, payback });
+            }
+        }
+        let in_place =
+            InPlaceTotals::of(files.iter().filter_map(|file| listing.replaced.get(&file.id)));
+        self.cx.tables.record(table).in_place = in_place;
+        self.cx.tables.record(table).files = Some(files.len());
+        self.cx.tables.notify(
+            table,
+            Event::Progressed(if jobs.is_empty() { phase } else { Phase::Building }),
+        );
+        jobs
+    }
+
+    /// Prices builds to `plan`, by the space that it was last estimated to take.
+    fn payback_model<'m>(
+        &self,
+        table: &Table,
+        plan: &Plan,
+        files: &[&SourceFile],
+        models: &'m CostModels,
+    ) -> PaybackModel<'m> {
+        let heat = table.heats(self.cx.server.workload.now()).iter().map(|(_, heat)| heat).sum();
+        let table_bytes: f64 = files.iter().map(|file| file.version.size as f64).sum();
+        let record = self.cx.tables.record(table);
+        let share = record.estimate.map_or(plan.share, |e| e.bytes as f64 / table_bytes.max(1.0));
+        let placement =
+            if record.not_in_place.is_none() { plan.placement } else { Placement::Store };
+        PaybackModel {
+            models,
+            heat,
+            table_bytes,
+            copied_share: copied_share(placement, share.min(plan.share)),
+        }
+    }
+
+    fn is_backing_off(&self, file: &SourceFile, plan: &Plan) -> bool {
+        self.backoffs.get(&file.id).is_some_and(|backoff| {
+            (backoff.version, backoff.plan) == (file.version, plan.id)
+                && backoff.retry.is_none_or(|retry| Instant::now() < retry)
+        })
+    }
+
+    /// Returns whether it built a layout.
+    fn attempt(&mut self, job: &Job, share: f64, mode: Mode) -> bool {
+        let Job { table, plan, models, file, .. } = job;
+        let backoff = |pause: Option<Duration>| {
+            let retry = pause.and_then(|pause| Instant::now().checked_add(pause));
+            Backoff { version: file.version, plan: plan.id, retry }
+        };
+        let wait = file.version.time_until_settled(Duration::ZERO);
+        std::thread::sleep(if wait < MAX_WAIT { wait } else { Duration::ZERO });
+        let opened = self.lister.open_in(file, table).filter(|opened| opened.found == **file);
+        let Some(opened) =
+            opened.filter(|_| file.version.time_until_settled(Duration::ZERO).is_zero())
+        else {
+            self.backoffs.insert(file.id, backoff(Some(RETRY)));
+            return false;
+        };
+
+        let (source, store) = (&self.cx.server.source, &self.cx.server.store);
+        let budget = (share * opened.content().size() as f64) as u64;
+        let result = match job.recheck {
+            true => store.recheck(source, (&opened.file, file), self.cx.throttle(models, mode)),
+            false => self
+                .build(table, &Build { cx: self.cx, plan, opened: &opened, budget, models, mode }),
+        };
+        match &result {
+            Err(_) if self.cx.commands.is_halted() => return false,
+            Err(error @ (BuildError::Io(_) | BuildError::NoRoom)) => {
+                self.cx.report(&file.path, error)
+            }
+            Err(error) => _ = source.note_left_alone(&file.path, Some(error.to_string())),
+            Ok(()) => {}
+        }
+        let retry = match result {
+            Ok(()) => {
+                // A build leaves a note of its own.
+                if self.backoffs.remove(&file.id).is_some() && job.recheck {
+                    source.note_left_alone(&file.path, None);
+                }
+                return !job.recheck;
+            }
+            Err(BuildError::TooSmall | BuildError::Unsafe(_)) => None,
+            Err(BuildError::Busy | BuildError::Listed | BuildError::Changed) => {
+                Some(self.cx.settings.settle.max(Duration::from_secs(1)))
+            }
+            Err(BuildError::Io(_) | BuildError::NoRoom) => Some(RETRY),
+        };
+        self.backoffs.insert(file.id, backoff(retry));
+        false
+    }
+
+    /// Runs a build, and tells `status` and the page of it.
+    fn build(&self, table: &Table, build: &Build) -> Result<(), BuildError> {
+        let Some(Placed { added_bytes: bytes, note }) = build.run()? else { return Ok(()) };
+        let path = &build.opened.found.path;
+        info!(?path, "swapped in a layout");
+        self.cx.server.source.note_left_alone(path, note);
+        let path = path.to_string_lossy().into();
+        self.cx.recent.add(Swap { time: access::now(), table: table.name().into(), path, bytes });
+        self.cx.tables.record(table).builds += 1;
+        Ok(())
+    }
+}

@@ -1,0 +1,110 @@
+//! What the parts of the optimizer share, with each other and with the threads that ask about it.
+
+use std::collections::BTreeSet;
+use std::fmt::Display;
+use std::io;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use colfs_plan::{Budget, CostModels, Placement, Strategy};
+use colfs_system::is_gone;
+use parking_lot::Mutex;
+use tracing::warn;
+
+use super::commands::CommandQueue;
+use super::recent::RecentBuilds;
+use super::tables::TableStates;
+use crate::fs::Filesystem;
+use crate::serve::Server;
+use crate::source::SourceFile;
+
+/// Files are listed twice in a settle time, but within these bounds.
+const MIN_LISTING_INTERVAL: Duration = Duration::from_secs(1);
+const MAX_LISTING_INTERVAL: Duration = Duration::from_secs(30);
+/// The most of all time that listing may take, so that a large warehouse is listed less often.
+const LISTING_SHARE: f64 = 0.02;
+
+/// The options of `colfs mount` that steer the optimizer.
+#[derive(Clone, Debug)]
+pub struct Settings {
+    pub budget: Budget,
+    /// How long a file must be unchanged before it gets a layout.
+    pub settle: Duration,
+    /// Learn and predict, but build nothing.
+    pub observe: bool,
+    /// Where layouts go. A file that is not safe to replace gets one in the store all the same.
+    pub placement: Placement,
+    /// Rebuild layouts that are up to date, to measure what building costs readers.
+    pub rebuild_forever: bool,
+    /// Seek models are measured and kept current, rather than given with `--seek-model`.
+    pub probes: bool,
+    pub strategy: Strategy,
+    /// The most bytes a second that builds move.
+    pub build_rate: Option<u64>,
+}
+
+/// The mount as the optimizer sees it.
+pub struct Context {
+    pub settings: Settings,
+    pub server: Arc<Server>,
+    pub fs: Arc<Filesystem>,
+    pub tables: TableStates,
+    pub commands: CommandQueue,
+    pub recent: RecentBuilds,
+    /// What has gone wrong in the round or the command under way.
+    failures: Mutex<BTreeSet<String>>,
+}
+
+impl Context {
+    /// Takes over the tables' states from the last mount.
+    pub fn load(settings: Settings, server: Arc<Server>, fs: Arc<Filesystem>) -> io::Result<Self> {
+        let (commands, recent, failures) = Default::default();
+        let tables = TableStates::load(server.clone())?;
+        Ok(Self { settings, server, fs, tables, commands, recent, failures })
+    }
+
+    /// Tells whoever asked for the work under way that a file or a table could not be dealt with.
+    pub fn add_failure(&self, subject: impl Display, error: impl Display) {
+        self.failures.lock().insert(format!("{subject}: {error}"));
+    }
+
+    /// The failures since they were last taken.
+    pub fn take_failures(&self) -> Vec<String> {
+        std::mem::take(&mut *self.failures.lock()).into_iter().collect()
+    }
+
+    /// Tells `status`, the log and whoever asked for the work that `path` could not be dealt with.
+    pub fn report(&self, path: &Path, error: impl Display) {
+        if self.server.source.note_left_alone(path, Some(error.to_string())) {
+            warn!(?path, %error, "cannot optimise");
+        }
+        self.add_failure(path.display(), error);
+    }
+
+    /// Reports a file that could not be read. A lack of rights is no failure of the work, so only
+    /// `status` hears of that.
+    pub fn report_unreadable(&self, path: &Path, error: &io::Error) {
+        if !may_pass(error) {
+            self.server.source.note_left_alone(path, Some(error.to_string()));
+        } else if !is_gone(error) {
+            self.report(path, error);
+        }
+    }
+
+    /// When to list again, after a listing that began at `started`.
+    pub fn next_listing(&self, started: Instant) -> Instant {
+        let interval = (self.settings.settle / 2).clamp(MIN_LISTING_INTERVAL, MAX_LISTING_INTERVAL);
+        Instant::now() + interval.max(started.elapsed().div_f64(LISTING_SHARE))
+    }
+
+    /// The cost models for the device that one file is on, if that has been probed.
+    pub fn models_of_file(&self, file: &SourceFile) -> Option<CostModels> {
+        self.server.volumes.models(&self.server.volume_of(file.id, &file.path))
+    }
+}
+
+/// Whether trying again later may get past an error, as it would not past a lack of rights.
+pub fn may_pass(error: &io::Error) -> bool {
+    error.kind() != io::ErrorKind::PermissionDenied
+}

@@ -1,0 +1,126 @@
+//! Forgets the tables that are gone, and the coldest when there are too many for the memory.
+
+use std::collections::{HashMap, HashSet};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use colfs_system::is_gone;
+use colfs_workload::{Table, table_dir};
+
+use super::context::Context;
+use super::listing::leads_to;
+use super::schedule::FIRST_VISITS;
+use crate::source::Source;
+use crate::store::TableId;
+
+/// Tables are forgotten once they take this share of their limit, so that a new one always finds room.
+const CROWDED: f64 = 0.85;
+/// Forgetting goes on down to this share, so that it is not needed again at once.
+const ROOMY: f64 = 0.75;
+/// A table that has been read outlasts its directory by this many settle times, and at least by
+/// `MIN_GRACE`, since jobs drop a table and make it again.
+const GRACE_SETTLES: u32 = 10;
+const MIN_GRACE: Duration = Duration::from_secs(5);
+
+/// Watches for tables whose directories have gone.
+#[derive(Default)]
+pub struct MissingTables {
+    /// When to look again.
+    next_check: Option<Instant>,
+    /// For a table directory that is no path as it stands, such as one under a partition.
+    paths: HashMap<String, PathBuf>,
+    missing_since: HashMap<String, Instant>,
+}
+
+impl MissingTables {
+    /// Forgets the tables whose directories have gone, unless their files live on elsewhere.
+    /// Returns how many they were.
+    pub fn forget(&mut self, cx: &Context) -> usize {
+        if self.next_check.is_some_and(|next| Instant::now() < next) {
+            return 0;
+        }
+        cx.server.forget_unmounted_volumes();
+        let (mut tables, started) = (cx.server.workload.tables(), Instant::now());
+        let missing =
+            self.missing_dirs(&cx.server.source, tables.iter().map(|table| table.dir()).collect());
+        self.next_check = Some(cx.next_listing(started));
+        let since = &mut self.missing_since;
+        since.retain(|dir, _| missing.contains(dir));
+        missing.into_iter().for_each(|dir| _ = since.entry(dir).or_insert_with(Instant::now));
+        if since.is_empty() {
+            return 0;
+        }
+        let layouts = cx.server.store.summaries().into_iter();
+        let owners = layouts.map(|layout| layout.map(|layout| layout.header.table));
+        // A layout that cannot be read may be any table's.
+        let Ok(with_layouts) = owners.collect::<Result<HashSet<TableId>, _>>() else { return 0 };
+        let grace = cx.settings.settle.saturating_mul(GRACE_SETTLES).max(MIN_GRACE);
+        tables.retain(|table| {
+            let has_taught = || {
+                let visits = table.learned().cache.visits();
+                visits >= FIRST_VISITS || cx.tables.record(table).is_committed()
+            };
+            since.get(table.dir()).is_some_and(|since| since.elapsed() > grace || !has_taught())
+                && !with_layouts.contains(&TableId::of(table.name()))
+        });
+        tables.iter().for_each(|table| cx.tables.forget(table));
+        tables.len()
+    }
+
+    /// Those of some table directories that are known not to exist.
+    fn missing_dirs(&mut self, source: &Source, dirs: HashSet<&str>) -> HashSet<String> {
+        let paths = &mut self.paths;
+        paths.retain(|dir, _| dirs.contains(&**dir));
+        let is_missing = |dir: &&str| {
+            let path = paths.get(*dir).map_or(Path::new(dir), PathBuf::as_path);
+            *dir != "." && source.resolve(path).is_err_and(|error| is_gone(&error))
+        };
+        let mut missing: HashSet<String> =
+            dirs.into_iter().filter(is_missing).map(Into::into).collect();
+        if missing.is_empty() {
+            return missing;
+        }
+        let wanted = missing.clone();
+        let is_on_the_way = leads_to(&wanted);
+        let enter = |path: &Path| {
+            if let Some(dir) = table_dir(&path.join("file")).filter(|dir| missing.remove(dir)) {
+                paths.insert(dir, path.into());
+            }
+            is_on_the_way(path)
+        };
+        let unlisted: Vec<_> = source.walk(enter).filter_map(Result::err).collect();
+        if unlisted.iter().any(|error| is_on_the_way(&error.path)) {
+            HashSet::new()
+        } else {
+            missing
+        }
+    }
+}
+
+/// Keeps the tables within their number and their memory. Returns how many it forgot.
+pub fn forget_coldest(cx: &Context) -> usize {
+    let (workload, tables) = (&cx.server.workload, cx.server.workload.tables());
+    let bytes = |table: &Arc<Table>| table.heap_bytes() + cx.tables.record(table).heap_bytes();
+    workload.set_used(tables.iter().map(bytes).sum());
+    if workload.fullness() <= CROWDED {
+        return 0;
+    }
+    // Those that have taught next to nothing go first.
+    let rank = |table: &Arc<Table>| {
+        let cache = &table.learned().cache;
+        (cache.visits() >= FIRST_VISITS, cache.last_used().map(|time| (time * 1e3) as i64))
+    };
+    let mut spare: Vec<_> = tables.iter().filter(|t| !cx.tables.record(t).is_committed()).collect();
+    spare.sort_by_cached_key(|table| rank(table));
+    // Tables with many patterns give some up before any table has to go.
+    let fair = tables.iter().map(bytes).sum::<usize>() / tables.len().max(1);
+    if workload.is_short_of_memory(CROWDED) {
+        for table in tables.iter().filter(|t| t.learned().cache.heap_bytes() > fair / 2) {
+            table.cache_mut().drop_coldest(workload.now(), workload.adaptation());
+        }
+        workload.set_used(tables.iter().map(bytes).sum());
+    }
+    let crowding = spare.iter().take_while(|_| workload.fullness() > ROOMY);
+    crowding.map(|table| cx.tables.forget(table)).count()
+}

@@ -1,0 +1,133 @@
+//! Puts a layout where the mount's `Placement` says: in the store, or in its source file's place.
+//!
+//! All that the optimizer does differently for the two is here, but for undoing it (`restore`).
+
+use colfs_plan::{CostModels, Placement};
+use colfs_workload::Table;
+
+use super::context::Context;
+use super::listing::TableFile;
+use super::measure::judge;
+use super::policy::Mode;
+use super::state::Plan;
+use crate::store::in_place::{ReplaceSpec, examine};
+use crate::store::{BuildError, Layout, LayoutSpec, TableId, arrange, metadata_to_copy};
+
+/// A file that is reordered in place gets a checksum for every page: a byte for about this many.
+const BYTES_PER_INDEX_BYTE: u64 = 1000;
+
+/// The placement to plan a table for, and the bytes that it adds to a `sample` of its files whatever
+/// the plan. That is the store if most of the sample is not safe to replace.
+pub fn choose(cx: &Context, table: &Table, sample: &[TableFile]) -> (Placement, u64) {
+    let objection = |opened: &TableFile| {
+        let TableFile { file, found, map, .. } = opened;
+        match examine(&cx.server.source, (file, found), opened.content(), map) {
+            Err(BuildError::Unsafe(why)) => Some(why),
+            // Any other error is reported when it stops a build.
+            _ => None,
+        }
+    };
+    let may_replace = may_replace(cx);
+    let objections: Vec<_> = sample.iter().filter(|_| may_replace).filter_map(objection).collect();
+    let is_unsafe = 2 * objections.len() > sample.len();
+    cx.tables.record(table).not_in_place = objections.into_iter().next().filter(|_| is_unsafe);
+    if is_unsafe || !may_replace {
+        return (Placement::Store, 0);
+    }
+    (Placement::InPlace, sample.iter().map(|f| f.content().size() / BYTES_PER_INDEX_BYTE).sum())
+}
+
+/// Whether this mount may replace source files, and so also put them back.
+pub fn may_replace(cx: &Context) -> bool {
+    cx.settings.placement == Placement::InPlace
+}
+
+/// How much of a file a build copies, for a layout that adds `share` of its size.
+pub fn copied_share(placement: Placement, share: f64) -> f64 {
+    match placement {
+        Placement::Store => share,
+        Placement::InPlace => 1.0,
+    }
+}
+
+/// The build of one file's layout.
+pub struct Build<'a> {
+    pub cx: &'a Context,
+    pub plan: &'a Plan,
+    pub opened: &'a TableFile,
+    /// The most bytes that the layout may add.
+    pub budget: u64,
+    pub models: &'a CostModels,
+    pub mode: Mode,
+}
+
+/// A layout that was put to use.
+pub struct Placed {
+    pub added_bytes: u64,
+    /// Why it went to the store on a mount that replaces files.
+    pub note: Option<String>,
+}
+
+impl Build<'_> {
+    /// Builds the layout and puts it to use. `None` if the file is to stay as it is.
+    pub fn run(&self) -> Result<Option<Placed>, BuildError> {
+        let is_original = self.opened.embedded.is_none();
+        let note = match may_replace(self.cx).then(|| self.in_place()) {
+            None if is_original => None,
+            None => return Ok(None),
+            Some(Err(why @ (BuildError::Unsafe(_) | BuildError::TooSmall))) if is_original => {
+                Some(format!("not reordered in place, because {why}"))
+            }
+            Some(replaced) => {
+                return Ok(replaced?.map(|added_bytes| Placed { added_bytes, note: None }));
+            }
+        };
+        match (self.in_store(), note) {
+            (Err(BuildError::TooSmall), Some(note)) => {
+                Err(BuildError::Unsafe(format!("{note}; too small for a layout in the store")))
+            }
+            (stored, note) => Ok(Some(Placed { added_bytes: stored?, note })),
+        }
+    }
+
+    /// Builds a layout in the store, and returns its size.
+    fn in_store(&self) -> Result<u64, BuildError> {
+        let Self { cx, plan, opened, budget, models, mode } = *self;
+        let (TableFile { file, found, map, binding, .. }, store) = (opened, &cx.server.store);
+        let metadata = metadata_to_copy(map, binding.table().learned().tail_probe);
+        let extents = arrange(&plan.blueprint, map, |id| binding.index(id), metadata, budget);
+        let (span, table) = (plan.blueprint.span, TableId::of(binding.table().name()));
+        let spec = LayoutSpec { extents, span, table, plan: plan.id };
+        store.build(&cx.server.source, (file, found), spec, cx.throttle(models, mode))?;
+
+        let Some(layout) = store.layout(found.id)? else { return Ok(0) };
+        if !judge(cx, plan, opened, (&layout, Placement::Store), models, mode) {
+            store.retire(found.id);
+        }
+        Ok(layout.header.file_bytes())
+    }
+
+    /// Replaces the file, and returns how much it grew, or `None` if the plan measured badly.
+    fn in_place(&self) -> Result<Option<u64>, BuildError> {
+        let Self { cx, plan, opened, budget, mode, .. } = *self;
+        let TableFile { file, found, map, binding, embedded } = opened;
+        let models = &*self.models.for_placement(Placement::InPlace);
+        let tail_probe = binding.table().learned().tail_probe;
+        let spec = ReplaceSpec {
+            original: opened.content(),
+            map,
+            blueprint: &plan.blueprint,
+            index: &|id| binding.index(id),
+            tail_probe,
+            budget,
+            table: TableId::of(binding.table().name()),
+            plan: plan.id,
+        };
+        // It is measured before the swap, since afterwards there is no original to compare with.
+        let approve = |layout: &Layout| {
+            embedded.is_some()
+                || judge(cx, plan, opened, (layout, Placement::InPlace), models, mode)
+        };
+        cx.fs.swapper().replace((file, found), &spec, cx.throttle(models, mode), approve)
+    }
+}

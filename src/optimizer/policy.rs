@@ -1,0 +1,135 @@
+//! Decides whether a plan is worth building. Pure arithmetic, with the constants that steer it.
+
+use colfs_plan::{CostModels, Costs};
+
+use super::state::Wait;
+
+/// A plan whose gain has fallen by this factor is made again, and one with less gain than this is
+/// not worth its space.
+pub const DRIFT: f64 = 1.05;
+/// A share of the budget that has moved by more than this factor calls for a new plan.
+pub const SAME_BUDGET: f64 = 1.15;
+/// A total budget is not handed out in full, or each new file would put every layout over its share.
+pub const GROWTH_ROOM: f64 = 0.85;
+/// A rejected plan within this factor of a new one shows that the workload is the same.
+pub const SAME_WORKLOAD: f64 = 1.25;
+/// The factor that a plan must promise. A smaller one may be no more than the model's error.
+const MIN_GAIN: f64 = 1.15;
+/// What a plan must save on each visit. On flash, the model promises large factors of times that
+/// are too short to notice beside FUSE's own.
+const MIN_SAVED_MS: f64 = 1.0;
+/// How much cheaper than the current plan a new one must be, so that small shifts in a workload do
+/// not rebuild every file. Someone who asks gets a smaller improvement too.
+const MIN_IMPROVEMENT: f64 = 1.1;
+const MIN_IMPROVEMENT_ASKED: f64 = 1.02;
+/// A layout is dropped when it takes this many times the source's time, which is beyond noise.
+const SLOWER: f64 = 1.05;
+/// The seeks of a build beyond its transfers: metadata, the filesystem's journal and syncs.
+const BUILD_SEEKS: f64 = 20.0;
+
+/// Who wants the work, which decides how much it has to gain and whether it waits for readers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mode {
+    /// Nobody asked: only what repays, and out of readers' way.
+    Background,
+    /// `colfs optimize`: everything that gains, now.
+    Requested,
+    /// `colfs optimize --force`: everything, now.
+    Forced,
+}
+
+/// What is known of a drafted plan when it is judged.
+pub struct Proposal {
+    /// The modelled cost of a visit, without a layout and with the draft's.
+    pub costs: Costs,
+    /// The modelled cost of a visit as the table is now.
+    pub current_ms: f64,
+    /// A plan much like it has measured slower than the source.
+    pub was_rejected: bool,
+    /// At least one file would repay its build.
+    pub repays: bool,
+}
+
+impl Proposal {
+    /// Why it is not to be built, or `None` to adopt it.
+    pub fn objection(&self, mode: Mode) -> Option<Wait> {
+        let (costs, is_asked) = (&self.costs, mode != Mode::Background);
+        let improvement = if is_asked { MIN_IMPROVEMENT_ASKED } else { MIN_IMPROVEMENT };
+        if mode == Mode::Forced {
+            None
+        } else if costs.gain() < MIN_GAIN || costs.saved_ms() < MIN_SAVED_MS {
+            Some(Wait::NoGain)
+        } else if self.was_rejected {
+            Some(Wait::Rejected)
+        } else if costs.layout_ms * improvement > self.current_ms {
+            Some(Wait::NoGain)
+        } else {
+            (!is_asked && !self.repays).then_some(Wait::NotRepaid)
+        }
+    }
+}
+
+/// Whether measured times show that a layout is slower than its source.
+pub fn is_slower(measured: &Costs) -> bool {
+    measured.layout_ms > SLOWER * measured.source_ms
+}
+
+/// Weighs the reads that a table's files can expect against the cost of building their layouts.
+pub struct PaybackModel<'a> {
+    pub models: &'a CostModels,
+    /// The table's recent visits.
+    pub heat: f64,
+    /// The size of all its files.
+    pub table_bytes: f64,
+    /// How much of a file a build copies.
+    pub copied_share: f64,
+}
+
+impl PaybackModel<'_> {
+    /// How many times over a file's build repays if each visit is `saved_ms` faster. A file is
+    /// expected to get as many visits again as it has had, or as its table has had on average.
+    pub fn payback(&self, file_bytes: u64, past_visits: u64, saved_ms: f64) -> f64 {
+        let CostModels { source, store } = self.models;
+        let average = self.heat * file_bytes as f64 / self.table_bytes.max(1.0);
+        let visits = self.heat.min(past_visits as f64).max(average);
+        let copied = self.copied_share * file_bytes as f64;
+        let build_ms = source.transfer_ms(copied)
+            + store.transfer_ms(copied)
+            + BUILD_SEEKS * store.access_ms();
+        visits * saved_ms / build_ms
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use colfs_plan::SeekModel;
+
+    use super::*;
+
+    #[test]
+    fn a_draft_must_gain_improve_and_repay_unless_it_is_asked_for() {
+        use Wait::{NoGain, NotRepaid, Rejected};
+        for (source_ms, layout_ms, current_ms, was_rejected, repays, unasked, asked) in [
+            (100.0, 50.0, 100.0, false, true, None, None),
+            (100.0, 90.0, 100.0, false, true, Some(NoGain), Some(NoGain)),
+            (1.0, 0.1, 1.0, false, true, Some(NoGain), Some(NoGain)),
+            (100.0, 50.0, 100.0, true, true, Some(Rejected), Some(Rejected)),
+            (100.0, 50.0, 53.0, false, true, Some(NoGain), None),
+            (100.0, 50.0, 100.0, false, false, Some(NotRepaid), None),
+        ] {
+            let costs = Costs { source_ms, layout_ms };
+            let proposal = Proposal { costs, current_ms, was_rejected, repays };
+            let objections = [Mode::Background, Mode::Requested, Mode::Forced]
+                .map(|mode| proposal.objection(mode));
+            assert_eq!(objections, [unasked, asked, None], "{costs:?}");
+        }
+    }
+
+    #[test]
+    fn a_file_expects_its_own_visits_between_its_share_and_all_of_the_tables() {
+        let models = &CostModels::same(SeekModel::hdd());
+        let model = PaybackModel { models, heat: 100.0, table_bytes: 1e9, copied_share: 0.2 };
+        let paybacks = [0, 40, 5000].map(|visits| model.payback(100_000_000, visits, 10.0));
+        assert_eq!(paybacks.map(|payback| (payback / paybacks[0]).round()), [1.0, 4.0, 10.0]);
+    }
+}

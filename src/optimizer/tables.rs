@@ -1,0 +1,260 @@
+//! Keeps each table's state, carries out what a change of it calls for, and saves it along with
+//! what was learned. `docs/store.md` gives the saved form.
+
+use std::collections::HashMap;
+use std::io;
+use std::sync::Arc;
+
+use colfs_plan::{Blueprint, CostModels, Shape};
+use colfs_workload::{Learned, Table};
+use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
+use serde::{Deserialize, Serialize};
+use tracing::warn;
+
+use super::state::{Action, Event, Phase, Plan, TableState, Trial, Wait, step};
+use crate::serve::Server;
+use crate::store::in_place::Marker;
+use crate::store::{Summary, TableId};
+
+/// How the name of every table's state file starts.
+const PREFIX: &str = "table-";
+
+/// The latest prediction for a table, whether or not it was acted on.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Estimate {
+    /// How many times faster a visit would be.
+    pub gain: f64,
+    /// The space that the table's layouts would take.
+    pub bytes: u64,
+}
+
+/// How many files are reordered in place, and how much they have grown.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct InPlaceTotals {
+    pub files: usize,
+    pub extra_bytes: u64,
+}
+
+impl InPlaceTotals {
+    /// The totals of the files with these markers.
+    pub fn of<'m>(markers: impl Iterator<Item = &'m Marker>) -> Self {
+        let sizes: Vec<u64> = markers.map(Marker::extra_bytes).collect();
+        Self { files: sizes.len(), extra_bytes: sizes.iter().sum() }
+    }
+}
+
+/// A table's state, and what was last found out about it, which is mostly there to be shown.
+#[derive(Clone, Debug, Default)]
+pub struct TableRecord {
+    state: TableState,
+    pub estimate: Option<Estimate>,
+    /// Why `--in-place` leaves most of its files alone.
+    pub not_in_place: Option<String>,
+    pub in_place: InPlaceTotals,
+    /// The typical file and the cost models that its last review went by.
+    pub reviewed: Option<Arc<(Shape, CostModels)>>,
+    /// What `--observe` would have built.
+    pub draft: Option<Arc<Blueprint>>,
+    /// Files in the table's directories when they were last listed.
+    pub files: Option<usize>,
+    /// Layouts swapped in since mounting.
+    pub builds: u64,
+    /// The table's visits when it was last saved.
+    saved_visits: f64,
+}
+
+impl TableRecord {
+    /// Its state, which only [`TableStates::apply`] changes.
+    pub fn state(&self) -> &TableState {
+        &self.state
+    }
+
+    /// Whether forgetting its table would undo a decision, or orphan layouts.
+    pub fn is_committed(&self) -> bool {
+        self.state.plan().is_some()
+            || self.state.is_restoring()
+            || self.in_place.files > 0
+            || self.state.phase() == Phase::Waiting(Wait::Dropped)
+    }
+
+    /// About how much memory it holds.
+    pub fn heap_bytes(&self) -> usize {
+        let previous =
+            if let TableState::Planned { previous, .. } = &self.state { previous } else { &None };
+        let plans = self.state.plan().into_iter().chain(previous).map(|plan| &plan.blueprint);
+        let rejected = self.state.trial().rejected.iter().map(|rejected| &rejected.blueprint);
+        let pieces = plans.chain(rejected).chain(self.draft.as_deref()).flat_map(|b| &b.pieces);
+        let shape =
+            self.reviewed.as_deref().map_or(0, |(shape, _)| size_of_val(&shape.columns[..]));
+        shape + pieces.map(|piece| 64 + size_of_val(&piece.columns[..])).sum::<usize>()
+    }
+}
+
+/// A table's state file.
+#[derive(Serialize, Deserialize)]
+struct SavedTable {
+    name: String,
+    dir: String,
+    learned: Learned,
+    #[serde(rename = "course")]
+    record: SavedRecord,
+}
+
+/// The part of a [`TableRecord`] that outlasts the mount, under the keys of state format 1.
+#[derive(Serialize, Deserialize)]
+struct SavedRecord {
+    plan: Option<Arc<Plan>>,
+    #[serde(flatten)]
+    trial: Trial,
+    #[serde(rename = "outlook")]
+    estimate: Option<Estimate>,
+    #[serde(rename = "standing")]
+    phase: Phase,
+    #[serde(default, rename = "to_restore")]
+    is_restoring: bool,
+    #[serde(default)]
+    not_in_place: Option<String>,
+    #[serde(default)]
+    replaced: (usize, u64),
+}
+
+impl From<TableRecord> for SavedRecord {
+    fn from(TableRecord { state, estimate, not_in_place, in_place, .. }: TableRecord) -> Self {
+        let (plan, trial) = (state.plan().cloned(), state.trial().clone());
+        let (phase, is_restoring) = (state.phase(), state.is_restoring());
+        let replaced = (in_place.files, in_place.extra_bytes);
+        Self { plan, trial, estimate, phase, is_restoring, not_in_place, replaced }
+    }
+}
+
+impl From<SavedRecord> for TableRecord {
+    fn from(saved: SavedRecord) -> Self {
+        let SavedRecord { plan, trial, estimate, phase, is_restoring, not_in_place, .. } = saved;
+        let state = match (plan, phase) {
+            (Some(plan), _) => TableState::Planned { plan, previous: None, phase, trial },
+            (None, Phase::Waiting(wait)) => TableState::Unplanned { wait, is_restoring, trial },
+            (None, _) => TableState::Unplanned { wait: Wait::Learning, is_restoring, trial },
+        };
+        let in_place = InPlaceTotals { files: saved.replaced.0, extra_bytes: saved.replaced.1 };
+        Self { state, estimate, not_in_place, in_place, ..Self::default() }
+    }
+}
+
+/// The record of every table of a mount.
+pub struct TableStates {
+    server: Arc<Server>,
+    /// By table name.
+    records: Mutex<HashMap<String, TableRecord>>,
+    /// Held from taking a table's state to writing it, so that an older one never lands last.
+    saving: Mutex<()>,
+}
+
+/// The name of a table's state file.
+fn key_of(table: &Table) -> String {
+    format!("{PREFIX}{:016x}", TableId::of(table.name()).0)
+}
+
+impl TableStates {
+    /// Restores the tables that an earlier mount saved.
+    pub fn load(server: Arc<Server>) -> io::Result<Self> {
+        let mut records = HashMap::new();
+        for SavedTable { name, dir, learned, record } in server.store.load_all(PREFIX)? {
+            let record = TableRecord { saved_visits: learned.cache.visits(), ..record.into() };
+            records.insert(name.clone(), record);
+            server.workload.restore(name, dir, learned);
+        }
+        Ok(Self { server, records: records.into(), saving: Mutex::default() })
+    }
+
+    /// A table's record. The guard locks every table's, so it must not be held for long.
+    pub fn record(&self, table: &Table) -> MappedMutexGuard<'_, TableRecord> {
+        MutexGuard::map(self.records.lock(), |all| all.entry(table.name().into()).or_default())
+    }
+
+    /// The plan that a table's files are to have.
+    pub fn plan(&self, table: &Table) -> Option<Arc<Plan>> {
+        self.record(table).state.plan().cloned()
+    }
+
+    /// The tables whose state passes a test.
+    pub fn matching(&self, test: impl Fn(&TableState) -> bool) -> Vec<Arc<Table>> {
+        let mut tables = self.server.workload.tables();
+        tables.retain(|table| test(&self.record(table).state));
+        tables
+    }
+
+    /// The tables that have a plan.
+    pub fn planned(&self) -> Vec<Arc<Table>> {
+        self.matching(|state| state.plan().is_some())
+    }
+
+    /// Moves a table to its next state, and saves it or deletes its layouts as that calls for.
+    /// Returns the actions, and their first error, which is logged and does not stop the rest.
+    pub fn apply(&self, table: &Table, event: Event) -> (&'static [Action], io::Result<()>) {
+        let mut record = self.record(table);
+        let (state, actions) = step(std::mem::take(&mut record.state), event);
+        record.state = state;
+        drop(record);
+        let mut result = if actions.contains(&Action::Save) { self.save(table) } else { Ok(()) };
+        if actions.contains(&Action::DeleteLayouts) {
+            let (store, id) = (&self.server.store, TableId::of(table.name()));
+            let delete =
+                |l: Summary| if l.header.table == id { store.delete(l.id) } else { Ok(()) };
+            for deleted in store.summaries().into_iter().map(|layout| layout.and_then(delete)) {
+                let log = |error: &_| warn!(table = ?table.name(), %error, "cannot drop all its layouts yet");
+                result = result.and(deleted.inspect_err(log));
+            }
+        }
+        (actions, result)
+    }
+
+    /// Applies an event for a caller that can only carry on, whatever fails.
+    pub fn notify(&self, table: &Table, event: Event) {
+        let _ = self.apply(table, event);
+    }
+
+    /// Writes a table's state file, or deletes it if there is nothing to keep. Logs any error.
+    fn save(&self, table: &Table) -> io::Result<()> {
+        let _saving = self.saving.lock();
+        if table.is_forgotten() {
+            return Ok(());
+        }
+        let (mut learned, record) = (table.learned().clone(), self.record(table).clone());
+        let (record, store) = (SavedRecord::from(record), &self.server.store);
+        learned.cache.rebase(self.server.workload.now());
+        let visits = learned.cache.visits();
+        if learned.cache.patterns().is_empty() && record.plan.is_none() && !record.is_restoring {
+            store.forget(&key_of(table))
+        } else {
+            let (name, dir) = (table.name().into(), table.dir().into());
+            store.save(&key_of(table), &SavedTable { name, dir, learned, record })
+        }
+        .inspect(|()| self.record(table).saved_visits = visits)
+        .inspect_err(|error| warn!(table = ?table.name(), %error, "cannot save what was learned"))
+    }
+
+    /// Forgets all about a table, here and in the store.
+    pub fn forget(&self, table: &Table) {
+        let _saving = self.saving.lock();
+        let record = self.records.lock().remove(table.name()).unwrap_or_default();
+        self.server.workload.forget(table, table.heap_bytes() + record.heap_bytes());
+        if let Err(error) = self.server.store.forget(&key_of(table)) {
+            warn!(table = ?table.name(), %error, "cannot delete a table's state");
+        }
+    }
+
+    /// Saves the tables that have been read since they were last saved.
+    pub fn save_visited(&self) {
+        for table in self.server.workload.tables() {
+            let visits = table.learned().cache.visits();
+            if self.record(&table).saved_visits != visits {
+                let _ = self.save(&table);
+            }
+        }
+    }
+
+    /// Saves every table, so that the next mount knows how old each pattern is.
+    pub fn save_all(&self) {
+        self.server.workload.tables().iter().for_each(|table| drop(self.save(table)));
+    }
+}

@@ -1,0 +1,199 @@
+//! Decides which I/O answers a read. It does none itself, so tests can assert the exact list.
+//!
+//! [`ReadPlanner::cached`] answers a read that needs nothing from the device. For any other,
+//! [`ReadPlanner::miss`] says what to prefetch, and then where to read.
+
+mod columns;
+mod prefetch;
+mod readahead;
+#[cfg(test)]
+mod tests;
+
+use std::ops::Range;
+
+use colfs_format::whole_pages;
+pub use columns::TableRead;
+pub use prefetch::{PrefetchPlan, PrefetchPlanner};
+
+use crate::store::{LayoutOffset, PageMap};
+
+/// How much of a checksum sidecar is fetched at once. Read as asked, it would add a seek for each
+/// chunk of its file.
+const SIDECAR_WINDOW: u64 = 4 << 20;
+/// How far a pass through a replacement is fetched ahead, which the kernel's readahead cannot do.
+const PASS_WINDOW: u64 = 16 << 20;
+/// The most that is fetched of the row groups' footers, which a layout has before its tail.
+const MAX_BEFORE_TAIL: u64 = 4 << 20;
+
+/// Some bytes of the source file, or of its layout.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Location {
+    /// In the source file.
+    Source(Range<u64>),
+    /// In the file that holds the layout.
+    Layout(Range<LayoutOffset>),
+}
+
+/// Knows what the page cache holds.
+pub trait CacheView {
+    /// `None` where the cache cannot be asked.
+    fn holds(&self, place: &Location) -> Option<bool>;
+}
+
+/// One read of whole pages.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Part {
+    /// Which pages of the file.
+    pub pages: Range<u64>,
+    /// Where the layout has them, or `None` to read them from the source.
+    pub copy: Option<LayoutOffset>,
+}
+
+/// The I/O for a read that missed the cache.
+#[derive(Debug, PartialEq, Eq)]
+pub struct ReadPlan {
+    /// What to start the device on first.
+    pub prefetch: PrefetchPlan,
+    /// The reads that then make up the answer, in order.
+    pub parts: Vec<Part>,
+}
+
+/// Why a file is being read, which decides what is worth fetching along with a miss.
+pub enum Purpose<'a> {
+    /// A query reads a file whose columns are known.
+    Query(TableRead<'a>),
+    /// colfs reads the footer, to map the file for a reader that has asked for these bytes.
+    Mapping(&'a Range<u64>),
+    /// A reader checks its data against this sidecar.
+    Checksums,
+    /// Anything else. It has come this many bytes without a jump.
+    Other(u64),
+}
+
+/// One version of a file, as far as planning a read goes.
+#[derive(Clone, Copy)]
+pub struct ReadPlanner<'a> {
+    /// The size that readers see.
+    pub size: u64,
+    /// A layout's index, and how many row groups lie together in it.
+    pub layout: Option<(&'a PageMap, u32)>,
+    /// False if the layout is all that there is.
+    pub has_source: bool,
+    /// What is cached of the source and the layout.
+    pub cache: &'a dyn CacheView,
+}
+
+impl ReadPlanner<'_> {
+    /// How to read `bytes` with no new request to the device, if that is possible. Where the cache
+    /// cannot be asked, there is no way to tell beforehand that a prefetch is due, so that counts
+    /// as possible.
+    pub fn cached(&self, bytes: &Range<u64>) -> Option<Vec<Part>> {
+        match self.cache.holds(&Location::Source(bytes.clone())) {
+            Some(true) => return Some(vec![Part { pages: whole_pages(bytes), copy: None }]),
+            Some(false) if self.layout.is_none() => return None,
+            _ => {}
+        }
+        self.parts(bytes, |place, is_only_copy| match self.cache.holds(place) {
+            None => is_only_copy || matches!(place, Location::Layout(_)),
+            Some(is_held) => is_held,
+        })
+    }
+
+    /// Whether the page cache is known to hold some copy of `bytes`.
+    pub fn has(&self, bytes: &Range<u64>) -> bool {
+        self.holds(&Location::Source(bytes.clone()))
+            || self.parts(bytes, |place, _| self.holds(place)).is_some()
+    }
+
+    /// The I/O for `bytes`, of which the cache holds no whole copy.
+    pub fn miss(&self, bytes: &Range<u64>, purpose: Purpose) -> ReadPlan {
+        let prefetch = match purpose {
+            Purpose::Query(read) => read.prefetch(*self, bytes),
+            Purpose::Mapping(asked) => self.footer_prefetch(asked),
+            Purpose::Checksums | Purpose::Other(_) if !self.has_source => {
+                self.pass_prefetch(bytes, purpose)
+            }
+            Purpose::Checksums => {
+                let start = bytes.start / SIDECAR_WINDOW * SIDECAR_WINDOW;
+                PrefetchPlan::of_source(start..self.size.min(start + SIDECAR_WINDOW))
+            }
+            // The kernel's readahead serves a plain file well.
+            Purpose::Other(_) => PrefetchPlan::default(),
+        };
+        let is_coming = |place: &Location, _| match place {
+            Location::Layout(copy) => {
+                prefetch.layout.iter().any(|run| run.contains(&copy.start)) || self.holds(place)
+            }
+            Location::Source(_) => self.has_source,
+        };
+        let parts = self.parts(bytes, is_coming).unwrap_or_else(|| self.unplanned(bytes));
+        ReadPlan { prefetch, parts }
+    }
+
+    /// How to read `bytes` whatever is cached: from the source if there is one.
+    pub fn unplanned(&self, bytes: &Range<u64>) -> Vec<Part> {
+        let is_first_choice =
+            |place: &Location, _| matches!(place, Location::Source(_)) == self.has_source;
+        self.parts(bytes, is_first_choice).expect("a layout without a source has every page")
+    }
+
+    /// A parser reads a footer backwards, so it is fetched forwards first: a layout's whole copy of
+    /// it, or else as much as the reader has `asked` for anyway.
+    fn footer_prefetch(&self, asked: &Range<u64>) -> PrefetchPlan {
+        let copied = self.layout.and_then(|(pages, _)| {
+            let (tail, copy) = pages.placed().find(|(source, _)| source.end >= self.size)?;
+            let start = LayoutOffset(copy.0.saturating_sub(MAX_BEFORE_TAIL));
+            Some(pages.data().start.max(start)..copy + (tail.end - tail.start))
+        });
+        match copied {
+            None if asked.end == self.size => PrefetchPlan::of_source(asked.clone()),
+            copied => PrefetchPlan { layout: Vec::from_iter(copied), source: Vec::new() },
+        }
+    }
+
+    fn pass_prefetch(&self, bytes: &Range<u64>, purpose: Purpose) -> PrefetchPlan {
+        let ahead = if matches!(purpose, Purpose::Other(1..)) { PASS_WINDOW } else { 0 };
+        let wanted = whole_pages(&(bytes.start..self.size.min(bytes.end + ahead)));
+        let layout = self.layout.map(|(pages, _)| pages.gather(wanted)).unwrap_or_default();
+        PrefetchPlan { layout, source: Vec::new() }
+    }
+
+    fn holds(&self, place: &Location) -> bool {
+        self.cache.holds(place) == Some(true)
+    }
+
+    /// For each run of pages, the first `usable` copy, or else the source. `usable` is also told
+    /// whether the source is the only place that has them.
+    fn parts(
+        &self,
+        bytes: &Range<u64>,
+        usable: impl Fn(&Location, bool) -> bool,
+    ) -> Option<Vec<Part>> {
+        let Some((layout, _)) = self.layout else {
+            let part = Part { pages: whole_pages(bytes), copy: None };
+            return usable(&Location::Source(bytes.clone()), true).then(|| vec![part]);
+        };
+        let mut parts: Vec<Part> = Vec::new();
+        for mut segment in layout.split(whole_pages(bytes)) {
+            // A copy that runs on from the part before saves a read.
+            let onward = parts
+                .last()
+                .and_then(|last| Some(last.copy? + (last.pages.end - last.pages.start)));
+            segment.copies.sort_by_key(|&copy| Some(copy) != onward);
+            let is_usable = |copy: &&LayoutOffset| {
+                usable(&Location::Layout(copy.extent(segment.size())), false)
+            };
+            let copy = segment.copies.iter().find(is_usable).copied();
+            if copy.is_none()
+                && !usable(&Location::Source(segment.source.clone()), segment.copies.is_empty())
+            {
+                return None;
+            }
+            match parts.last_mut() {
+                Some(last) if copy == onward => last.pages.end = segment.source.end,
+                _ => parts.push(Part { pages: segment.source, copy }),
+            }
+        }
+        Some(parts)
+    }
+}

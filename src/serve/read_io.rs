@@ -1,0 +1,170 @@
+//! Does the I/O that the [planner](super::planner) asks for, and counts it.
+
+use std::fs::File;
+use std::io;
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+use std::sync::atomic::Ordering::Relaxed;
+
+use colfs_format::whole_pages;
+use colfs_plan::{CostModels, SeekModel};
+
+use super::planner::{CacheView, Location, Part, PrefetchPlan, Purpose, ReadPlanner};
+use super::stats::TableCounters;
+use super::{Server, Volume};
+use crate::device::{PageCache, Run};
+use crate::source::FileId;
+use crate::store::{FileContent, LayoutOffset};
+
+/// What one read of one file works with.
+#[derive(Clone, Copy)]
+pub struct ReadIo<'a> {
+    /// The mount.
+    pub server: &'a Server,
+    /// Where the read is counted.
+    pub counters: &'a TableCounters,
+    /// Which file is read.
+    pub id: FileId,
+    /// Where its bytes are.
+    pub content: FileContent<'a>,
+    /// How the page cache can be asked about its source.
+    pub source_cache: PageCache,
+    /// The filesystem that its source is on.
+    pub volume: &'a Volume,
+}
+
+impl CacheView for ReadIo<'_> {
+    fn holds(&self, place: &Location) -> Option<bool> {
+        match (place, self.content.source(), self.content.layout()) {
+            (Location::Layout(at), _, Some(layout)) => {
+                layout.cache.holds(&layout.file, &LayoutOffset::raw(at))
+            }
+            (Location::Source(at), Some(file), _) => {
+                self.source_cache.holds(file, &(at.start..at.end.min(self.content.size())))
+            }
+            _ => Some(false),
+        }
+    }
+}
+
+impl ReadIo<'_> {
+    /// The planner for this file, as it is cached now.
+    pub fn planner(&self) -> ReadPlanner<'_> {
+        let layout = self.content.layout().map(|layout| (&layout.pages, layout.header.span));
+        let (size, has_source) = (self.content.size(), self.content.source().is_some());
+        ReadPlanner { size, layout, has_source, cache: self }
+    }
+
+    /// The models to plan a prefetch by. Without them nothing is prefetched, unless there is a
+    /// layout, which was built for a device that seeks or at the operator's word.
+    pub fn models(&self) -> Option<CostModels> {
+        let known = self.server.volumes.models(self.volume);
+        known.or_else(|| self.content.layout().map(|_| CostModels::same(SeekModel::hdd())))
+    }
+
+    /// Whether a miss can be told only afterwards, by how long the read took.
+    pub fn hides_misses(&self) -> bool {
+        self.content.layout().map_or(self.source_cache, |layout| layout.cache) == PageCache::Hidden
+    }
+
+    /// Reads `bytes` from the cache, or else from the parts that `on_miss` starts reading.
+    pub fn read_or(
+        &self,
+        bytes: &Range<u64>,
+        buffer: &mut Vec<u8>,
+        on_miss: impl FnOnce() -> Vec<Part>,
+    ) -> io::Result<Range<usize>> {
+        match self.planner().cached(bytes) {
+            Some(parts) => self.read(&parts, bytes, buffer),
+            None => self.server.io_gate.reading(|| self.read(&on_miss(), bytes, buffer)),
+        }
+    }
+
+    /// Plans a miss, starts its prefetch, and returns where to read `bytes`.
+    pub fn fetch(&self, bytes: &Range<u64>, purpose: Purpose) -> Vec<Part> {
+        let plan = self.planner().miss(bytes, purpose);
+        tracing::trace!(id = ?self.id, ?bytes, ?plan.prefetch, "miss");
+        self.prefetch(plan.prefetch);
+        plan.parts
+    }
+
+    fn prefetch(&self, PrefetchPlan { layout: copied, source }: PrefetchPlan) {
+        let Self { server, id, counters, volume, content, .. } = *self;
+        let (store, mut runs) = (&*server.volumes.store, Vec::<Run>::new());
+        if let Some(layout) = content.layout().filter(|layout| layout.cache != PageCache::Bypassed)
+        {
+            runs.extend(copied.iter().map(|run| (&*layout.file, LayoutOffset::raw(run))));
+            server.stats.prefetched(id, copied.into_iter().map(Location::Layout), counters);
+            if content.source().is_some() && !std::ptr::eq(store, volume) {
+                store.drive.sweep(std::mem::take(&mut runs), store.store_model().as_ref());
+            }
+        }
+        if let Some(file) = content.source().filter(|_| self.source_cache != PageCache::Bypassed) {
+            runs.extend(source.iter().map(|run| (file, run.clone())));
+            server.stats.prefetched(id, source.into_iter().map(Location::Source), counters);
+        }
+        volume.drive.sweep(runs, volume.model().as_ref());
+    }
+
+    /// Reads `bytes` into `buffer` and returns where they lie in it. Any failure of a layout sends
+    /// the whole read to the source, if there is one. The result is short only at the end of the file.
+    pub fn read(
+        &self,
+        parts: &[Part],
+        bytes: &Range<u64>,
+        buffer: &mut Vec<u8>,
+    ) -> io::Result<Range<usize>> {
+        let (pages, length) = (whole_pages(bytes), (bytes.end - bytes.start) as usize);
+        buffer.resize(buffer.len().max((pages.end - pages.start) as usize), 0);
+        let start = (bytes.start - pages.start) as usize;
+        let Some(source) = self.content.source() else {
+            return self.read_parts(parts, bytes, buffer).map(|()| start..start + length);
+        };
+        if parts.iter().any(|part| part.copy.is_some())
+            && self.read_parts(parts, bytes, buffer).is_ok()
+        {
+            return Ok(start..start + length);
+        }
+        let length = read_fully(source, &mut buffer[..length], bytes.start)?;
+        self.counters.bytes_from_source.fetch_add(length as u64, Relaxed);
+        self.server.stats.served(self.id, Location::Source(bytes.clone()));
+        Ok(0..length)
+    }
+
+    fn read_parts(&self, parts: &[Part], bytes: &Range<u64>, buffer: &mut [u8]) -> io::Result<()> {
+        let Self { server, id, content, .. } = *self;
+        let origin = whole_pages(bytes).start;
+        let within =
+            |range: &Range<u64>| (range.start - origin) as usize..(range.end - origin) as usize;
+        let mut copied = 0;
+        for Part { pages, copy } in parts {
+            let wanted = pages.start.max(bytes.start)..pages.end.min(bytes.end);
+            if let Some((copy, layout)) = copy.zip(content.layout()) {
+                let read = layout.read(copy, pages.start, &mut buffer[within(pages)]);
+                read.inspect_err(|error| server.store.report_failure(id, layout, error))?;
+                server.stats.served(id, Location::Layout(copy.extent(pages.end - pages.start)));
+                copied += wanted.end - wanted.start;
+            } else {
+                let source = content.source().ok_or(io::ErrorKind::UnexpectedEof)?;
+                source.read_exact_at(&mut buffer[within(&wanted)], wanted.start)?;
+                server.stats.served(id, Location::Source(pages.clone()));
+            }
+        }
+        self.counters.bytes_from_layouts.fetch_add(copied, Relaxed);
+        self.counters.bytes_from_source.fetch_add(bytes.end - bytes.start - copied, Relaxed);
+        Ok(())
+    }
+}
+
+fn read_fully(file: &File, buffer: &mut [u8], offset: u64) -> io::Result<usize> {
+    let mut filled = 0;
+    while filled < buffer.len() {
+        match file.read_at(&mut buffer[filled..], offset + filled as u64) {
+            Ok(0) => break,
+            Ok(length) => filled += length,
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+            Err(error) => return Err(error),
+        }
+    }
+    Ok(filled)
+}

@@ -1,0 +1,143 @@
+//! Where a file's bytes are. Whoever reads a file's original bytes goes through here, and need not
+//! know whether it was reordered in place.
+
+use std::fs::File;
+use std::io;
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+
+use colfs_format::whole_pages;
+use colfs_plan::Placement;
+use colfs_system::{bytes_requested, read_range};
+
+use super::{DeviceWork, Layout, LayoutOffset, damaged};
+use crate::device;
+
+/// The most that is compared at a time.
+const COMPARE_BYTES: u64 = 1 << 20;
+
+/// The places that hold one version of a file.
+#[derive(Clone, Copy)]
+pub enum FileContent<'a> {
+    /// Only the source file, which has this size.
+    Plain(&'a File, u64),
+    /// The source file, and copies of some of its pages in a layout in the store.
+    WithLayout(&'a File, u64, &'a Layout),
+    /// Only a layout with every page, which has taken the source file's place.
+    Replaced(&'a Layout),
+}
+
+impl<'a> FileContent<'a> {
+    /// The content of `file`, which has this `size`, given the layout that is `embedded` in it.
+    pub fn of(file: &'a File, size: u64, embedded: Option<&'a Layout>) -> Self {
+        embedded.map_or(Self::Plain(file, size), Self::Replaced)
+    }
+
+    /// The same, with any `layout` that the store has for a plain file.
+    pub fn with_layout(self, layout: Option<&'a Layout>) -> Self {
+        match (self, layout) {
+            (Self::Plain(file, size), Some(layout)) => Self::WithLayout(file, size, layout),
+            _ => self,
+        }
+    }
+
+    /// The size that readers see.
+    pub fn size(self) -> u64 {
+        match self {
+            Self::Plain(_, size) | Self::WithLayout(_, size, _) => size,
+            Self::Replaced(layout) => layout.header.source.size,
+        }
+    }
+
+    /// The file that has the bytes in their original order, if there still is one.
+    pub fn source(self) -> Option<&'a File> {
+        if let Self::Plain(file, _) | Self::WithLayout(file, ..) = self { Some(file) } else { None }
+    }
+
+    /// The layout, wherever it is.
+    pub fn layout(self) -> Option<&'a Layout> {
+        if let Self::WithLayout(.., layout) | Self::Replaced(layout) = self {
+            Some(layout)
+        } else {
+            None
+        }
+    }
+
+    /// Where its layout is, or would be.
+    pub fn placement(self) -> Placement {
+        if self.source().is_some() { Placement::Store } else { Placement::InPlace }
+    }
+
+    /// Exactly these original bytes.
+    pub fn read(self, bytes: Range<u64>) -> io::Result<Vec<u8>> {
+        if let Some(file) = self.source() {
+            return read_range(file, bytes);
+        }
+        let pages = whole_pages(&bytes);
+        let mut buffer = vec![0; (pages.end - pages.start) as usize];
+        self.read_pages(pages.start, &mut buffer)?;
+        buffer.truncate((bytes.end - pages.start) as usize);
+        Ok(buffer.split_off((bytes.start - pages.start) as usize))
+    }
+
+    /// Fills whole `pages`, with zeros past the end.
+    pub(super) fn read_pages(self, offset: u64, mut pages: &mut [u8]) -> io::Result<()> {
+        match self {
+            Self::Plain(file, size) | Self::WithLayout(file, size, _) => {
+                let (data, padding) = pages.split_at_mut(pages.len().min((size - offset) as usize));
+                padding.fill(0);
+                file.read_exact_at(data, offset)
+            }
+            Self::Replaced(layout) => {
+                for run in layout.pages.runs(offset..offset + pages.len() as u64) {
+                    let copy = run.copies.first().zip(pages.split_off_mut(..run.size() as usize));
+                    let (&copy, part) = copy.ok_or_else(|| damaged("it lacks a page"))?;
+                    layout.read(copy, run.source.start, part)?;
+                }
+                Ok(())
+            }
+        }
+    }
+
+    /// Starts reading `pages` into the page cache.
+    pub(super) fn fetch(self, pages: &Range<u64>) {
+        match self {
+            Self::Plain(file, _) | Self::WithLayout(file, ..) => device::fetch(file, pages),
+            Self::Replaced(layout) => {
+                for run in layout.pages.gather(pages.clone()) {
+                    device::fetch(&layout.file, &LayoutOffset::raw(&run));
+                }
+            }
+        }
+    }
+}
+
+impl Layout {
+    /// Whether every copy equals `source`. Without one, only the checksums are tested.
+    pub fn matches(
+        &self,
+        source: Option<FileContent>,
+        mut throttle: impl FnMut(DeviceWork) -> io::Result<()>,
+    ) -> io::Result<bool> {
+        let (mut ours, mut theirs) = (Vec::new(), Vec::new());
+        for (extent, copy) in self.pages.placed() {
+            for start in extent.clone().step_by(COMPARE_BYTES as usize) {
+                let length = COMPARE_BYTES.min(extent.end - start);
+                let requested = bytes_requested();
+                ours.resize(length as usize, 0);
+                self.read(copy + (start - extent.start), start, &mut ours)?;
+                if let Some(source) = source {
+                    theirs.resize(length as usize, 0);
+                    source.read_pages(start, &mut theirs)?;
+                    if ours != theirs {
+                        return Ok(false);
+                    }
+                }
+                // What is still cached costs the device nothing.
+                let bytes = bytes_requested() - requested;
+                throttle(DeviceWork { bytes, seeks: if bytes > 0 { 2 } else { 0 } })?;
+            }
+        }
+        Ok(true)
+    }
+}

@@ -1,0 +1,74 @@
+//! An open file of the source, which may turn out to have been reordered in place.
+
+use std::fs::File;
+use std::io;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use super::in_place::Marker;
+use super::{Layout, Store};
+use crate::source::{FileId, FileVersion};
+
+/// Remembers what an open file was last found to be, so that a read need not ask again.
+pub struct OpenSource {
+    /// Open for reading, writing or both, as its handle was.
+    pub file: Arc<File>,
+    /// Which file it is.
+    pub id: FileId,
+    marked: Mutex<Option<(FileVersion, Option<Marker>)>>,
+    /// The layout inside it, if it is a replacement. It is kept, since there is nothing else to read.
+    embedded: Mutex<Option<(Marker, Arc<Layout>)>>,
+}
+
+impl OpenSource {
+    /// Takes a file that was just opened.
+    pub fn new(file: Arc<File>, id: FileId) -> Self {
+        let open = Self { file, id, marked: None.into(), embedded: None.into() };
+        // Asking takes the right to read the file, which may be lost while it is open. If it fails
+        // now, each read asks again.
+        let _ = open.size_if_replaced();
+        open
+    }
+
+    /// The size of its original, if it is a replacement. Its own bytes are then not those to show.
+    pub fn size_if_replaced(&self) -> io::Result<Option<u64>> {
+        Ok(self.marker(&FileVersion::of(&self.file)?)?.map(|marker| marker.original_size))
+    }
+
+    /// Its marker, if this version of the file is a replacement.
+    fn marker(&self, version: &FileVersion) -> io::Result<Option<Marker>> {
+        let mut marked = self.marked.lock();
+        let marker = match *marked {
+            Some((known, marker)) if known == *version => marker,
+            Some((_, None)) if !Marker::is_possible(version) => None,
+            known => match (Marker::of_open(&self.file, version), known) {
+                (Err(error), Some((known, marker)))
+                    if error.kind() == io::ErrorKind::PermissionDenied
+                        && known.size == version.size =>
+                {
+                    marker
+                }
+                (marker, _) => marker?,
+            },
+        };
+        *marked = Some((*version, marker));
+        Ok(marker)
+    }
+
+    /// The version of the file as the mount shows it, and its layout if it is a replacement.
+    pub fn current(&self, store: &Store) -> io::Result<(FileVersion, Option<Arc<Layout>>)> {
+        let version = FileVersion::of(&self.file)?;
+        let Some(marker) = self.marker(&version)? else { return Ok((version, None)) };
+        let held = self.embedded.lock().clone().filter(|(held, _)| *held == marker);
+        let layout = match held {
+            Some((_, layout)) => layout,
+            None => {
+                let layout = store.embedded(&self.file, (self.id, version), &marker)?;
+                *self.embedded.lock() = Some((marker, layout.clone()));
+                layout
+            }
+        };
+        Ok((FileVersion { size: layout.header.source.size, ..version }, Some(layout)))
+    }
+}
