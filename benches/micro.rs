@@ -6,11 +6,9 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use colfs::serve::{Reader, Request, Server};
-use colfs::source::Source;
-use colfs::store::{LayoutSpec, PlanId, Store, TableId};
+use colfs::internals::{LayoutSpec, PlanId, Reader, Request, Server, Source, Store, TableId};
 use colfs_format::{map_bytes, whole_pages};
-use colfs_maintenance::{self as maintenance, Generated, Synthetic};
+use colfs_maintenance::{self as maintenance, GenerateOptions, Synthetic};
 use colfs_plan::{Algorithm, Effort, Options, Problem, SeekModel, solve};
 use colfs_workload::{Adaptation, Workload};
 use criterion::{Criterion, criterion_group, criterion_main};
@@ -29,7 +27,7 @@ const SYNTHETIC: Synthetic = Synthetic {
 
 fn generate() -> (TempDir, PathBuf) {
     let dir = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
-    let generated = Generated { files: 1, row_groups: 4, crc: false, seed: 1 };
+    let generated = GenerateOptions { files: 1, row_groups: 4, crc: false, seed: 1 };
     let files =
         maintenance::write_table(dir.path(), &maintenance::schema(&SYNTHETIC), &generated, |_| {
             Ok(())

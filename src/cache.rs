@@ -6,23 +6,31 @@ use quick_cache::sync::{Cache, DefaultLifecycle};
 use quick_cache::{OptionsBuilder, Weighter};
 
 /// A concurrent cache that evicts entries to keep its values within a number of bytes.
-pub type BoundedCache<K, V> = Cache<K, V, Scale<V>>;
+pub(crate) type BoundedCache<K, V> = Cache<K, V, ByteWeigher<V>>;
 
 /// Says how many bytes a value is charged.
 #[derive(Clone)]
-pub struct Scale<V>(fn(&V) -> usize);
+pub(crate) struct ByteWeigher<V>(fn(&V) -> usize);
 
-impl<K, V> Weighter<K, V> for Scale<V> {
+impl<K, V> Weighter<K, V> for ByteWeigher<V> {
     fn weight(&self, _: &K, value: &V) -> u64 {
         self.0(value) as u64
     }
 }
 
 /// Makes a cache that holds up to `bytes`, where `weigh` gives the size of each value.
-pub fn bounded<K: Eq + Hash, V: Clone>(bytes: usize, weigh: fn(&V) -> usize) -> BoundedCache<K, V> {
+pub(crate) fn bounded<K: Eq + Hash, V: Clone>(
+    bytes: usize,
+    weigh: fn(&V) -> usize,
+) -> BoundedCache<K, V> {
     // One shard, so that a single large value may use the whole allowance.
     let mut options = OptionsBuilder::new();
     options.shards(1).estimated_items_capacity(1024).weight_capacity(bytes as u64);
     let options = options.build().expect("both capacities are set");
-    Cache::with_options(options, Scale(weigh), Default::default(), DefaultLifecycle::default())
+    Cache::with_options(
+        options,
+        ByteWeigher(weigh),
+        Default::default(),
+        DefaultLifecycle::default(),
+    )
 }

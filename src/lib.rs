@@ -1,24 +1,19 @@
 //! colfs is a FUSE filesystem that makes wide Parquet and ORC tables faster to read.
 //!
-//! The supported interface is the `colfs` command. What is public here is so only for that, for the
-//! benchmarks and for the fuzz targets, and may change in any release. `docs/design.md` explains
-//! how the parts work together. Each module uses only those declared before it.
+//! The supported interface is the `colfs` command. `docs/design.md` explains how the parts work
+//! together. Each module uses only those declared before it.
 
 mod cache;
 
-#[doc(hidden)]
-pub mod memory;
+mod memory;
 
 mod device;
 
-#[doc(hidden)]
-pub mod source;
+mod source;
 
-#[doc(hidden)]
-pub mod store;
+mod store;
 
-#[doc(hidden)]
-pub mod serve;
+mod serve;
 
 mod fs;
 
@@ -26,5 +21,16 @@ mod optimizer;
 
 mod daemon;
 
+mod cli;
+
+/// What the binary, the benchmarks and the fuzz targets use. It may change in any release.
 #[doc(hidden)]
-pub mod cli;
+pub mod internals {
+    pub use crate::cli::main;
+    pub use crate::serve::{Reader, Request, Server};
+    pub use crate::source::Source;
+    pub use crate::store::in_place::decode_prologue;
+    pub use crate::store::{
+        Header, LayoutOffset, LayoutSpec, PageMap, PlanId, Store, TableId, decode_state,
+    };
+}

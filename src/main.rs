@@ -1,3 +1,3 @@
 fn main() -> std::process::ExitCode {
-    colfs::cli::main()
+    colfs::internals::main()
 }

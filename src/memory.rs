@@ -7,14 +7,14 @@ use parking_lot::{Condvar, Mutex};
 /// The default of `--memory`.
 const DEFAULT_BYTES: u64 = 512 << 20;
 /// The least that `--memory` accepts.
-pub const MIN_BYTES: u64 = 128 << 20;
+pub(crate) const MIN_BYTES: u64 = 128 << 20;
 /// The memory set aside for what does not grow with the data: code, stacks, request buffers, queues
 /// and the planner.
 const FIXED_BYTES: u64 = 96 << 20;
 
 /// The bytes that each part of a mount may hold.
 #[derive(Clone, Copy, Debug)]
-pub struct MemoryLimits {
+pub(crate) struct MemoryLimits {
     /// The limit for the whole mount, from `--memory`.
     pub total: u64,
     /// Column maps, those of open files included.
@@ -31,7 +31,7 @@ pub struct MemoryLimits {
 
 impl MemoryLimits {
     /// Divides `total`, which is at least [`MIN_BYTES`].
-    pub fn new(total: u64) -> Self {
+    pub(crate) fn new(total: u64) -> Self {
         let shares = [3, 3, 4, 2, 1];
         let unit = (total - FIXED_BYTES) as usize / shares.iter().sum::<usize>();
         let [maps, footers, tables, layouts, nodes] = shares.map(|share| share * unit);
@@ -47,7 +47,7 @@ impl Default for MemoryLimits {
 
 /// Counts the bytes that are in use for one purpose, against a limit.
 #[derive(Debug)]
-pub struct Pool {
+pub(crate) struct Pool {
     limit: usize,
     used: Mutex<usize>,
     freed: Condvar,
@@ -55,24 +55,24 @@ pub struct Pool {
 
 /// Bytes of a [`Pool`], which go back to it when this is dropped.
 #[derive(Debug)]
-pub struct Reservation {
+pub(crate) struct Reservation {
     pool: Arc<Pool>,
     bytes: usize,
 }
 
 impl Pool {
     /// A pool of `limit` bytes, with none in use.
-    pub fn new(limit: usize) -> Arc<Self> {
+    pub(crate) fn new(limit: usize) -> Arc<Self> {
         Arc::new(Self { limit, used: Mutex::new(0), freed: Condvar::new() })
     }
 
     /// The size of the pool in bytes.
-    pub fn limit(&self) -> usize {
+    pub(crate) fn limit(&self) -> usize {
         self.limit
     }
 
     /// Reserves `bytes` without waiting, or returns `None` if there is no room now.
-    pub fn try_reserve(self: &Arc<Self>, bytes: usize) -> Option<Reservation> {
+    pub(crate) fn try_reserve(self: &Arc<Self>, bytes: usize) -> Option<Reservation> {
         let mut used = self.used.lock();
         *used = Some(*used + bytes).filter(|&sum| sum <= self.limit)?;
         Some(Reservation { pool: self.clone(), bytes })
@@ -80,7 +80,7 @@ impl Pool {
 
     /// Reserves `bytes`, waiting for room. A request larger than the limit is granted once nothing
     /// else is in use.
-    pub fn reserve(self: &Arc<Self>, bytes: usize) -> Reservation {
+    pub(crate) fn reserve(self: &Arc<Self>, bytes: usize) -> Reservation {
         let mut used = self.used.lock();
         self.freed.wait_while(&mut used, |used| *used > 0 && *used + bytes > self.limit);
         *used += bytes;
@@ -91,7 +91,7 @@ impl Pool {
 impl Reservation {
     /// Adds `bytes` without waiting, even past the limit, since two holders that both waited would
     /// deadlock.
-    pub fn grow(&mut self, bytes: usize) {
+    pub(crate) fn grow(&mut self, bytes: usize) {
         *self.pool.used.lock() += bytes;
         self.bytes += bytes;
     }

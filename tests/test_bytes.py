@@ -5,6 +5,7 @@ import csv
 import mmap
 import os
 import shutil
+import subprocess
 import time
 
 import polars
@@ -221,7 +222,13 @@ def test_every_corpus_file_reads_back_identical(mount, source):
     for index, row in enumerate(rows):
         assert tables.scramble(mounted / f"{index}/file") == (corpus / row["path"]).read_bytes()
     assert mounted.counter("bytes_from_layouts") > 0
-    assert report("verify", source)["ok"] == len(tabled)
+    assert report("verify", to_verify(source, mounted))["ok"] == len(tabled)
+
+
+def to_verify(source, mounted):
+    """`colfs verify` takes a source that is itself a colfs mount to mean that mount."""
+    kind = subprocess.check_output(["findmnt", "-no", "FSTYPE", "--target", source], text=True)
+    return mounted.path if "fuse.colfs" in kind else source
 
 
 def test_a_flipped_bit_never_reaches_a_reader(optimized, source, wide, hot):
@@ -232,6 +239,7 @@ def test_a_flipped_bit_never_reaches_a_reader(optimized, source, wide, hot):
     with open(layout, "r+b") as file:
         byte = os.pread(file.fileno(), 1, 300_000)[0]
         os.pwrite(file.fileno(), bytes([byte ^ 16]), 300_000)
+    source = to_verify(source, optimized)
     result = colfs("verify", source, check=False)
     assert result.returncode == 1 and "(of t/a.parquet): damaged" in result.stdout
 

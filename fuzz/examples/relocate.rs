@@ -7,7 +7,7 @@ use colfs_format::{Relocation, map_bytes};
 const SHIFT: u64 = 20_000;
 
 libfuzzer_sys::fuzz_target!(|file: &[u8]| {
-    let _ = colfs::store::in_place::decode_prologue(file);
+    let _ = colfs::internals::decode_prologue(file);
     let Ok(map) = map_bytes(file) else { return };
     let read =
         |bytes: std::ops::Range<u64>| Ok(file[bytes.start as usize..bytes.end as usize].into());

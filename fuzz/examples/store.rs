@@ -1,7 +1,7 @@
 //! Any bytes as a state file, or as a layout's header and index, give an error or a sound map.
 #![no_main]
 
-use colfs::store::{Header, LayoutOffset, PageMap, decode_state};
+use colfs::internals::{Header, LayoutOffset, PageMap, decode_state};
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let _ = decode_state(bytes);

@@ -10,13 +10,13 @@ use super::{at_least, non_negative, positive};
 use crate::daemon::control::{Client, Request};
 use crate::daemon::{Status, mounts};
 
-pub const TARGET: &str = "502MiB";
+pub(super) const TARGET: &str = "502MiB";
 /// More small files than this are better merged by a cluster.
 const ONE_MACHINE_BYTES: u64 = 100 << 30;
 
 /// Rank the tables and partitions under DIR by what compacting them gains and costs
 #[derive(clap::Args)]
-pub struct Args {
+pub(super) struct Args {
     dir: PathBuf,
     /// The size that files should have. One under three quarters of it is small
     #[arg(long, visible_alias = "target", default_value = TARGET, value_parser = at_least::<1024>, value_name = "SIZE")]
@@ -54,7 +54,7 @@ struct Learned {
 }
 
 impl Args {
-    pub fn run(self) -> Result<()> {
+    pub(super) fn run(self) -> Result<()> {
         let listing = Listing::of(&self.dir)?;
         let (budget, limit) =
             (self.budget.unwrap_or(f64::INFINITY), self.limit.unwrap_or(usize::MAX));

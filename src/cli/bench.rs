@@ -13,7 +13,7 @@ use crate::optimizer::Progress;
 /// It trains on some queries and measures others. As root it empties the machine's caches before
 /// each query.
 #[derive(clap::Args)]
-pub struct Args {
+pub(super) struct Args {
     /// Where to work. It is left as it was
     #[arg(default_value = "/var/tmp")]
     dir: PathBuf,
@@ -68,7 +68,7 @@ pub struct Args {
 }
 
 impl Args {
-    pub fn run(self) -> Result<()> {
+    pub(super) fn run(self) -> Result<()> {
         let (schema, workload) = self.shape.load()?;
         let benchmark = Benchmark {
             dir: self.dir,

@@ -7,7 +7,7 @@ use super::output::Output;
 
 /// Generate a table, mount it, query, optimise and query again, in under a minute
 #[derive(clap::Args)]
-pub struct Args {
+pub(super) struct Args {
     /// Where to work. It needs 250 MB, and is left as it was
     #[arg(default_value = "/var/tmp")]
     dir: PathBuf,
@@ -16,7 +16,7 @@ pub struct Args {
 }
 
 impl Args {
-    pub fn run(self) -> Result<()> {
+    pub(super) fn run(self) -> Result<()> {
         let mut story: Box<dyn Write> =
             if self.output.json { Box::new(io::sink()) } else { Box::new(io::stdout()) };
         self.output.print(&colfs_bench::demo(&self.dir, &mut story)?, |_| Vec::new())

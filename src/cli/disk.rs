@@ -5,14 +5,14 @@ use bytesize::ByteSize;
 
 /// Keep an emulated hard disk at DIR/fs until signalled
 #[derive(clap::Args)]
-pub struct Args {
+pub(super) struct Args {
     dir: PathBuf,
     #[arg(long, default_value = "32GiB", value_parser = super::size)]
     size: ByteSize,
 }
 
 impl Args {
-    pub fn run(self) -> Result<()> {
+    pub(super) fn run(self) -> Result<()> {
         colfs_bench::serve_disk(&self.dir, self.size.as_u64(), || println!("ready"))
     }
 }

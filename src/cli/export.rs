@@ -10,7 +10,7 @@ use crate::serve::access::Export;
 /// Turn an access log into files for `colfs plan`, or a log for fio to replay
 #[derive(clap::Args)]
 #[command(group(ArgGroup::new("files").required(true).multiple(true)))]
-pub struct Args {
+pub(super) struct Args {
     /// The file of `mount --access-log`. LOG.1 is read first, if it exists
     log: PathBuf,
     /// Write the table's columns and their sizes here, in Rainbow's format
@@ -31,7 +31,7 @@ pub struct Args {
 }
 
 impl Args {
-    pub fn run(self) -> Result<()> {
+    pub(super) fn run(self) -> Result<()> {
         let export = Export::read(&self.log)?;
         let mut files = Vec::new();
         if self.schema.is_some() || self.workload.is_some() {

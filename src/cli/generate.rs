@@ -3,7 +3,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 use bytesize::ByteSize;
-use colfs_maintenance::{self as maintenance, Generated, Synthetic};
+use colfs_maintenance::{self as maintenance, GenerateOptions, Synthetic};
 use colfs_workload::rainbow::{self, Column, Query};
 use serde::Serialize;
 
@@ -13,7 +13,7 @@ use crate::optimizer::Progress;
 
 /// Write a synthetic wide table to DIR/table, with DIR/schema.txt and DIR/workload.txt
 #[derive(clap::Args)]
-pub struct Args {
+pub(super) struct Args {
     dir: PathBuf,
     #[command(flatten)]
     shape: Shape,
@@ -23,7 +23,7 @@ pub struct Args {
 
 /// What to generate.
 #[derive(clap::Args)]
-pub struct Shape {
+pub(super) struct Shape {
     /// Take column names and sizes from this file, in Rainbow's format
     #[arg(long, value_name = "FILE", conflicts_with_all = ["columns", "chunk_size", "spread"])]
     pub schema: Option<PathBuf>,
@@ -60,7 +60,7 @@ pub struct Shape {
 const MAX_CHUNK_BYTES: f64 = 1e9;
 
 impl Shape {
-    pub fn load(&self) -> Result<(Vec<Column>, Vec<Query>)> {
+    pub(crate) fn load(&self) -> Result<(Vec<Column>, Vec<Query>)> {
         let given = self.schema.as_deref().map(super::input::read_schema).transpose()?;
         let synthetic = Synthetic {
             columns: given.as_ref().map_or(self.columns, Vec::len),
@@ -89,8 +89,13 @@ impl Shape {
         Ok((schema, workload.unwrap_or_else(|| maintenance::queries(&synthetic))))
     }
 
-    pub fn generated(&self) -> Generated {
-        Generated { files: self.files, row_groups: self.row_groups, crc: self.crc, seed: self.seed }
+    pub(super) fn generated(&self) -> GenerateOptions {
+        GenerateOptions {
+            files: self.files,
+            row_groups: self.row_groups,
+            crc: self.crc,
+            seed: self.seed,
+        }
     }
 }
 
@@ -105,7 +110,7 @@ struct Report {
 }
 
 impl Args {
-    pub fn run(self) -> Result<()> {
+    pub(super) fn run(self) -> Result<()> {
         let (columns, queries) = self.shape.load()?;
         let [table, schema, workload] =
             ["table", "schema.txt", "workload.txt"].map(|name| self.dir.join(name));

@@ -10,8 +10,8 @@ use super::Cli;
 use super::mount::{detach, split_options};
 
 /// What mount(8) expects of a helper that could not mount, and of one that was called wrongly.
-pub const MOUNT_FAILURE: u8 = 32;
-pub const MISTAKE: u8 = 1;
+pub(super) const MOUNT_FAILURE: u8 = 32;
+pub(super) const MISTAKE: u8 = 1;
 
 /// Options that are meant for mount(8) or systemd, and reach a helper all the same.
 const NOT_OURS: [&str; 10] =
@@ -20,7 +20,7 @@ const NOT_OURS: [&str; 10] =
 /// Mount SRC at MNT with colfs. Any flag of `colfs mount` is an option, as in budget=10%
 #[derive(Parser)]
 #[command(name = "mount.colfs")]
-pub struct Args {
+pub(super) struct Args {
     src: OsString,
     mnt: OsString,
     #[arg(short = 'o')]
@@ -35,7 +35,7 @@ pub struct Args {
 }
 
 /// Whether the program was started under the helper's name.
-pub fn is_invoked() -> bool {
+pub(super) fn is_invoked() -> bool {
     let program = std::env::args_os().next().unwrap_or_default();
     Path::new(&program)
         .file_name()
@@ -43,7 +43,7 @@ pub fn is_invoked() -> bool {
 }
 
 impl Args {
-    pub fn run(self) -> Result<()> {
+    pub(super) fn run(self) -> Result<()> {
         let options = self.options.iter().flat_map(|text| split_options(text));
         let options: Vec<String> = options.map(Into::into).collect();
         ensure!(

@@ -11,18 +11,18 @@ use super::output::print_lines;
 
 /// Print the completion script for a shell
 #[derive(clap::Args)]
-pub struct Completions {
+pub(super) struct Completions {
     shell: Shell,
 }
 
 /// Write the man pages into DIR
 #[derive(clap::Args)]
-pub struct Man {
+pub(super) struct Man {
     dir: PathBuf,
 }
 
 impl Completions {
-    pub fn run(self) -> Result<()> {
+    pub(super) fn run(self) -> Result<()> {
         let mut script = Vec::new();
         clap_complete::generate(self.shell, &mut Cli::command(), "colfs", &mut script);
         print_lines(&[String::from_utf8(script)?])
@@ -30,7 +30,7 @@ impl Completions {
 }
 
 impl Man {
-    pub fn run(self) -> Result<()> {
+    pub(super) fn run(self) -> Result<()> {
         std::fs::create_dir_all(&self.dir)
             .and_then(|()| clap_mangen::generate_to(Cli::command(), &self.dir))
             .with_context(|| format!("cannot write to {}", self.dir.display()))

@@ -28,7 +28,7 @@ const PLANNING_TIME: Duration = Duration::from_secs(2);
 ///
 /// In fstab and with `mount -t colfs`, each flag is an option: budget=10%,allow_other,nofail.
 #[derive(clap::Args)]
-pub struct Args {
+pub(super) struct Args {
     /// The data directory
     src: PathBuf,
     /// Where to mount it. This may be SRC itself
@@ -136,7 +136,7 @@ fn options(text: &str) -> Result<Options, String> {
 }
 
 /// Splits at commas, except between double quotes, which an SELinux context may need.
-pub fn split_options(text: &str) -> impl Iterator<Item = &str> {
+pub(super) fn split_options(text: &str) -> impl Iterator<Item = &str> {
     let mut is_quoted = false;
     text.split(move |letter| {
         is_quoted ^= letter == '"';
@@ -207,7 +207,7 @@ fn address(text: &str) -> Result<SocketAddr, &'static str> {
 }
 
 impl Args {
-    pub fn run(self) -> Result<()> {
+    pub(super) fn run(self) -> Result<()> {
         if self.daemon && !self.announce {
             return detach(std::env::args_os().skip(2));
         }
@@ -259,7 +259,7 @@ impl Args {
 }
 
 /// Runs `colfs mount` in a session of its own, and waits until it has mounted or failed.
-pub fn detach(arguments: impl IntoIterator<Item = OsString>) -> Result<()> {
+pub(super) fn detach(arguments: impl IntoIterator<Item = OsString>) -> Result<()> {
     let mut command = Command::new(std::env::current_exe()?);
     command.args(["mount", "--announce"]).args(arguments);
     command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());

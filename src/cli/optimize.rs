@@ -11,7 +11,7 @@ use crate::optimizer::Outcome;
 
 /// Plan and build now, and wait until it is done
 #[derive(clap::Args)]
-pub struct Args {
+pub(super) struct Args {
     mnt: PathBuf,
     /// Build even where no gain is predicted
     #[arg(long)]
@@ -32,7 +32,7 @@ struct Report {
 }
 
 impl Args {
-    pub fn run(self) -> Result<()> {
+    pub(super) fn run(self) -> Result<()> {
         let patterns =
             self.workload.iter().map(|path| read_patterns(path)).collect::<Result<Vec<_>>>()?;
         let request = Request::Optimize { force: self.force, patterns: patterns.concat() };

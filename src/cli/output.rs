@@ -12,7 +12,7 @@ use crate::daemon::printable;
 use crate::optimizer::Progress;
 
 #[derive(clap::Args)]
-pub struct Output {
+pub(super) struct Output {
     /// Print JSON
     #[arg(long)]
     pub json: bool,
@@ -21,11 +21,11 @@ pub struct Output {
 /// Whoever was reading has stopped, as `head` does. That is no failure.
 #[derive(Debug, thiserror::Error)]
 #[error("standard output was closed")]
-pub struct Closed;
+pub(super) struct Closed;
 
 impl Output {
     /// Prints `value` as JSON, or else the `lines` that describe it.
-    pub fn print<T: Serialize>(
+    pub(super) fn print<T: Serialize>(
         &self,
         value: &T,
         lines: impl FnOnce(&T) -> Vec<String>,
@@ -38,7 +38,7 @@ impl Output {
     }
 }
 
-pub fn print_lines(lines: &[String]) -> Result<()> {
+pub(super) fn print_lines(lines: &[String]) -> Result<()> {
     let mut out = io::stdout().lock();
     match lines.iter().try_for_each(|line| writeln!(out, "{line}")) {
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Err(Closed.into()),
@@ -46,24 +46,24 @@ pub fn print_lines(lines: &[String]) -> Result<()> {
     }
 }
 
-pub fn save(path: &Path, text: String) -> Result<()> {
+pub(super) fn save(path: &Path, text: String) -> Result<()> {
     std::fs::write(path, text).map_err(|error| {
         anyhow!("cannot write {}: {}; name another file", path.display(), cause(error))
     })
 }
 
 /// A bar that is `width` characters long at `full`, in steps of an eighth.
-pub fn bar(value: f64, full: f64, width: usize) -> String {
+pub(super) fn bar(value: f64, full: f64, width: usize) -> String {
     let eighths = (8.0 * width as f64 * value / full).round() as usize;
     "█".repeat(eighths / 8) + ["", "▏", "▎", "▍", "▌", "▋", "▊", "▉"][eighths % 8]
 }
 
-pub fn bytes(count: u64) -> String {
+pub(super) fn bytes(count: u64) -> String {
     bytesize::ByteSize(count).to_string()
 }
 
 /// Draws a bar on a terminal, and nothing elsewhere. The bar is cleared when this is dropped.
-pub fn progress_bar() -> impl FnMut(Progress) {
+pub(super) fn progress_bar() -> impl FnMut(Progress) {
     let style = ProgressStyle::with_template("{msg:12} {bar:40} {pos}/{len}");
     let bar =
         ProgressBar::new(0).with_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()));

@@ -8,14 +8,14 @@ use crate::daemon::control::{Client, Request};
 
 /// Show the sets of columns that are read together
 #[derive(clap::Args)]
-pub struct Args {
+pub(super) struct Args {
     mnt: PathBuf,
     #[command(flatten)]
     output: Output,
 }
 
 impl Args {
-    pub fn run(self) -> Result<()> {
+    pub(super) fn run(self) -> Result<()> {
         let patterns: Vec<NamedPattern> = Client::call(&self.mnt, &Request::Patterns, |_| ())?;
         self.output.print(&patterns, |patterns| {
             let table = |patterns: &[NamedPattern]| {

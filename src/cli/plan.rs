@@ -18,7 +18,7 @@ const SHOWN_COLUMNS: usize = 4;
 
 /// Order and duplicate the columns of a schema for a workload, with no mount
 #[derive(clap::Args)]
-pub struct Args {
+pub(super) struct Args {
     /// Lines of name, type and mean chunk bytes
     #[arg(long, value_name = "FILE")]
     schema: PathBuf,
@@ -89,7 +89,7 @@ struct PatternReport<'a> {
 }
 
 impl Args {
-    pub fn run(self) -> Result<()> {
+    pub(super) fn run(self) -> Result<()> {
         let schema = super::input::read_schema(&self.schema)?;
         let queries = super::input::read_workload(&self.workload, &schema)?;
         let sizes: Vec<f64> = schema.iter().map(|column| column.bytes).collect();

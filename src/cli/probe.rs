@@ -15,7 +15,7 @@ use crate::source::Source;
 /// It reads large files under DIR with O_DIRECT, or if there are too few, a 64 MiB scratch file that
 /// it writes and removes.
 #[derive(clap::Args)]
-pub struct Args {
+pub(super) struct Args {
     dir: PathBuf,
     /// Save the model, for --seek-model
     #[arg(long, value_name = "FILE")]
@@ -28,7 +28,7 @@ pub struct Args {
 }
 
 impl Args {
-    pub fn run(self) -> Result<()> {
+    pub(super) fn run(self) -> Result<()> {
         let shown = self.dir.display();
         let source = Source::open(&self.dir).map_err(|error| {
             anyhow!("cannot open {shown}: {}; give a directory on the device", cause(error))

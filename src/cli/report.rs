@@ -11,7 +11,7 @@ const DEFAULT_NAME: &str = "colfs-report.html";
 
 /// Save the page of --metrics as one HTML file
 #[derive(clap::Args)]
-pub struct Args {
+pub(super) struct Args {
     mnt: PathBuf,
     /// Where to [default: standard output; on a terminal, colfs-report.html]
     #[arg(long, short, conflicts_with = "json", value_name = "FILE")]
@@ -21,7 +21,7 @@ pub struct Args {
 }
 
 impl Args {
-    pub fn run(self) -> Result<()> {
+    pub(super) fn run(self) -> Result<()> {
         let overview: Overview =
             Client::call(&self.mnt, &Request::Overview { layouts: true }, |_| ())?;
         match self.out.or_else(|| io::stdout().is_terminal().then(|| DEFAULT_NAME.into())) {

@@ -16,7 +16,7 @@ use crate::store::{self, OpenError, Store};
 ///
 /// It needs nothing but the files, and works on copies of them too. Unmount first.
 #[derive(clap::Args)]
-pub struct Args {
+pub(super) struct Args {
     /// A directory, or one file
     src: PathBuf,
     /// The store that the mount was given, to make sure that it has ended [default: SRC/.colfs]
@@ -27,7 +27,7 @@ pub struct Args {
 }
 
 impl Args {
-    pub fn run(self) -> Result<()> {
+    pub(super) fn run(self) -> Result<()> {
         let shown = self.src.display();
         let unopened = |error| anyhow!("cannot open SRC {shown}: {}; check the path", cause(error));
         let path = self.src.canonicalize().map_err(unopened)?;

@@ -16,7 +16,7 @@ use crate::optimizer::Progress;
 
 /// Merge the small Parquet files of each partition of IN, into a new directory
 #[derive(clap::Args)]
-pub struct Compact {
+pub(super) struct Compact {
     /// Merge only files of like size, as a log-structured tree does
     #[arg(long)]
     tiered: bool,
@@ -27,7 +27,7 @@ pub struct Compact {
 /// Write the rows of the Parquet files in IN to a new directory, in another order or encoding
 #[derive(clap::Args)]
 #[command(group(ArgGroup::new("order")))]
-pub struct Rewrite {
+pub(super) struct Rewrite {
     /// Sort by these columns, with nulls last. Add :desc to one to reverse it
     #[arg(long, group = "order", value_delimiter = ',', value_name = "COLUMNS")]
     sort_by: Vec<String>,
@@ -71,7 +71,7 @@ struct Common {
 }
 
 impl Compact {
-    pub fn run(self) -> Result<()> {
+    pub(super) fn run(self) -> Result<()> {
         let Common { input, out, .. } = &self.common;
         self.common.run(|settings, progress| {
             maintenance::compact(input, out, settings, self.tiered, progress)
@@ -80,7 +80,7 @@ impl Compact {
 }
 
 impl Rewrite {
-    pub fn run(self) -> Result<()> {
+    pub(super) fn run(self) -> Result<()> {
         let direction = |column: &String| match column.rsplit_once([':', ' ']) {
             Some((name, way)) if way.eq_ignore_ascii_case("desc") => (name.into(), true),
             Some((name, way)) if way.eq_ignore_ascii_case("asc") => (name.into(), false),

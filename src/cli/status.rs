@@ -12,19 +12,19 @@ const MAX_LISTED: usize = 20;
 
 /// Show what each table has, or is waiting for
 #[derive(clap::Args)]
-pub struct Args {
+pub(super) struct Args {
     mnt: PathBuf,
     #[command(flatten)]
     output: Output,
 }
 
 impl Args {
-    pub fn run(self) -> Result<()> {
+    pub(super) fn run(self) -> Result<()> {
         self.output.print(&Client::call(&self.mnt, &Request::Status, |_| ())?, describe)
     }
 }
 
-pub fn describe(status: &Status) -> Vec<String> {
+pub(super) fn describe(status: &Status) -> Vec<String> {
     let (files, stored) = (status.files_optimized, bytes(status.store_bytes));
     let mut lines = vec![
         format!("source  {}", status.source),

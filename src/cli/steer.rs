@@ -8,38 +8,38 @@ use crate::daemon::control::{Client, Request};
 
 /// Stop planning and building. Layouts go on serving, and learning goes on
 #[derive(clap::Args)]
-pub struct Pause {
+pub(super) struct Pause {
     mnt: PathBuf,
 }
 
 /// Plan and build again after a pause
 #[derive(clap::Args)]
-pub struct Resume {
+pub(super) struct Resume {
     mnt: PathBuf,
 }
 
 /// Delete a table's layouts, and build none for it until the next `colfs optimize`
 #[derive(clap::Args)]
-pub struct Drop {
+pub(super) struct Drop {
     mnt: PathBuf,
     /// As `colfs status` names it
     table: String,
 }
 
 impl Pause {
-    pub fn run(self) -> Result<()> {
+    pub(super) fn run(self) -> Result<()> {
         Client::call(&self.mnt, &Request::Pause(true), |_| ())
     }
 }
 
 impl Resume {
-    pub fn run(self) -> Result<()> {
+    pub(super) fn run(self) -> Result<()> {
         Client::call(&self.mnt, &Request::Pause(false), |_| ())
     }
 }
 
 impl Drop {
-    pub fn run(self) -> Result<()> {
+    pub(super) fn run(self) -> Result<()> {
         Client::call(&self.mnt, &Request::Drop(self.table.trim_end_matches('/').into()), |_| ())
     }
 }

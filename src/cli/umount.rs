@@ -11,12 +11,12 @@ const PATIENCE: Duration = Duration::from_secs(120);
 
 /// Unmount, and wait until the daemon has saved its state and let go of the store
 #[derive(clap::Args)]
-pub struct Args {
+pub(super) struct Args {
     mnt: PathBuf,
 }
 
 impl Args {
-    pub fn run(self) -> Result<()> {
+    pub(super) fn run(self) -> Result<()> {
         let mount = Client::mount_at(&self.mnt)?;
         let shown = mount.path.display();
         // A dead mount, or another user's, can still be unmounted.

@@ -15,7 +15,7 @@ use crate::store::{self, Finding, OpenError, Store, Verdict};
 
 /// Check every layout against its checksums and its source, mounted or not
 #[derive(clap::Args)]
-pub struct Args {
+pub(super) struct Args {
     src: PathBuf,
     /// The store that the mount was given [default: SRC/.colfs]
     #[arg(long, value_name = "DIR")]
@@ -34,7 +34,7 @@ struct Report {
 }
 
 impl Args {
-    pub fn run(self) -> Result<()> {
+    pub(super) fn run(self) -> Result<()> {
         let findings = match mounts::find(&self.src) {
             // Only the daemon can still reach what its mount covers.
             Ok(Some(_)) => Client::call(&self.src, &Request::Verify, progress_bar())?,

@@ -35,7 +35,7 @@ const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 const STARTUP: Duration = Duration::from_secs(2);
 
 #[derive(Debug, Serialize, Deserialize)]
-pub enum Request {
+pub(crate) enum Request {
     Status,
     Patterns,
     Optimize {
@@ -82,7 +82,7 @@ pub(super) struct Socket {
 }
 
 impl Socket {
-    pub fn runtime_dir() -> Result<PathBuf> {
+    pub(super) fn runtime_dir() -> Result<PathBuf> {
         let usable = |dir: &PathBuf| {
             let _ = DirBuilder::new().mode(0o700).create(dir);
             is_private(dir)
@@ -92,7 +92,7 @@ impl Socket {
         [run, tmp].into_iter().find(usable).context(advice)
     }
 
-    pub fn listen(dir: &Path, mount: &Mounted, daemon: Arc<Daemon>) -> io::Result<Self> {
+    pub(super) fn listen(dir: &Path, mount: &Mounted, daemon: Arc<Daemon>) -> io::Result<Self> {
         let path = dir.join(&mount.device);
         // Device numbers are unique among live mounts, so whatever is there is left over.
         let _ = fs::remove_file(&path);
@@ -185,11 +185,11 @@ fn send(mut stream: &UnixStream, message: &impl Serialize) -> io::Result<()> {
 }
 
 /// A connection to the daemon of one mount.
-pub struct Client(UnixStream);
+pub(crate) struct Client(UnixStream);
 
 impl Client {
     /// The colfs mount at `path`, or an error that says why there is none.
-    pub fn mount_at(path: &Path) -> Result<Mounted> {
+    pub(crate) fn mount_at(path: &Path) -> Result<Mounted> {
         let shown = path.display();
         let found = mounts::find(path);
         let found =
@@ -198,7 +198,7 @@ impl Client {
             .with_context(|| format!("{shown} is not a colfs mount; give the MNT of `colfs mount`"))
     }
 
-    pub fn connect(mount: &Mounted) -> Result<Self> {
+    pub(crate) fn connect(mount: &Mounted) -> Result<Self> {
         let (started, shown) = (Instant::now(), mount.path.display());
         loop {
             let mut dirs = runtime_dirs().into_iter().filter(|dir| is_private(dir));
@@ -218,7 +218,7 @@ impl Client {
     }
 
     /// Sends one request to the mount at `path`, and waits for its result.
-    pub fn call<T: DeserializeOwned>(
+    pub(crate) fn call<T: DeserializeOwned>(
         path: &Path,
         request: &Request,
         progress: impl FnMut(Progress),
@@ -264,7 +264,7 @@ impl Client {
     }
 
     /// Has what was written made durable. A daemon from before this request is let off.
-    pub fn sync(self, patience: Duration) -> Result<()> {
+    pub(crate) fn sync(self, patience: Duration) -> Result<()> {
         match self.ask::<()>(&Request::Sync, Some(patience), |_| ()) {
             Err(error) if !error.to_string().starts_with(OTHER_VERSION) => Err(error),
             _ => Ok(()),
@@ -273,7 +273,7 @@ impl Client {
 
     /// After unmounting, waits until the daemon has ended or at least let go of the store, which
     /// may take `patience`. Returns whether it goes on serving other mounts without its store.
-    pub fn wait_for_release(mut self, patience: Duration) -> Result<bool> {
+    pub(crate) fn wait_for_release(mut self, patience: Duration) -> Result<bool> {
         // Ending closes a connection that has asked nothing.
         self.0.set_read_timeout(Some(STARTUP))?;
         match self.0.read(&mut [0]) {

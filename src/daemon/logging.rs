@@ -17,7 +17,7 @@ use crate::store::Store;
 /// file in the store. `COLFS_LOG` sets the level.
 ///
 /// When detached, returns a file for standard error, where the runtime writes why it aborts.
-pub fn start(settings: &Settings, store: &Store) -> Result<Option<File>> {
+pub(super) fn start(settings: &Settings, store: &Store) -> Result<Option<File>> {
     let file = match &settings.log {
         Some(path) => {
             let file = File::options().append(true).create(true).mode(0o600).open(path);

@@ -1,10 +1,10 @@
 //! Wires a mount together: the FUSE session, the background threads, the control socket and
 //! the web server.
 
-pub mod control;
+pub(crate) mod control;
 mod logging;
 mod mount;
-pub mod mounts;
+pub(crate) mod mounts;
 mod overview;
 mod preflight;
 mod process;
@@ -13,14 +13,14 @@ mod status;
 mod systemd;
 mod web;
 
-pub use mount::run;
-pub use overview::Overview;
-pub use settings::Settings;
-pub use status::{DeviceStatus, Status, TableStatus};
-pub use web::page;
+pub(crate) use mount::run;
+pub(crate) use overview::Overview;
+pub(crate) use settings::Settings;
+pub(crate) use status::{DeviceStatus, Status, TableStatus};
+pub(crate) use web::page;
 
 /// Names come from files, and must not be able to steer a terminal or turn the text around.
-pub fn printable(text: &str) -> String {
+pub(crate) fn printable(text: &str) -> String {
     let steers =
         |c: char| c.is_control() || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
     text.chars()

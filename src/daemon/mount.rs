@@ -38,7 +38,7 @@ const GRACE: Duration = Duration::from_secs(5);
 const LOCK_PATIENCE: Duration = Duration::from_secs(3);
 
 /// What the threads of a mount share.
-pub struct Daemon {
+pub(super) struct Daemon {
     pub settings: Settings,
     pub store_path: PathBuf,
     pub server: Arc<Server>,
@@ -57,7 +57,7 @@ enum Event {
 /// Mounts, calls `ready`, and serves until it is unmounted or signalled. `ready` is given the file
 /// for a detached daemon's standard error. The process must exit soon after: that is what ends the
 /// threads that still wait for requests.
-pub fn run(mut settings: Settings, ready: impl FnOnce(Option<File>)) -> Result<()> {
+pub(crate) fn run(mut settings: Settings, ready: impl FnOnce(Option<File>)) -> Result<()> {
     check_paths(&mut settings)?;
     check_fuse(&settings)?;
     let threads = process::prepare(&settings.memory)?;
@@ -156,7 +156,7 @@ fn wait_for_threads(
 impl Daemon {
     /// If MNT is no longer this daemon's `mount`, saves and unlocks the store, so that MNT can be
     /// mounted again while bind mounts keep this daemon serving. Returns whether it did.
-    pub fn release(&self, mount: &mounts::Mounted) -> Result<bool> {
+    pub(crate) fn release(&self, mount: &mounts::Mounted) -> Result<bool> {
         if mounts::find_canonical(&mount.path)?.is_some_and(|there| there.device == mount.device) {
             return Ok(false);
         }

@@ -11,7 +11,7 @@ use rustix::mount::UnmountFlags;
 
 /// A colfs mount in this namespace.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Mounted {
+pub(crate) struct Mounted {
     pub path: PathBuf,
     pub source: PathBuf,
     /// As `major:minor`. It is the same in every namespace, and names the control socket.
@@ -19,12 +19,12 @@ pub struct Mounted {
 }
 
 /// The colfs mount at `path`, if one is uppermost there.
-pub fn find(path: &Path) -> io::Result<Option<Mounted>> {
+pub(crate) fn find(path: &Path) -> io::Result<Option<Mounted>> {
     find_canonical(&locate(path)?)
 }
 
 /// A colfs mount whose source or mountpoint is at, above or below a canonical `path`.
-pub fn overlapping(path: &Path) -> io::Result<Option<Mounted>> {
+pub(crate) fn overlapping(path: &Path) -> io::Result<Option<Mounted>> {
     let overlaps = |other: &Path| other.starts_with(path) || path.starts_with(other);
     let table = fs::read("/proc/self/mountinfo")?;
     let mut mounts = table.split(|&byte| byte == b'\n').filter_map(parse);
@@ -54,12 +54,12 @@ fn locate(path: &Path) -> io::Result<PathBuf> {
 
 impl Mounted {
     /// Whether its daemon has gone.
-    pub fn is_dead(&self) -> bool {
+    pub(crate) fn is_dead(&self) -> bool {
         matches!(rustix::fs::statfs(&self.path), Err(Errno::NOTCONN | Errno::CONNABORTED))
     }
 
     /// With `lazily`, it goes even while it is in use.
-    pub fn unmount(&self, lazily: bool) -> io::Result<()> {
+    pub(crate) fn unmount(&self, lazily: bool) -> io::Result<()> {
         let flags = if lazily { UnmountFlags::DETACH } else { UnmountFlags::empty() };
         match rustix::mount::unmount(&self.path, flags) {
             Err(Errno::PERM) => {}

@@ -14,7 +14,7 @@ const TABLES: usize = 20;
 const HOTTEST: usize = 20;
 
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Overview {
+pub(crate) struct Overview {
     /// Seconds since 1970.
     pub time: f64,
     pub status: Status,
@@ -24,7 +24,7 @@ pub struct Overview {
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-pub struct TableView {
+pub(crate) struct TableView {
     pub table: String,
     /// Each with its heat.
     pub hot_columns: Vec<(String, f64)>,
@@ -36,7 +36,7 @@ pub struct TableView {
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-pub struct PatternView {
+pub(crate) struct PatternView {
     pub columns: Vec<String>,
     pub heat: f64,
     /// What it reads of `after`, and what the model says that costs.
@@ -46,7 +46,7 @@ pub struct PatternView {
 
 impl Daemon {
     /// With `layouts`, each table has its columns before and after, and the swaps are listed.
-    pub fn overview(&self, layouts: bool) -> Overview {
+    pub(crate) fn overview(&self, layouts: bool) -> Overview {
         let mut tables = self.server.workload.tables();
         tables.sort_by_cached_key(|table| {
             let reads = self.server.stats.of_table(table.name()).reads;

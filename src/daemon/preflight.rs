@@ -13,7 +13,7 @@ use super::{Settings, mounts};
 
 /// Makes the paths canonical, clears a dead mount away, and refuses arrangements that would have
 /// the daemon wait for itself.
-pub fn check_paths(settings: &mut Settings) -> Result<()> {
+pub(super) fn check_paths(settings: &mut Settings) -> Result<()> {
     if let Ok(Some(mount)) = mounts::find(&settings.mountpoint) {
         let shown = mount.path.display();
         ensure!(mount.is_dead(), "colfs is already mounted at {shown}; run `colfs umount` first");
@@ -63,7 +63,7 @@ pub fn check_paths(settings: &mut Settings) -> Result<()> {
     Ok(())
 }
 
-pub fn check_fuse(settings: &Settings) -> Result<()> {
+pub(super) fn check_fuse(settings: &Settings) -> Result<()> {
     ensure!(
         !settings.modes.passthrough
             || capabilities(None)?.effective.contains(CapabilitySet::SYS_ADMIN),
@@ -80,7 +80,7 @@ pub fn check_fuse(settings: &Settings) -> Result<()> {
 }
 
 /// Takes the address of `--metrics`, and fills in its port if that was 0.
-pub fn listen(address: &mut SocketAddr) -> Result<TcpListener> {
+pub(super) fn listen(address: &mut SocketAddr) -> Result<TcpListener> {
     let listener = TcpListener::bind(*address).map_err(|error| {
         anyhow!("cannot listen on {address}: {}; choose another --metrics", cause(error))
     })?;

@@ -21,7 +21,7 @@ const OTHER_SPACE: u64 = 128 << 20;
 const ARENA_SPACE: u64 = 128 << 20;
 
 /// To be called before any thread starts. Returns how many may take requests.
-pub fn prepare(memory: &MemoryLimits) -> Result<usize> {
+pub(super) fn prepare(memory: &MemoryLimits) -> Result<usize> {
     set_limits();
     map_large_buffers();
     let caps = [Resource::As, Resource::Data].map(|resource| getrlimit(resource).current);
@@ -46,7 +46,7 @@ pub fn prepare(memory: &MemoryLimits) -> Result<usize> {
 }
 
 /// How many of the threads that take requests have started.
-pub fn running_threads() -> io::Result<usize> {
+pub(super) fn running_threads() -> io::Result<usize> {
     let is_fusers = |task: &std::fs::DirEntry| {
         std::fs::read(task.path().join("comm")).is_ok_and(|name| name.starts_with(b"fuser-"))
     };

@@ -13,7 +13,7 @@ use crate::optimizer;
 use crate::source::Filter;
 
 #[derive(Clone, Debug)]
-pub struct Settings {
+pub(crate) struct Settings {
     pub source: PathBuf,
     pub mountpoint: PathBuf,
     pub store: Option<PathBuf>,

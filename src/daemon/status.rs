@@ -4,18 +4,18 @@ use std::collections::HashMap;
 use std::net::SocketAddr;
 
 use colfs_plan::{CostModels, Placement, SeekModel};
-use colfs_system::{Block, BlockCounters};
+use colfs_system::{BlockCounters, BlockDevice};
 use serde::{Deserialize, Serialize};
 
 use super::mount::Daemon;
-use crate::device::Live;
+use crate::device::LiveLatencies;
 use crate::optimizer::{Building, Phase};
 use crate::serve::access::AccessLog;
 use crate::serve::{Counters, Role, Volume};
 use crate::store::TableId;
 
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Status {
+pub(crate) struct Status {
     pub source: String,
     pub store: String,
     pub pid: u32,
@@ -49,7 +49,7 @@ pub struct Status {
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-pub struct DeviceStatus {
+pub(crate) struct DeviceStatus {
     /// `source`, `store` or `nested`.
     pub role: String,
     /// Where a nested one is mounted, from the source's root.
@@ -59,7 +59,7 @@ pub struct DeviceStatus {
     pub probe_error: Option<String>,
     pub kernel: Option<BlockCounters>,
     pub model: Option<SeekModel>,
-    pub live: Live,
+    pub live: LiveLatencies,
 }
 
 impl DeviceStatus {
@@ -74,19 +74,19 @@ impl DeviceStatus {
             role: role.into(),
             path,
             probe_error: volume.probe_error(),
-            kernel: sampler.block.as_ref().and_then(Block::counters),
+            kernel: sampler.block.as_ref().and_then(BlockDevice::counters),
             model: volume.model(),
             live: sampler.live(),
         }
     }
 
-    pub fn name(&self) -> &str {
+    pub(crate) fn name(&self) -> &str {
         self.kernel.as_ref().map_or("unnamed", |kernel| &kernel.name)
     }
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-pub struct TableStatus {
+pub(crate) struct TableStatus {
     pub table: String,
     pub state: Phase,
     pub detail: String,
@@ -109,13 +109,13 @@ pub struct TableStatus {
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-pub struct LeftAlone {
+pub(crate) struct LeftAlone {
     pub path: String,
     pub reason: String,
 }
 
 impl Daemon {
-    pub fn status(&self) -> Status {
+    pub(super) fn status(&self) -> Status {
         let server = &self.server;
         let mut stored = HashMap::<TableId, (usize, u64)>::new();
         for summary in server.store.summaries().into_iter().flatten() {

@@ -5,7 +5,7 @@ use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixDatagram};
 
 /// Sends a `state` such as `READY=1`, if a manager is listening.
-pub fn notify(state: &str) {
+pub(super) fn notify(state: &str) {
     let Some(name) = std::env::var_os("NOTIFY_SOCKET") else { return };
     let send = || -> io::Result<usize> {
         let address = match name.as_encoded_bytes() {

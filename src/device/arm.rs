@@ -13,7 +13,7 @@ use colfs_format::PAGE;
 use super::{ONE_REQUEST, Run, fetch};
 
 /// Prefetches `runs`, the short ones first, and returns when the last is under way.
-pub fn feed(runs: Vec<Run>) {
+pub(super) fn feed(runs: Vec<Run>) {
     let (long, short): (Vec<_>, Vec<_>) =
         runs.into_iter().partition(|(_, r)| r.end - r.start > ONE_REQUEST);
     // The disk orders single requests better than anyone can from outside.
@@ -29,6 +29,6 @@ pub fn feed(runs: Vec<Run>) {
 
 /// Blocks until the last page of `run` is in the page cache. An error is left for the read that
 /// needs the page.
-pub fn wait_for(file: &File, run: &Range<u64>) {
+pub(super) fn wait_for(file: &File, run: &Range<u64>) {
     let _ = file.read_at(&mut [0], run.end.saturating_sub(PAGE));
 }

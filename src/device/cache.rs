@@ -34,7 +34,7 @@ const FUSE: u32 = 0x6573_5546;
 const ZFS: u32 = 0x2fc1_2fc1;
 
 /// Starts reading `bytes` into the page cache, skipping what is there or on its way.
-pub fn fetch(file: &File, bytes: &Range<u64>) {
+pub(crate) fn fetch(file: &File, bytes: &Range<u64>) {
     for start in bytes.clone().step_by(LARGE_ADVICE as usize) {
         let end = bytes.end.min(start + LARGE_ADVICE);
         // Each call after the first finds nothing to do, unless the one before was cut short.
@@ -118,12 +118,12 @@ impl PageCache {
     }
 
     /// Whether [`Self::holds`] has an answer.
-    pub fn is_visible(self) -> bool {
+    pub(crate) fn is_visible(self) -> bool {
         matches!(self, Self::Cachestat | Self::Mincore)
     }
 
     /// Whether `bytes` can be read with no new request to the device, if that can be known.
-    pub fn holds(self, file: &File, bytes: &Range<u64>) -> Option<bool> {
+    pub(crate) fn holds(self, file: &File, bytes: &Range<u64>) -> Option<bool> {
         let page = page_size() as u64;
         let bytes = bytes.start / page * page..bytes.end.next_multiple_of(page);
         let held = match self {
@@ -137,7 +137,7 @@ impl PageCache {
 
     /// Estimates whether a whole file is cached, from samples spread over it. Asking about every
     /// page of a large file would take milliseconds.
-    pub fn seems_to_hold_all(self, file: &File, size: u64) -> bool {
+    pub(crate) fn seems_to_hold_all(self, file: &File, size: u64) -> bool {
         let mut starts = (0..size).step_by(SAMPLE_BYTES.max(size / SAMPLES) as usize);
         starts.all(|start| self.holds(file, &(start..size.min(start + SAMPLE_BYTES))) == Some(true))
     }

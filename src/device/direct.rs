@@ -14,17 +14,17 @@ use rustix::fs::OFlags;
 const BUFFER_BYTES: usize = super::ONE_REQUEST as usize;
 
 /// Reads one file with `O_DIRECT`, for the sake of timing it.
-pub struct DirectReader(File);
+pub(crate) struct DirectReader(File);
 
 impl DirectReader {
     /// Reopens `file` with `O_DIRECT`. Fails with `InvalidInput` where the filesystem has no direct
     /// I/O.
-    pub fn open(file: impl AsFd) -> io::Result<Self> {
+    pub(crate) fn open(file: impl AsFd) -> io::Result<Self> {
         reopen(file, OFlags::RDONLY | OFlags::DIRECT).map(Self)
     }
 
     /// Reads the pages that hold `bytes`, and returns the milliseconds that it took.
-    pub fn time(&self, bytes: &Range<u64>) -> io::Result<f64> {
+    pub(crate) fn time(&self, bytes: &Range<u64>) -> io::Result<f64> {
         let bytes = whole_pages(bytes);
         // Filled, so that no page of it is first touched while the clock runs.
         let mut buffer =

@@ -5,14 +5,14 @@ use std::ops::Range;
 use std::os::fd::BorrowedFd;
 
 use colfs_plan::SeekModel;
-use colfs_system::Block;
+use colfs_system::BlockDevice;
 use parking_lot::Mutex;
 
 use super::sampler::LatencySampler;
 use super::{arm, fetch};
 
 /// Whole pages of a file that are read as one.
-pub type Run<'a> = (&'a File, Range<u64>);
+pub(crate) type Run<'a> = (&'a File, Range<u64>);
 
 /// Issues prefetches to one device in the way that suits it, and times some of them.
 pub struct Drive {
@@ -25,12 +25,12 @@ pub struct Drive {
 
 impl Drive {
     /// The drive that holds the directory `dir`.
-    pub fn under(dir: BorrowedFd) -> Self {
-        Self { sampler: LatencySampler::new(Block::under(dir)), arm: Mutex::new(()) }
+    pub(crate) fn under(dir: BorrowedFd) -> Self {
+        Self { sampler: LatencySampler::new(BlockDevice::under(dir)), arm: Mutex::new(()) }
     }
 
     /// Prefetches `runs` into the page cache, and returns when the last is under way.
-    pub fn sweep(&self, runs: Vec<Run>, model: Option<&SeekModel>) {
+    pub(crate) fn prefetch(&self, runs: Vec<Run>, model: Option<&SeekModel>) {
         if runs.is_empty() {
             return;
         }

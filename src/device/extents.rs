@@ -14,7 +14,7 @@ const NOT_PLAIN_DATA: u32 = 0x2 | 0x4 | 0x8 | 0x100 | 0x800;
 /// Bytes that are consecutive both in the file and on the device.
 #[derive(Clone, Copy, Debug, Default)]
 #[repr(C)]
-pub struct Extent {
+pub(super) struct Extent {
     /// The offset in the file.
     pub logical: u64,
     /// The offset on the device.
@@ -27,7 +27,7 @@ pub struct Extent {
 
 impl Extent {
     /// An extent with no flags, for when the filesystem reports none itself.
-    pub fn new(logical: u64, physical: u64, length: u64) -> Self {
+    pub(super) fn new(logical: u64, physical: u64, length: u64) -> Self {
         Self { logical, physical, length, ..Self::default() }
     }
 }
@@ -45,12 +45,12 @@ struct Request<const N: usize> {
 }
 
 /// The first written extents of `file`, or `None` if its filesystem does not tell.
-pub fn written_extents(file: &File) -> Option<Vec<Extent>> {
+pub(super) fn written_extents(file: &File) -> Option<Vec<Extent>> {
     extents::<MAX_EXTENTS>(file, &(0..u64::MAX))
 }
 
 /// Where `bytes` of a file start on the device, if they lie there in one piece.
-pub fn place_of(file: &File, bytes: &Range<u64>) -> Option<u64> {
+pub(super) fn place_of(file: &File, bytes: &Range<u64>) -> Option<u64> {
     let extent = extents::<1>(file, bytes)?.pop()?;
     let inside = bytes.start.checked_sub(extent.logical)?;
     (bytes.end <= extent.logical + extent.length).then_some(extent.physical + inside)

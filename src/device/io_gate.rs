@@ -25,7 +25,7 @@ impl Default for IoGate {
 
 impl IoGate {
     /// Runs a reader's request that needs the device. Calls must not nest.
-    pub fn reading<T>(&self, read: impl FnOnce() -> T) -> T {
+    pub(crate) fn reading<T>(&self, read: impl FnOnce() -> T) -> T {
         let _shared = self.gate.read();
         let result = read();
         self.busy_until.store((self.epoch.elapsed() + QUIET).as_millis() as u64, Relaxed);
@@ -33,13 +33,13 @@ impl IoGate {
     }
 
     /// Runs a short measurement while no reader's request reaches the device.
-    pub fn alone<T>(&self, measure: impl FnOnce() -> T) -> T {
+    pub(crate) fn alone<T>(&self, measure: impl FnOnce() -> T) -> T {
         let _exclusive = self.gate.write();
         measure()
     }
 
     /// Whether readers use the device now, or did a moment ago.
-    pub fn is_busy(&self) -> bool {
+    pub(crate) fn is_busy(&self) -> bool {
         self.gate.is_locked()
             || (self.epoch.elapsed().as_millis() as u64) < self.busy_until.load(Relaxed)
     }

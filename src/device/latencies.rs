@@ -15,7 +15,7 @@ const DRIFT: f64 = 1.25;
 /// The median timings of recent real reads. Seek times leave out the request and the transfer, as a
 /// model's do.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Live {
+pub(crate) struct LiveLatencies {
     /// The transfer rate, once a transfer has been timed.
     pub bytes_per_second: Option<f64>,
     /// How many transfers have been timed since mounting.
@@ -28,7 +28,7 @@ pub struct Live {
 
 /// The measured time of seeks of about one distance.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Seek {
+pub(crate) struct Seek {
     /// The median distance, in bytes on the device.
     pub distance: u64,
     /// The median time.
@@ -66,7 +66,7 @@ impl Window {
 
 /// Collects one device's samples of transfer rates and seek times.
 #[derive(Default)]
-pub struct Latencies {
+pub(super) struct Latencies {
     transfers: Window,
     backward: Window,
     forward: BTreeMap<u32, Window>,
@@ -74,7 +74,7 @@ pub struct Latencies {
 
 impl Latencies {
     /// Records that a seek between two offsets on the device took `ms`.
-    pub fn add_seek(&mut self, from: u64, to: u64, ms: f64) {
+    pub(super) fn add_seek(&mut self, from: u64, to: u64, ms: f64) {
         match to.checked_sub(from) {
             None => self.backward.add(from - to, ms),
             Some(0) => {}
@@ -83,13 +83,13 @@ impl Latencies {
     }
 
     /// Records that transferring `bytes` took `ms`.
-    pub fn add_transfer(&mut self, bytes: u64, ms: f64) {
+    pub(super) fn add_transfer(&mut self, bytes: u64, ms: f64) {
         self.transfers.add(bytes, bytes as f64 * 1e3 / ms);
     }
 
     /// The medians of the latest samples.
-    pub fn live(&self) -> Live {
-        Live {
+    pub(crate) fn live(&self) -> LiveLatencies {
+        LiveLatencies {
             bytes_per_second: self.transfers.median().map(|(_, rate)| rate),
             transfers: self.transfers.count,
             backward: self.backward.seek(),
@@ -98,10 +98,10 @@ impl Latencies {
     }
 }
 
-impl Live {
+impl LiveLatencies {
     /// A copy of `model` with each figure replaced by the measured one, where enough samples show
     /// that it is far off.
-    pub fn correct(&self, model: &SeekModel) -> SeekModel {
+    pub(crate) fn correct(&self, model: &SeekModel) -> SeekModel {
         // Added to both sides, so that seeks much cheaper than a request never count as drift.
         let floor = model.request_ms.max(0.05);
         let differs = |a: f64, b: f64| (a.max(b) + floor) > (a.min(b) + floor) * DRIFT;

@@ -19,12 +19,12 @@ mod latencies;
 mod probe;
 mod sampler;
 
-pub use cache::{PageCache, fetch};
-pub use direct::DirectReader;
-pub use drive::{Drive, Run};
-pub use io_gate::IoGate;
-pub use latencies::{Live, Seek};
-pub use probe::{Probe, ProbeError, probe};
+pub(crate) use cache::{PageCache, fetch};
+pub(crate) use direct::DirectReader;
+pub(crate) use drive::{Drive, Run};
+pub(crate) use io_gate::IoGate;
+pub(crate) use latencies::{LiveLatencies, Seek};
+pub(crate) use probe::{Probe, ProbeError, probe};
 
 /// The largest read that is taken to reach a device as one request. A larger one may be split, and
 /// the pieces reordered.

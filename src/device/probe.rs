@@ -37,7 +37,7 @@ const GAPS: [u64; 10] = [
 /// The distance of the backward seek that is timed.
 const BACKWARD: u64 = 8 * MIB;
 /// The reads that are issued together to see how many the device serves at once.
-const CROWD: usize = 8;
+const PARALLEL_READS: usize = 8;
 /// The length of the read that measures bandwidth.
 const TRANSFER: u64 = 4 * MIB;
 /// Existing files are used if they hold this much; a scratch file is this large.
@@ -51,7 +51,7 @@ const MEMORY_FILESYSTEMS: [u32; 2] = [0x0102_1994, 0x8584_58f6];
 
 /// The result of a probe: a fitted model, and how it was measured.
 #[derive(Clone, Debug, Serialize)]
-pub struct Probe {
+pub(crate) struct Probe {
     #[serde(flatten)]
     pub model: SeekModel,
     /// Samples behind each figure.
@@ -64,7 +64,7 @@ pub struct Probe {
 
 /// Why a device could not be measured.
 #[derive(Debug, thiserror::Error)]
-pub enum ProbeError {
+pub(crate) enum ProbeError {
     #[error(
         "the page cache cannot be bypassed here, so seeks cannot be measured; \
          probe a directory on a disk, or give a model with --seek-model"
@@ -84,7 +84,7 @@ pub enum ProbeError {
 
 /// Measures the device under `dir` for about `budget` of device time, by reading `files`, or a
 /// scratch file in `dir` if they are too small.
-pub fn probe(
+pub(crate) fn probe(
     dir: BorrowedFd,
     files: impl IntoIterator<Item = File>,
     budget: Duration,
@@ -181,10 +181,10 @@ impl Surface {
         Some(extent.physical + rng.random_range(0..extent.length / PAGE) * PAGE)
     }
 
-    /// Times [`CROWD`] reads of random pages, issued together.
+    /// Times [`PARALLEL_READS`] reads of random pages, issued together.
     fn sample_crowd(&self, rng: &mut SmallRng) -> io::Result<f64> {
         let places: Vec<_> =
-            (0..CROWD).filter_map(|_| self.locate(self.anywhere(rng)?, PAGE)).collect();
+            (0..PARALLEL_READS).filter_map(|_| self.locate(self.anywhere(rng)?, PAGE)).collect();
         let started = Instant::now();
         std::thread::scope(|scope| {
             let read = |&(reader, at): &(usize, u64)| {
@@ -249,8 +249,9 @@ impl Samples {
             request_ms: (adjacent - PAGE as f64 / bytes_per_ms).max(0.0),
             bytes_per_second: bytes_per_ms * 1e3,
             backward_ms,
-            parallelism: (CROWD as f64 * (adjacent + backward_ms) / median(&mut self.crowd)?)
-                .max(1.0),
+            parallelism: (PARALLEL_READS as f64 * (adjacent + backward_ms)
+                / median(&mut self.crowd)?)
+            .max(1.0),
             forward: Curve::Points(points.collect()),
         })
     }

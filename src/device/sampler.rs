@@ -12,12 +12,12 @@ use std::time::Instant;
 
 use colfs_format::PAGE;
 use colfs_plan::SeekModel;
-use colfs_system::{Block, bytes_requested};
+use colfs_system::{BlockDevice, bytes_requested};
 use parking_lot::Mutex;
 
 use super::arm::wait_for;
 use super::extents::place_of;
-use super::latencies::{Latencies, Live};
+use super::latencies::{Latencies, LiveLatencies};
 use super::{Run, fetch};
 
 /// The share of elapsed time that sampling may cost.
@@ -39,15 +39,15 @@ const MIN_TRANSFER: u64 = 128 << 10;
 /// Times some of one device's prefetches, so that its cost model can be corrected.
 pub struct LatencySampler {
     /// The block device, if one was found. Its counters reveal other I/O during a timing.
-    pub block: Option<Block>,
+    pub block: Option<BlockDevice>,
     /// Reads that went to the device untimed.
     passed: AtomicU64,
-    turn: Mutex<Turn>,
+    turn: Mutex<SamplerState>,
     latencies: Mutex<Latencies>,
 }
 
 /// The state of sampling, locked by the one thread that is timing reads.
-struct Turn {
+struct SamplerState {
     /// The device offset at which the last timed run ended, and the value of `noise` then.
     head: Option<(u64, u64)>,
     timed_bytes: u64,
@@ -58,7 +58,7 @@ struct Turn {
     resting: bool,
 }
 
-impl Turn {
+impl SamplerState {
     fn has_credit(&mut self, model: &SeekModel) -> bool {
         let burst_ms = BURST_MS.min(BURST_SEEKS * model.access_ms());
         let since = std::mem::replace(&mut self.credited, Instant::now()).elapsed();
@@ -70,20 +70,25 @@ impl Turn {
 
 impl LatencySampler {
     /// A sampler with no timings yet and a full budget.
-    pub fn new(block: Option<Block>) -> Self {
+    pub fn new(block: Option<BlockDevice>) -> Self {
         let credited = Instant::now();
-        let turn =
-            Turn { head: None, timed_bytes: 0, credit_ms: BURST_MS, credited, resting: false };
+        let turn = SamplerState {
+            head: None,
+            timed_bytes: 0,
+            credit_ms: BURST_MS,
+            credited,
+            resting: false,
+        };
         Self { block, passed: AtomicU64::new(0), turn: turn.into(), latencies: Mutex::default() }
     }
 
     /// The medians of the latest timings.
-    pub fn live(&self) -> Live {
+    pub(crate) fn live(&self) -> LiveLatencies {
         self.latencies.lock().live()
     }
 
     /// Reads `runs` into the page cache and times them, or else does nothing and returns false.
-    pub fn sample(&self, runs: &[Run], model: &SeekModel) -> bool {
+    pub(crate) fn sample(&self, runs: &[Run], model: &SeekModel) -> bool {
         let turn = self.turn.try_lock().filter(|_| runs.len() <= MAX_RUNS);
         let Some(mut turn) = turn.and_then(|mut turn| turn.has_credit(model).then_some(turn))
         else {
@@ -97,19 +102,19 @@ impl LatencySampler {
     }
 
     /// Notes a read that goes to the device untimed.
-    pub fn pass(&self) {
+    pub(crate) fn pass(&self) {
         self.passed.fetch_add(1, Relaxed);
     }
 
     /// A counter that rises whenever the device is used for anything but a timed run.
-    fn noise(&self, turn: &Turn) -> u64 {
-        let counters = self.block.as_ref().and_then(Block::counters);
+    fn noise(&self, turn: &SamplerState) -> u64 {
+        let counters = self.block.as_ref().and_then(BlockDevice::counters);
         let others =
             counters.map_or(0, |c| (c.read_bytes + c.written_bytes).wrapping_sub(turn.timed_bytes));
         others.wrapping_add(self.passed.load(Relaxed))
     }
 
-    fn time(&self, turn: &mut Turn, file: &File, run: &Range<u64>, model: &SeekModel) {
+    fn time(&self, turn: &mut SamplerState, file: &File, run: &Range<u64>, model: &SeekModel) {
         let place = place_of(file, run);
         let (before, requested) = (self.noise(turn), bytes_requested());
         let (first, rest) = (run.start..run.start + PAGE, run.start + PAGE..run.end);

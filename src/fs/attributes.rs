@@ -17,7 +17,7 @@ use crate::source::xattr;
 use crate::store::in_place::XATTR;
 
 /// The attributes to set.
-pub struct Changes {
+pub(super) struct Changes {
     pub mode: Option<u32>,
     pub uid: Option<u32>,
     pub gid: Option<u32>,

@@ -18,7 +18,7 @@ use crate::serve::Reader;
 use crate::source::FileVersion;
 
 /// The open nodes that have filled the kernel's cache.
-pub struct Watches {
+pub(super) struct Watches {
     /// It tells of most changes at once. Without it, and for changes that it misses (through a
     /// mapping, or from another machine), the next regular look finds them.
     inotify: Option<OwnedFd>,
@@ -35,13 +35,13 @@ struct Watch {
 }
 
 impl Watches {
-    pub fn new() -> Self {
+    pub(super) fn new() -> Self {
         let inotify = inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK).ok();
         Self { inotify, nodes: Mutex::default() }
     }
 
     /// To be called before a read into the kernel's cache.
-    pub fn add(&self, node: NodeId, reader: &Arc<Reader>) {
+    pub(crate) fn add(&self, node: NodeId, reader: &Arc<Reader>) {
         if self.nodes.lock().contains_key(&node) {
             return;
         }
@@ -53,7 +53,7 @@ impl Watches {
     }
 
     /// Has a node's watch go on through another `reader`, or with none, ends it.
-    pub fn hand_over(&self, node: NodeId, reader: impl FnOnce() -> Option<Arc<Reader>>) {
+    pub(super) fn hand_over(&self, node: NodeId, reader: impl FnOnce() -> Option<Arc<Reader>>) {
         let mut nodes = self.nodes.lock();
         let Some(watch) = nodes.remove(&node) else { return };
         // It is chosen under the lock, so that two handles that close together cannot pick each other.
@@ -73,7 +73,7 @@ impl Watches {
     }
 
     /// Runs a `change` that comes through the mount, and so leaves no stale pages.
-    pub fn expecting<T>(&self, node: NodeId, change: impl FnOnce() -> T) -> T {
+    pub(super) fn expecting<T>(&self, node: NodeId, change: impl FnOnce() -> T) -> T {
         let reader = self.nodes.lock().get_mut(&node).map(|watch| {
             watch.changing += 1;
             watch.reader.clone()
@@ -88,7 +88,7 @@ impl Watches {
     }
 
     /// Waits up to `patience` for a change, and returns the nodes whose cached pages are stale.
-    pub fn stale(&self, patience: Duration) -> Vec<NodeId> {
+    pub(crate) fn stale(&self, patience: Duration) -> Vec<NodeId> {
         self.wait(patience);
         let watched =
             Vec::from_iter(self.nodes.lock().iter().map(|(&n, w)| (n, w.reader.clone(), w.cached)));

@@ -12,7 +12,7 @@ use rustix::process::{getegid, geteuid, umask};
 use rustix::thread::{CapabilitySet, UnshareFlags, capabilities, set_capabilities, unshare_unsafe};
 
 #[derive(Clone, Copy, Debug)]
-pub struct Creator {
+pub(super) struct Creator {
     pub uid: u32,
     pub gid: u32,
     pub umask: u32,
@@ -21,7 +21,7 @@ pub struct Creator {
 impl Creator {
     /// Runs `create` with the mode to ask for. The source applies the umask, or a default ACL in
     /// its place.
-    pub fn create<T>(
+    pub(crate) fn create<T>(
         self,
         mode: u32,
         create: impl FnOnce(Mode) -> rustix::io::Result<T>,
@@ -68,7 +68,7 @@ fn set_filesystem_ids((uid, gid): (u32, u32)) {
 
 /// Who made a request.
 #[derive(Clone, Copy, Debug)]
-pub struct Caller {
+pub(super) struct Caller {
     pub uid: Option<u32>,
     pub gid: Option<u32>,
     /// A thread that is waiting for the reply, or 0 if it is in another namespace.
@@ -76,12 +76,12 @@ pub struct Caller {
 }
 
 impl Caller {
-    pub fn is_root(self) -> bool {
+    pub(super) fn is_root(self) -> bool {
         self.uid == Some(0)
     }
 
     /// Whether it is known to be in `group`.
-    pub fn is_in(self, group: u32) -> bool {
+    pub(super) fn is_in(self, group: u32) -> bool {
         let is_supplementary = || {
             let status =
                 std::fs::read_to_string(format!("/proc/{}/status", self.pid)).unwrap_or_default();

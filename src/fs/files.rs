@@ -31,7 +31,7 @@ const MAX_COPY_BYTES: u64 = 1 << 30;
 
 /// How a write is to be made.
 #[derive(Clone, Copy)]
-pub struct Write {
+pub(super) struct Write {
     pub offset: u64,
     pub append: bool,
     /// The writer lacks the privilege to keep set-user-id and set-group-id bits.

@@ -24,7 +24,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 
-pub use adapter::{Adapter, WorkerPool, invalidate};
+pub(crate) use adapter::{Adapter, WorkerPool, invalidate};
 use colfs_system::reopen;
 use dashmap::DashMap;
 use parking_lot::Mutex;
@@ -44,7 +44,7 @@ type HandleId = fuser::FileHandle;
 
 /// What the mount was told about serving.
 #[derive(Clone, Copy, Debug)]
-pub struct Modes {
+pub(crate) struct Modes {
     /// Reads go through the kernel's cache rather than arriving exact.
     pub page_cache: bool,
     /// Other users may come, so the kernel must check their access. Otherwise every caller has
@@ -62,7 +62,7 @@ struct OpenDir {
     listing: Mutex<(File, Option<UseGuard>)>,
 }
 
-pub struct Filesystem {
+pub(crate) struct Filesystem {
     server: Arc<Server>,
     modes: Modes,
     nodes: Nodes,
@@ -78,7 +78,7 @@ pub struct Filesystem {
 }
 
 impl Filesystem {
-    pub fn new(server: Arc<Server>, modes: Modes) -> io::Result<Self> {
+    pub(crate) fn new(server: Arc<Server>, modes: Modes) -> io::Result<Self> {
         let nodes = Nodes::new(server.source.root().try_clone_to_owned()?);
         let (files, dirs) = Default::default();
         Ok(Self {
@@ -96,7 +96,7 @@ impl Filesystem {
     }
 
     /// Ends idle visits and lets go of descriptors. To be called about once a second.
-    pub fn tick(&self) {
+    pub(crate) fn tick(&self) {
         self.nodes.age();
         self.server.stats.tick();
         self.server.store.tick();
@@ -104,17 +104,17 @@ impl Filesystem {
     }
 
     /// Brings the patterns up to date for every closed handle, whose release may still be on its way.
-    pub fn catch_up(&self) {
+    pub(crate) fn catch_up(&self) {
         self.open_files().iter().for_each(|file| file.reader().finish_if_closed(&self.server));
     }
 
     /// Ends every visit, as before saving for the last time.
-    pub fn finish_visits(&self) {
+    pub(crate) fn finish_visits(&self) {
         self.open_files().iter().for_each(|file| file.reader().finish(&self.server));
     }
 
     /// Makes what was written through the mount durable, as unmounting a disk does.
-    pub fn sync_if_written(&self) -> io::Result<()> {
+    pub(crate) fn sync_if_written(&self) -> io::Result<()> {
         if self.has_written.load(Relaxed) { self.sync_volumes() } else { Ok(()) }
     }
 
@@ -129,7 +129,7 @@ impl Filesystem {
     }
 
     /// How many opens the kernel has served by itself, or `None` without `--passthrough`.
-    pub fn opens_passed_through(&self) -> Option<u64> {
+    pub(crate) fn opens_passed_through(&self) -> Option<u64> {
         self.modes.passthrough.then(|| self.passthrough.granted())
     }
 

@@ -20,9 +20,9 @@ use crate::source::LockKey;
 use crate::store::in_place::{is_reserved, shown_name, stash_of};
 
 /// A name in a directory.
-pub type NameIn<'a> = (NodeId, &'a OsStr);
+pub(super) type NameIn<'a> = (NodeId, &'a OsStr);
 
-pub struct Entry {
+pub(super) struct Entry {
     pub id: NodeId,
     pub stat: Stat,
     pub fd: NodeFd,
@@ -42,7 +42,11 @@ impl Filesystem {
         }
         let dir = self.nodes.fd(at.0)?;
         let entry = match (open_entry(&dir, at.1), stash_of(at.1)) {
-            (Err(Errno::NOENT), Some(stash)) => open_entry(&dir, &stash),
+            (Err(Errno::NOENT), Some(stash)) => match open_entry(&dir, &stash) {
+                // A filesystem that refuses the stash's name has no such file.
+                Err(Errno::INVAL) => Err(Errno::NOENT),
+                entry => entry,
+            },
             (entry, _) => entry,
         };
         self.enter(at, entry?)
@@ -246,7 +250,7 @@ fn remove_hidden_twin(dir: &OwnedFd, name: &OsStr) -> io::Result<()> {
 
 fn remove_if_there(dir: &OwnedFd, name: &OsStr) -> io::Result<()> {
     match fs::unlinkat(dir, name, AtFlags::empty()) {
-        Err(Errno::NOENT) => Ok(()),
+        Err(Errno::NOENT | Errno::INVAL) => Ok(()),
         removed => Ok(removed?),
     }
 }

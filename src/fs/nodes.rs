@@ -31,7 +31,7 @@ const MAX_DEPTH: usize = 2048;
 const NODE_BYTES: usize = 256;
 
 /// An `O_PATH` descriptor. While one is held, its node can be reached without a name.
-pub type NodeFd = Arc<OwnedFd>;
+pub(super) type NodeFd = Arc<OwnedFd>;
 
 type Name = (NodeId, OsString);
 
@@ -68,7 +68,7 @@ impl Table {
     }
 }
 
-pub struct Nodes {
+pub(super) struct Nodes {
     root: NodeFd,
     pub numbers: Numbers,
     table: Mutex<Table>,
@@ -77,7 +77,7 @@ pub struct Nodes {
 }
 
 impl Nodes {
-    pub fn new(root: OwnedFd) -> Self {
+    pub(super) fn new(root: OwnedFd) -> Self {
         Self {
             root: Arc::new(root),
             numbers: Numbers::default(),
@@ -86,12 +86,12 @@ impl Nodes {
         }
     }
 
-    pub fn number_at(&self, dir: impl AsFd, name: &CStr) -> io::Result<NodeId> {
+    pub(super) fn number_at(&self, dir: impl AsFd, name: &CStr) -> io::Result<NodeId> {
         self.numbers.at(dir, name)
     }
 
     /// Moves a node over to the file behind `fd`, which has taken its file's place.
-    pub fn move_to(&self, id: NodeId, fd: &NodeFd) {
+    pub(super) fn move_to(&self, id: NodeId, fd: &NodeFd) {
         let mut table = self.table.lock();
         let Some(node) = table.nodes.get_mut(&id) else { return };
         node.fd = Arc::downgrade(fd);
@@ -100,7 +100,7 @@ impl Nodes {
     }
 
     /// The names of closed files that the kernel should forget, to bring the nodes within `bytes`.
-    pub fn excess(&self, bytes: usize) -> Vec<(NodeId, OsString)> {
+    pub(crate) fn excess(&self, bytes: usize) -> Vec<(NodeId, OsString)> {
         let (nodes, most) = (&mut self.table.lock().nodes, bytes / NODE_BYTES);
         if nodes.len() <= most {
             nodes.shrink_to(4 * nodes.len());
@@ -112,7 +112,7 @@ impl Nodes {
     }
 
     /// Counts a lookup of the file behind `fd` under this name.
-    pub fn remember(
+    pub(crate) fn remember(
         &self,
         parent: NodeId,
         name: &OsStr,
@@ -131,7 +131,7 @@ impl Nodes {
         Ok((id, fd))
     }
 
-    pub fn forget(&self, id: NodeId, lookups: u64) {
+    pub(crate) fn forget(&self, id: NodeId, lookups: u64) {
         let mut table = self.table.lock();
         let Some(node) = table.nodes.get_mut(&id) else { return };
         node.lookups = node.lookups.saturating_sub(lookups);
@@ -143,7 +143,7 @@ impl Nodes {
     }
 
     /// A descriptor of the node, or `ESTALE`, which makes the kernel look its path up again.
-    pub fn fd(&self, id: NodeId) -> io::Result<NodeFd> {
+    pub(crate) fn fd(&self, id: NodeId) -> io::Result<NodeFd> {
         if let Some(fd) = self.held(id) {
             return Ok(fd);
         }
@@ -198,12 +198,12 @@ impl Nodes {
         self.table.lock().nodes.get(&id)?.names.last().cloned()
     }
 
-    pub fn parent(&self, id: NodeId) -> NodeId {
+    pub(crate) fn parent(&self, id: NodeId) -> NodeId {
         self.name(id).map_or(ROOT, |(parent, _)| parent)
     }
 
     /// The path from the root by which the node was last reached.
-    pub fn path(&self, mut id: NodeId) -> Option<PathBuf> {
+    pub(super) fn path(&self, mut id: NodeId) -> Option<PathBuf> {
         let table = self.table.lock();
         let mut names = Vec::new();
         while id != ROOT {
@@ -216,11 +216,11 @@ impl Nodes {
     }
 
     /// To be held across a rename and the [`Self::moved`] calls that follow it.
-    pub fn renaming(&self) -> RwLockWriteGuard<'_, ()> {
+    pub(super) fn renaming(&self) -> RwLockWriteGuard<'_, ()> {
         self.renames.write()
     }
 
-    pub fn moved(&self, id: NodeId, from: (NodeId, &OsStr), to: (NodeId, &OsStr)) {
+    pub(super) fn moved(&self, id: NodeId, from: (NodeId, &OsStr), to: (NodeId, &OsStr)) {
         if let Some(node) = self.table.lock().nodes.get_mut(&id) {
             node.remove_name(from.0, from.1);
             node.add_name(to.0, to.1);
@@ -228,13 +228,13 @@ impl Nodes {
     }
 
     /// Lets go of a file that is about to lose a name. NFS cannot delete what is held open.
-    pub fn release(&self, id: NodeId) {
+    pub(crate) fn release(&self, id: NodeId) {
         let closing = self.table.lock().release(id);
         drop(closing);
     }
 
     /// Closes the descriptors that have not been used since the last call but one.
-    pub fn age(&self) {
+    pub(crate) fn age(&self) {
         let closing = self.table.lock().age();
         drop(closing);
     }

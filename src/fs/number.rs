@@ -16,22 +16,22 @@ use twox_hash::XxHash3_64;
 use super::NodeId;
 use crate::source::handle_hash;
 
-pub const ROOT: NodeId = NodeId::ROOT;
+pub(super) const ROOT: NodeId = NodeId::ROOT;
 
 #[derive(Default)]
-pub struct Numbers {
+pub(super) struct Numbers {
     inherited: DashMap<NodeId, NodeId>,
 }
 
 impl Numbers {
     /// The number of the entry `name` of `dir`, or with an empty name, of `dir` itself.
-    pub fn at(&self, dir: impl AsFd, name: &CStr) -> io::Result<NodeId> {
+    pub(crate) fn at(&self, dir: impl AsFd, name: &CStr) -> io::Result<NodeId> {
         let own = own_number(dir, name)?;
         Ok(self.inherited.get(&own).map_or(own, |number| *number))
     }
 
     /// Gives each of two files the other's number, given their [`own_number`]s.
-    pub fn exchange(&self, [a, b]: [NodeId; 2]) {
+    pub(crate) fn exchange(&self, [a, b]: [NodeId; 2]) {
         let shown = |own| self.inherited.get(&own).map_or(own, |number| *number);
         let (of_a, of_b) = (shown(a), shown(b));
         self.inherited.insert(a, of_b);
@@ -39,13 +39,13 @@ impl Numbers {
     }
 
     /// Forgets a file that has been deleted, given its [`own_number`].
-    pub fn forget(&self, own: NodeId) {
+    pub(crate) fn forget(&self, own: NodeId) {
         self.inherited.remove(&own);
     }
 }
 
 /// The number that a file has unless it has been swapped.
-pub fn own_number(dir: impl AsFd, name: &CStr) -> io::Result<NodeId> {
+pub(super) fn own_number(dir: impl AsFd, name: &CStr) -> io::Result<NodeId> {
     let hash = match handle_hash(&dir, name)? {
         Some(hash) => hash,
         None => {

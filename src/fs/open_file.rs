@@ -10,7 +10,7 @@ use crate::serve::Reader;
 use crate::source::UseGuard;
 
 /// How a handle is served. It is settled by the time that the open is answered.
-pub enum Serving {
+pub(super) enum Serving {
     /// Every read comes to the daemon, exactly as it was made.
     Direct,
     /// Reads go through the kernel's cache, and only its misses come to the daemon.
@@ -22,7 +22,7 @@ pub enum Serving {
 }
 
 /// One handle.
-pub struct OpenFile {
+pub(super) struct OpenFile {
     /// The node that it was opened on.
     pub node: NodeId,
     /// Whether it was opened with `O_DIRECT`, whose unaligned reads only the daemon accepts.
@@ -34,7 +34,7 @@ pub struct OpenFile {
 
 impl OpenFile {
     /// A handle on a node, which stays within reach through its descriptor while this lasts.
-    pub fn new(
+    pub(super) fn new(
         (node, fd): (NodeId, NodeFd),
         reader: Arc<Reader>,
         serving: Serving,
@@ -44,22 +44,22 @@ impl OpenFile {
     }
 
     /// What answers its reads now.
-    pub fn reader(&self) -> Arc<Reader> {
+    pub(super) fn reader(&self) -> Arc<Reader> {
         self.file.read().1.clone()
     }
 
     /// Moves it over to the file that has taken its file's place. Returns the reader before.
-    pub fn move_to(&self, node: NodeFd, reader: Arc<Reader>) -> Arc<Reader> {
+    pub(super) fn move_to(&self, node: NodeFd, reader: Arc<Reader>) -> Arc<Reader> {
         std::mem::replace(&mut *self.file.write(), (node, reader)).1
     }
 
     /// How it is served.
-    pub fn serving(&self) -> impl std::ops::Deref<Target = Serving> {
+    pub(crate) fn serving(&self) -> impl std::ops::Deref<Target = Serving> {
         self.serving.read()
     }
 
     /// Leaves it to the kernel.
-    pub fn pass_through(&self) {
+    pub(super) fn pass_through(&self) {
         *self.serving.write() = Serving::PassedThrough;
     }
 }

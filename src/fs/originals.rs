@@ -25,7 +25,7 @@ const TRIES: usize = 10;
 
 /// What an operation does with a file's bytes.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Change {
+pub(super) enum Change {
     /// It leaves them alone.
     None,
     /// It writes among them, or gives them a second name, so it needs the original. The caller

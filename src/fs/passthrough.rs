@@ -27,7 +27,7 @@ const GOLDEN: u64 = 0x9e37_79b9_7f4a_7c15;
 
 /// The passthrough state of a mount. It does nothing until it is enabled.
 #[derive(Default)]
-pub struct Passthrough {
+pub(super) struct Passthrough {
     is_enabled: AtomicBool,
     /// Each node that is open, with its backing file and its number of handles.
     backings: DashMap<NodeId, (Option<Arc<BackingId>>, usize)>,
@@ -37,13 +37,13 @@ pub struct Passthrough {
 
 impl Passthrough {
     /// To be called once the kernel has agreed to it.
-    pub fn enable(&self) {
+    pub(super) fn enable(&self) {
         self.is_enabled.store(true, Relaxed);
     }
 
     /// Decides whether a new handle is left to the kernel, and returns the backing file that its
     /// open must name. `register` gives the kernel one.
-    pub fn open(
+    pub(super) fn open(
         &self,
         server: &Server,
         open: &OpenFile,
@@ -65,7 +65,7 @@ impl Passthrough {
     }
 
     /// A handle of this node has been released.
-    pub fn release(&self, node: NodeId) {
+    pub(crate) fn release(&self, node: NodeId) {
         self.backings.remove_if_mut(&node, |_, (_, handles)| {
             *handles -= 1;
             *handles == 0
@@ -73,7 +73,7 @@ impl Passthrough {
     }
 
     /// How many handles have been left to the kernel.
-    pub fn granted(&self) -> u64 {
+    pub(super) fn granted(&self) -> u64 {
         self.granted.load(Relaxed)
     }
 

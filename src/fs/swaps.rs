@@ -24,7 +24,7 @@ use crate::source::{FileId, FileVersion, LockKey, Locked};
 use crate::store::in_place::{Follower, Handover, Marker, Swapper, name_key, stash_of};
 
 /// The filesystem, while no swap can happen to some names and nodes.
-pub struct NamespaceLock<'a> {
+pub(super) struct NamespaceLock<'a> {
     fs: &'a Filesystem,
     _locked: Locked<'a>,
 }
@@ -38,7 +38,7 @@ impl Deref for NamespaceLock<'_> {
 }
 
 /// The name that an entry has in the source, where a sidecar may be stashed.
-pub fn name_on_disk<'a>(dir: impl AsFd, name: &'a OsStr) -> io::Result<Cow<'a, OsStr>> {
+pub(super) fn name_on_disk<'a>(dir: impl AsFd, name: &'a OsStr) -> io::Result<Cow<'a, OsStr>> {
     let has = |name: &OsStr| stat_entry(&dir, name).map(|stat| stat.is_some());
     Ok(match stash_of(name) {
         Some(stash) if !has(name)? && has(&stash)? => stash.into(),
@@ -47,7 +47,7 @@ pub fn name_on_disk<'a>(dir: impl AsFd, name: &'a OsStr) -> io::Result<Cow<'a, O
 }
 
 /// The attributes of the file behind `fd`, with the size of its original.
-pub fn visible_stat(fd: impl AsFd) -> io::Result<Stat> {
+pub(super) fn visible_stat(fd: impl AsFd) -> io::Result<Stat> {
     let mut stat = fs::fstat(&fd)?;
     match marker(&fd, &stat) {
         // Its owner must still be able to find it, to make it readable again.
@@ -57,13 +57,13 @@ pub fn visible_stat(fd: impl AsFd) -> io::Result<Stat> {
     Ok(stat)
 }
 
-pub fn marker(fd: impl AsFd, stat: &Stat) -> io::Result<Option<Marker>> {
+pub(super) fn marker(fd: impl AsFd, stat: &Stat) -> io::Result<Option<Marker>> {
     let is_file = FileType::from_raw_mode(stat.st_mode).is_file();
     if is_file { Marker::of(fd, &FileVersion::from(stat)) } else { Ok(None) }
 }
 
 /// Stashes the sidecar if `name`, which is new, has made a pair of one and a replacement.
-pub fn stash_if_paired(dir: impl AsFd, name: &OsStr) -> io::Result<()> {
+pub(super) fn stash_if_paired(dir: impl AsFd, name: &OsStr) -> io::Result<()> {
     let file = sidecar_owner(name).unwrap_or(name);
     let sidecar = sidecar_name(file);
     let Some(stash) = stash_of(&sidecar) else { return Ok(()) };
@@ -92,7 +92,7 @@ impl Filesystem {
     }
 
     /// A swapper whose swaps this filesystem follows.
-    pub fn swapper(&self) -> Swapper<'_> {
+    pub(crate) fn swapper(&self) -> Swapper<'_> {
         let store = Some(&self.server.store).filter(|store| store.is_open());
         Swapper { source: &self.server.source, store, mount: Some(self) }
     }

@@ -32,7 +32,7 @@ const MAX_WAIT: Duration = Duration::from_secs(3);
 const FASTER_DEVICE: f64 = 4.0;
 
 /// A build that did not succeed, and need not be tried again yet.
-pub struct Backoff {
+pub(super) struct Backoff {
     version: FileVersion,
     plan: PlanId,
     /// `None` if it would fail the same way.
@@ -51,7 +51,7 @@ struct Job<'a> {
 }
 
 /// One round of building.
-pub struct Builder<'a> {
+pub(super) struct Builder<'a> {
     pub cx: &'a Context,
     pub lister: &'a mut Lister,
     pub schedules: &'a mut Schedules,
@@ -61,7 +61,7 @@ pub struct Builder<'a> {
 
 impl Builder<'_> {
     /// Returns how many layouts it built, and whether it came to the end of its work.
-    pub fn build_all(
+    pub(super) fn build_all(
         &mut self,
         listing: &FileListing,
         mode: Mode,

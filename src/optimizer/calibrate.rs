@@ -48,7 +48,7 @@ fn nested_key(path: &Path) -> String {
 }
 
 /// Takes the models of the source and the store from an earlier mount of the same filesystems.
-pub fn load(server: &Server) -> io::Result<()> {
+pub(crate) fn load(server: &Server) -> io::Result<()> {
     if let Some(saved) = server.store.load_all::<Saved>(KEY)?.pop()
         && saved.filesystems == filesystems(server)?
     {
@@ -59,7 +59,7 @@ pub fn load(server: &Server) -> io::Result<()> {
 }
 
 /// Gives a volume a model, or the reason why it has none.
-pub fn calibrate(server: &Server, volume: &Volume) {
+pub(crate) fn calibrate(server: &Server, volume: &Volume) {
     match find_model(server, volume) {
         Ok(model) => {
             volume.set_model(model);
@@ -99,7 +99,7 @@ fn find_model(server: &Server, volume: &Volume) -> Result<SeekModel, ProbeError>
 }
 
 /// Corrects the models where real reads have come to disagree with them.
-pub fn keep_current(server: &Server) {
+pub(crate) fn keep_current(server: &Server) {
     for volume in server.volumes.all() {
         let Some(old) = volume.model() else { continue };
         let new = volume.drive.sampler.live().correct(&old);

@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 
 /// How far a long task has come.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Progress {
+pub(crate) struct Progress {
     pub task: String,
     pub done: usize,
     pub total: usize,
@@ -20,7 +20,7 @@ pub struct Progress {
 
 /// What `colfs optimize` did.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Outcome {
+pub(crate) struct Outcome {
     pub files_built: usize,
     /// What could not be read, planned or built, each with its path.
     pub failures: Vec<String>,
@@ -34,7 +34,7 @@ enum Update {
     Finished(Result<Outcome>),
 }
 
-pub enum Task {
+pub(crate) enum Task {
     Optimize {
         force: bool,
         patterns: Vec<NamedPattern>,
@@ -45,17 +45,17 @@ pub enum Task {
     Report,
 }
 
-pub struct Command {
+pub(crate) struct Command {
     pub task: Task,
     updates: Sender<Update>,
 }
 
 impl Command {
-    pub fn report(&self, progress: Progress) {
+    pub(crate) fn report(&self, progress: Progress) {
         let _ = self.updates.send(Update::Progress(progress));
     }
 
-    pub fn finish(self, outcome: Result<Outcome>) {
+    pub(crate) fn finish(self, outcome: Result<Outcome>) {
         let _ = self.updates.send(Update::Finished(outcome));
     }
 }
@@ -74,14 +74,14 @@ impl Queue {
 }
 
 #[derive(Default)]
-pub struct CommandQueue {
+pub(crate) struct CommandQueue {
     queue: Mutex<Queue>,
     changed: Condvar,
 }
 
 impl CommandQueue {
     /// Has the optimizer do a task now, and waits for it.
-    pub fn submit(&self, task: Task, progress: &mut dyn FnMut(Progress)) -> Result<Outcome> {
+    pub(crate) fn submit(&self, task: Task, progress: &mut dyn FnMut(Progress)) -> Result<Outcome> {
         let (updates, inbox) = unbounded();
         let mut queue = self.queue.lock();
         ensure!(!queue.stopping, "MNT has been unmounted, and its daemon only serves what is left");
@@ -100,7 +100,7 @@ impl CommandQueue {
         bail!("the optimizer failed; see the daemon's log")
     }
 
-    pub fn stop(&self) {
+    pub(crate) fn stop(&self) {
         let mut queue = self.queue.lock();
         queue.stopping = true;
         queue.commands.drain(..).for_each(|command| command.finish(Ok(Outcome::default())));
@@ -108,28 +108,28 @@ impl CommandQueue {
     }
 
     /// Returns once a build under way has been abandoned.
-    pub fn set_paused(&self, paused: bool) -> Result<()> {
+    pub(crate) fn set_paused(&self, paused: bool) -> Result<()> {
         self.queue.lock().paused = paused;
         self.submit(Task::Report, &mut |_| ()).map(drop)
     }
 
-    pub fn is_paused(&self) -> bool {
+    pub(crate) fn is_paused(&self) -> bool {
         self.queue.lock().paused
     }
 
     /// Whether all work should be abandoned.
-    pub fn is_halted(&self) -> bool {
+    pub(super) fn is_halted(&self) -> bool {
         self.queue.lock().is_halted()
     }
 
     /// Whether background work should make way.
-    pub fn has_waiting(&self) -> bool {
+    pub(super) fn has_waiting(&self) -> bool {
         let queue = self.queue.lock();
         queue.is_halted() || !queue.commands.is_empty()
     }
 
     /// Sleeps for `least`, and on to `most` unless an order waits. Fails once work is halted.
-    pub fn rest(&self, least: Duration, most: Duration) -> io::Result<()> {
+    pub(crate) fn rest(&self, least: Duration, most: Duration) -> io::Result<()> {
         let mut queue = self.queue.lock();
         self.changed.wait_while_for(&mut queue, |q| !q.is_halted(), least);
         let more = most.saturating_sub(least);
@@ -138,7 +138,7 @@ impl CommandQueue {
     }
 
     /// The next order, if one comes within `patience`. Fails once the mount is stopping.
-    pub fn next(&self, patience: Duration) -> io::Result<Option<Command>> {
+    pub(crate) fn next(&self, patience: Duration) -> io::Result<Option<Command>> {
         let mut queue = self.queue.lock();
         self.changed.wait_while_for(&mut queue, |q| !q.stopping && q.commands.is_empty(), patience);
         if queue.stopping {

@@ -27,7 +27,7 @@ const LISTING_SHARE: f64 = 0.02;
 
 /// The options of `colfs mount` that steer the optimizer.
 #[derive(Clone, Debug)]
-pub struct Settings {
+pub(crate) struct Settings {
     pub budget: Budget,
     /// How long a file must be unchanged before it gets a layout.
     pub settle: Duration,
@@ -45,7 +45,7 @@ pub struct Settings {
 }
 
 /// The mount as the optimizer sees it.
-pub struct Context {
+pub(crate) struct Context {
     pub settings: Settings,
     pub server: Arc<Server>,
     pub fs: Arc<Filesystem>,
@@ -58,24 +58,28 @@ pub struct Context {
 
 impl Context {
     /// Takes over the tables' states from the last mount.
-    pub fn load(settings: Settings, server: Arc<Server>, fs: Arc<Filesystem>) -> io::Result<Self> {
+    pub(crate) fn load(
+        settings: Settings,
+        server: Arc<Server>,
+        fs: Arc<Filesystem>,
+    ) -> io::Result<Self> {
         let (commands, recent, failures) = Default::default();
         let tables = TableStates::load(server.clone())?;
         Ok(Self { settings, server, fs, tables, commands, recent, failures })
     }
 
     /// Tells whoever asked for the work under way that a file or a table could not be dealt with.
-    pub fn add_failure(&self, subject: impl Display, error: impl Display) {
+    pub(super) fn add_failure(&self, subject: impl Display, error: impl Display) {
         self.failures.lock().insert(format!("{subject}: {error}"));
     }
 
     /// The failures since they were last taken.
-    pub fn take_failures(&self) -> Vec<String> {
+    pub(super) fn take_failures(&self) -> Vec<String> {
         std::mem::take(&mut *self.failures.lock()).into_iter().collect()
     }
 
     /// Tells `status`, the log and whoever asked for the work that `path` could not be dealt with.
-    pub fn report(&self, path: &Path, error: impl Display) {
+    pub(crate) fn report(&self, path: &Path, error: impl Display) {
         if self.server.source.note_left_alone(path, Some(error.to_string())) {
             warn!(?path, %error, "cannot optimise");
         }
@@ -84,7 +88,7 @@ impl Context {
 
     /// Reports a file that could not be read. A lack of rights is no failure of the work, so only
     /// `status` hears of that.
-    pub fn report_unreadable(&self, path: &Path, error: &io::Error) {
+    pub(super) fn report_unreadable(&self, path: &Path, error: &io::Error) {
         if !may_pass(error) {
             self.server.source.note_left_alone(path, Some(error.to_string()));
         } else if !is_gone(error) {
@@ -93,18 +97,18 @@ impl Context {
     }
 
     /// When to list again, after a listing that began at `started`.
-    pub fn next_listing(&self, started: Instant) -> Instant {
+    pub(super) fn next_listing(&self, started: Instant) -> Instant {
         let interval = (self.settings.settle / 2).clamp(MIN_LISTING_INTERVAL, MAX_LISTING_INTERVAL);
         Instant::now() + interval.max(started.elapsed().div_f64(LISTING_SHARE))
     }
 
     /// The cost models for the device that one file is on, if that has been probed.
-    pub fn models_of_file(&self, file: &SourceFile) -> Option<CostModels> {
+    pub(super) fn models_of_file(&self, file: &SourceFile) -> Option<CostModels> {
         self.server.volumes.models(&self.server.volume_of(file.id, &file.path))
     }
 }
 
 /// Whether trying again later may get past an error, as it would not past a lack of rights.
-pub fn may_pass(error: &io::Error) -> bool {
+pub(super) fn may_pass(error: &io::Error) -> bool {
     error.kind() != io::ErrorKind::PermissionDenied
 }

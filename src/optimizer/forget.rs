@@ -25,7 +25,7 @@ const MIN_GRACE: Duration = Duration::from_secs(5);
 
 /// Watches for tables whose directories have gone.
 #[derive(Default)]
-pub struct MissingTables {
+pub(super) struct MissingTables {
     /// When to look again.
     next_check: Option<Instant>,
     /// For a table directory that is no path as it stands, such as one under a partition.
@@ -36,7 +36,7 @@ pub struct MissingTables {
 impl MissingTables {
     /// Forgets the tables whose directories have gone, unless their files live on elsewhere.
     /// Returns how many they were.
-    pub fn forget(&mut self, cx: &Context) -> usize {
+    pub(crate) fn forget(&mut self, cx: &Context) -> usize {
         if self.next_check.is_some_and(|next| Instant::now() < next) {
             return 0;
         }
@@ -99,7 +99,7 @@ impl MissingTables {
 }
 
 /// Keeps the tables within their number and their memory. Returns how many it forgot.
-pub fn forget_coldest(cx: &Context) -> usize {
+pub(super) fn forget_coldest(cx: &Context) -> usize {
     let (workload, tables) = (&cx.server.workload, cx.server.workload.tables());
     let bytes = |table: &Arc<Table>| table.heap_bytes() + cx.tables.record(table).heap_bytes();
     workload.set_used(tables.iter().map(bytes).sum());

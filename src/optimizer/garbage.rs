@@ -19,7 +19,7 @@ const SEARCH_RETRY: Duration = Duration::from_secs(600);
 
 /// Remembers where files have gone, so that a layout is not deleted while its file lives on.
 #[derive(Default)]
-pub struct GarbageCollector {
+pub(super) struct GarbageCollector {
     /// Files with a layout that have moved out of their table's directories.
     strays: Vec<PathBuf>,
     /// Files with a layout that the last search could not rule out, and when to search again.
@@ -29,7 +29,7 @@ pub struct GarbageCollector {
 impl GarbageCollector {
     /// Deletes the layouts whose file is gone or changed, whose table has no plan, or which are
     /// over the budget.
-    pub fn collect(&mut self, cx: &Context, lister: &mut Lister, listing: &FileListing) {
+    pub(super) fn collect(&mut self, cx: &Context, lister: &mut Lister, listing: &FileListing) {
         let store = &cx.server.store;
         let planned: HashSet<TableId> =
             cx.tables.planned().iter().map(|table| TableId::of(table.name())).collect();

@@ -18,7 +18,7 @@ use crate::store::in_place::Marker;
 use crate::store::{FileContent, Layout, TableId};
 
 /// The files of some tables, as one walk of their directories found them.
-pub struct FileListing {
+pub(super) struct FileListing {
     /// By table directory. One directory may hold several tables, and files of none.
     files: HashMap<String, Vec<SourceFile>>,
     /// The bytes of those files, by table directory.
@@ -33,7 +33,7 @@ pub struct FileListing {
 
 impl FileListing {
     /// The share of each file that layouts are made for, if `rivals` get plans too.
-    pub fn share(&self, cx: &Context, rivals: &[Arc<Table>]) -> f64 {
+    pub(crate) fn share(&self, cx: &Context, rivals: &[Arc<Table>]) -> f64 {
         match cx.settings.budget {
             Budget::Share(share) => share,
             total @ Budget::Total(_) => {
@@ -45,20 +45,20 @@ impl FileListing {
         }
     }
 
-    pub fn files(&self) -> impl Iterator<Item = &SourceFile> {
+    pub(super) fn files(&self) -> impl Iterator<Item = &SourceFile> {
         self.files.values().flatten()
     }
 
-    pub fn files_near(&self, table: &Table) -> &[SourceFile] {
+    pub(super) fn files_near(&self, table: &Table) -> &[SourceFile] {
         self.files_in(table.dir())
     }
 
-    pub fn files_in(&self, dir: &str) -> &[SourceFile] {
+    pub(super) fn files_in(&self, dir: &str) -> &[SourceFile] {
         self.files.get(dir).map_or(&[], Vec::as_slice)
     }
 
     /// What could not be read, and may hide more files of `table`.
-    pub fn unlisted_near(&self, table: &Table) -> impl Iterator<Item = &Unlisted> {
+    pub(super) fn unlisted_near(&self, table: &Table) -> impl Iterator<Item = &Unlisted> {
         let dirs = HashSet::from([table.dir().to_owned()]);
         self.unlisted
             .iter()
@@ -67,7 +67,7 @@ impl FileListing {
 }
 
 /// Tells whether a directory is one of some table directories, or on the way to one.
-pub fn leads_to(dirs: &HashSet<String>) -> impl Fn(&Path) -> bool + Clone {
+pub(super) fn leads_to(dirs: &HashSet<String>) -> impl Fn(&Path) -> bool + Clone {
     let ancestors = dirs.iter().flat_map(|dir| Path::new(dir).ancestors());
     let on_the_way: HashSet<_> = ancestors.filter_map(Path::to_str).chain(["."]).collect();
     move |dir| table_dir(&dir.join("file")).is_some_and(|dir| on_the_way.contains(&*dir))
@@ -79,7 +79,7 @@ fn may_hide(path: &Path, dirs: &HashSet<String>, leads_there: impl Fn(&Path) -> 
 }
 
 /// Lists and opens the files of tables, and remembers what it need not find out again.
-pub struct Lister {
+pub(super) struct Lister {
     cx: Arc<Context>,
     /// The table of each version of a file that has been mapped, if it has one.
     tables: HashMap<FileId, (FileVersion, Option<TableId>)>,
@@ -90,7 +90,7 @@ pub struct Lister {
 }
 
 /// An open file of a table.
-pub struct TableFile {
+pub(super) struct TableFile {
     pub file: Arc<File>,
     pub found: SourceFile,
     pub map: Arc<FileMap>,
@@ -101,20 +101,20 @@ pub struct TableFile {
 
 impl TableFile {
     /// Where its original bytes are.
-    pub fn content(&self) -> FileContent<'_> {
+    pub(crate) fn content(&self) -> FileContent<'_> {
         FileContent::of(&self.file, self.found.version.size, self.embedded.as_deref())
     }
 }
 
 impl Lister {
     /// One that knows no file yet.
-    pub fn new(cx: Arc<Context>) -> Self {
+    pub(super) fn new(cx: Arc<Context>) -> Self {
         let (tables, markers, unlisted) = Default::default();
         Self { cx, tables, markers, unlisted }
     }
 
     /// Lists the tables that are `due` a review, have a plan or are being restored.
-    pub fn list(&mut self, due: &[Arc<Table>]) -> FileListing {
+    pub(crate) fn list(&mut self, due: &[Arc<Table>]) -> FileListing {
         let active =
             self.cx.tables.matching(|state| state.plan().is_some() || state.is_restoring());
         let dirs = active.iter().chain(due).map(|table| table.dir().into()).collect();
@@ -166,7 +166,7 @@ impl Lister {
 
     /// Gives `each` the files under the directories that `enter` accepts. Reports and returns what
     /// could not be read, of that which `matters`.
-    pub fn walk(
+    pub(crate) fn walk(
         &mut self,
         enter: impl Fn(&Path) -> bool,
         matters: impl Fn(&Path) -> bool,
@@ -208,7 +208,7 @@ impl Lister {
     }
 
     /// Maps every file in `dirs`, or with none, in the whole source, so that their tables exist.
-    pub fn discover(&mut self, dirs: Option<HashSet<String>>) {
+    pub(super) fn discover(&mut self, dirs: Option<HashSet<String>>) {
         let mut files = Vec::new();
         let is_visible = |path: &Path| !path.iter().any(is_hidden);
         match dirs {
@@ -223,7 +223,7 @@ impl Lister {
     }
 
     /// After tables have been forgotten, their files have to be sorted into tables again.
-    pub fn forget_tables_of_files(&mut self) {
+    pub(super) fn forget_tables_of_files(&mut self) {
         self.tables.clear();
     }
 
@@ -235,17 +235,21 @@ impl Lister {
     }
 
     /// Whether the file is in `table`, as far as is known without reading it.
-    pub fn may_belong(&self, found: &SourceFile, table: &Table) -> bool {
+    pub(super) fn may_belong(&self, found: &SourceFile, table: &Table) -> bool {
         self.known_table(found).is_none_or(|known| known == Some(TableId::of(table.name())))
     }
 
     /// The listed files that may be in `table`.
-    pub fn files_of<'l>(&self, table: &Table, listing: &'l FileListing) -> Vec<&'l SourceFile> {
+    pub(super) fn files_of<'l>(
+        &self,
+        table: &Table,
+        listing: &'l FileListing,
+    ) -> Vec<&'l SourceFile> {
         listing.files_near(table).iter().filter(|file| self.may_belong(file, table)).collect()
     }
 
     /// Opens and maps the file if it is in `table`.
-    pub fn open_in(&mut self, found: &SourceFile, table: &Table) -> Option<TableFile> {
+    pub(super) fn open_in(&mut self, found: &SourceFile, table: &Table) -> Option<TableFile> {
         let opened = self.may_belong(found, table).then(|| self.open(found))??;
         (opened.binding.table().name() == table.name()).then_some(opened)
     }

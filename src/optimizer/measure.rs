@@ -28,7 +28,7 @@ const MAX_ROW_GROUPS: u32 = 8;
 const MAX_BYTES: u64 = 32 << 20;
 
 /// Measures a plan that has not been measured, and returns whether it stands.
-pub fn judge(
+pub(super) fn judge(
     cx: &Context,
     plan: &Plan,
     opened: &TableFile,

@@ -9,7 +9,7 @@
 //! moves between learning and having layouts.
 
 mod builder;
-pub mod calibrate;
+pub(crate) mod calibrate;
 mod commands;
 mod context;
 mod forget;
@@ -34,10 +34,10 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, anyhow, bail, ensure};
 use colfs_system::{catch_panic, lower_io_priority};
 use colfs_workload::{NamedPattern, Table};
-pub use commands::{Outcome, Progress, Task};
-pub use context::{Context, Settings};
-pub use recent::{Building, Swap};
-pub use state::Phase;
+pub(crate) use commands::{Outcome, Progress, Task};
+pub(crate) use context::{Context, Settings};
+pub(crate) use recent::{Building, Swap};
+pub(crate) use state::Phase;
 use tracing::info;
 
 use self::builder::{Backoff, Builder};
@@ -74,7 +74,7 @@ struct Optimizer<'a> {
 }
 
 /// The body of the optimizer's thread. It returns once the command queue is stopped.
-pub fn run(cx: &Arc<Context>) {
+pub(crate) fn run(cx: &Arc<Context>) {
     lower_io_priority();
     let (schedules, calibrator, garbage, restorer, missing, backoffs) = Default::default();
     let (lister, next_listing) = (Lister::new(cx.clone()), Instant::now());

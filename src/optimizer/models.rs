@@ -17,20 +17,20 @@ const PROBE_RETRY: Duration = Duration::from_secs(600);
 
 /// The models for work that goes ahead without a probe, because it was forced or is a restore.
 /// They are never a volume's own, so nothing is built unasked on their word.
-pub fn assumed() -> CostModels {
+pub(super) fn assumed() -> CostModels {
     CostModels::same(SeekModel::hdd())
 }
 
 /// Probes devices when their models are first needed.
 #[derive(Default)]
-pub struct Calibrator {
+pub(super) struct Calibrator {
     /// When each volume was last probed.
     probed: BTreeMap<Role, Instant>,
 }
 
 impl Calibrator {
     /// Probes a volume and the store, unless they have models or have only just failed.
-    pub fn calibrate(&mut self, server: &Server, volume: &Volume, mode: Mode) {
+    pub(crate) fn calibrate(&mut self, server: &Server, volume: &Volume, mode: Mode) {
         for volume in [volume, &server.volumes.store] {
             let pause = if mode == Mode::Background { PROBE_RETRY } else { Duration::from_secs(1) };
             let last = self.probed.get(&volume.role).filter(|_| volume.probe_error().is_some());
@@ -42,7 +42,7 @@ impl Calibrator {
     }
 
     /// The models for the slowest device that a table has files on, or why there are none.
-    pub fn of_table(
+    pub(crate) fn of_table(
         &mut self,
         server: &Server,
         table: &Table,

@@ -18,7 +18,7 @@ const BYTES_PER_INDEX_BYTE: u64 = 1000;
 
 /// The placement to plan a table for, and the bytes that it adds to a `sample` of its files whatever
 /// the plan. That is the store if most of the sample is not safe to replace.
-pub fn choose(cx: &Context, table: &Table, sample: &[TableFile]) -> (Placement, u64) {
+pub(super) fn choose(cx: &Context, table: &Table, sample: &[TableFile]) -> (Placement, u64) {
     let objection = |opened: &TableFile| {
         let TableFile { file, found, map, .. } = opened;
         match examine(&cx.server.source, (file, found), opened.content(), map) {
@@ -38,12 +38,12 @@ pub fn choose(cx: &Context, table: &Table, sample: &[TableFile]) -> (Placement, 
 }
 
 /// Whether this mount may replace source files, and so also put them back.
-pub fn may_replace(cx: &Context) -> bool {
+pub(super) fn may_replace(cx: &Context) -> bool {
     cx.settings.placement == Placement::InPlace
 }
 
 /// How much of a file a build copies, for a layout that adds `share` of its size.
-pub fn copied_share(placement: Placement, share: f64) -> f64 {
+pub(super) fn copied_share(placement: Placement, share: f64) -> f64 {
     match placement {
         Placement::Store => share,
         Placement::InPlace => 1.0,
@@ -51,7 +51,7 @@ pub fn copied_share(placement: Placement, share: f64) -> f64 {
 }
 
 /// The build of one file's layout.
-pub struct Build<'a> {
+pub(super) struct Build<'a> {
     pub cx: &'a Context,
     pub plan: &'a Plan,
     pub opened: &'a TableFile,
@@ -62,7 +62,7 @@ pub struct Build<'a> {
 }
 
 /// A layout that was put to use.
-pub struct Placed {
+pub(super) struct Placed {
     pub added_bytes: u64,
     /// Why it went to the store on a mount that replaces files.
     pub note: Option<String>,
@@ -70,7 +70,7 @@ pub struct Placed {
 
 impl Build<'_> {
     /// Builds the layout and puts it to use. `None` if the file is to stay as it is.
-    pub fn run(&self) -> Result<Option<Placed>, BuildError> {
+    pub(super) fn run(&self) -> Result<Option<Placed>, BuildError> {
         let is_original = self.opened.embedded.is_none();
         let note = match may_replace(self.cx).then(|| self.in_place()) {
             None if is_original => None,

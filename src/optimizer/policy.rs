@@ -6,13 +6,13 @@ use super::state::Wait;
 
 /// A plan whose gain has fallen by this factor is made again, and one with less gain than this is
 /// not worth its space.
-pub const DRIFT: f64 = 1.05;
+pub(super) const DRIFT: f64 = 1.05;
 /// A share of the budget that has moved by more than this factor calls for a new plan.
-pub const SAME_BUDGET: f64 = 1.15;
+pub(super) const SAME_BUDGET: f64 = 1.15;
 /// A total budget is not handed out in full, or each new file would put every layout over its share.
-pub const GROWTH_ROOM: f64 = 0.85;
+pub(super) const GROWTH_ROOM: f64 = 0.85;
 /// A rejected plan within this factor of a new one shows that the workload is the same.
-pub const SAME_WORKLOAD: f64 = 1.25;
+pub(super) const SAME_WORKLOAD: f64 = 1.25;
 /// The factor that a plan must promise. A smaller one may be no more than the model's error.
 const MIN_GAIN: f64 = 1.15;
 /// What a plan must save on each visit. On flash, the model promises large factors of times that
@@ -29,7 +29,7 @@ const BUILD_SEEKS: f64 = 20.0;
 
 /// Who wants the work, which decides how much it has to gain and whether it waits for readers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Mode {
+pub(crate) enum Mode {
     /// Nobody asked: only what repays, and out of readers' way.
     Background,
     /// `colfs optimize`: everything that gains, now.
@@ -39,7 +39,7 @@ pub enum Mode {
 }
 
 /// What is known of a drafted plan when it is judged.
-pub struct Proposal {
+pub(super) struct Proposal {
     /// The modelled cost of a visit, without a layout and with the draft's.
     pub costs: Costs,
     /// The modelled cost of a visit as the table is now.
@@ -52,7 +52,7 @@ pub struct Proposal {
 
 impl Proposal {
     /// Why it is not to be built, or `None` to adopt it.
-    pub fn objection(&self, mode: Mode) -> Option<Wait> {
+    pub(super) fn objection(&self, mode: Mode) -> Option<Wait> {
         let (costs, is_asked) = (&self.costs, mode != Mode::Background);
         let improvement = if is_asked { MIN_IMPROVEMENT_ASKED } else { MIN_IMPROVEMENT };
         if mode == Mode::Forced {
@@ -70,12 +70,12 @@ impl Proposal {
 }
 
 /// Whether measured times show that a layout is slower than its source.
-pub fn is_slower(measured: &Costs) -> bool {
+pub(super) fn is_slower(measured: &Costs) -> bool {
     measured.layout_ms > SLOWER * measured.source_ms
 }
 
 /// Weighs the reads that a table's files can expect against the cost of building their layouts.
-pub struct PaybackModel<'a> {
+pub(super) struct PaybackModel<'a> {
     pub models: &'a CostModels,
     /// The table's recent visits.
     pub heat: f64,
@@ -88,7 +88,7 @@ pub struct PaybackModel<'a> {
 impl PaybackModel<'_> {
     /// How many times over a file's build repays if each visit is `saved_ms` faster. A file is
     /// expected to get as many visits again as it has had, or as its table has had on average.
-    pub fn payback(&self, file_bytes: u64, past_visits: u64, saved_ms: f64) -> f64 {
+    pub(super) fn payback(&self, file_bytes: u64, past_visits: u64, saved_ms: f64) -> f64 {
         let CostModels { source, store } = self.models;
         let average = self.heat * file_bytes as f64 / self.table_bytes.max(1.0);
         let visits = self.heat.min(past_visits as f64).max(average);

@@ -10,7 +10,7 @@ const MAX_SWAPS: usize = 1000;
 
 /// The layout that is being built.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Building {
+pub(crate) struct Building {
     pub table: String,
     pub path: String,
     /// Files that wait behind it.
@@ -19,7 +19,7 @@ pub struct Building {
 
 /// A layout that was built and put to use.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Swap {
+pub(crate) struct Swap {
     /// Seconds since 1970.
     pub time: f64,
     pub table: String,
@@ -29,31 +29,31 @@ pub struct Swap {
 
 /// The build under way and the latest ones, for `status` and the page.
 #[derive(Default)]
-pub struct RecentBuilds {
+pub(crate) struct RecentBuilds {
     building: Mutex<Option<Building>>,
     swaps: Mutex<VecDeque<Swap>>,
 }
 
 impl RecentBuilds {
     /// The build under way.
-    pub fn building(&self) -> Option<Building> {
+    pub(crate) fn building(&self) -> Option<Building> {
         self.building.lock().clone()
     }
 
     /// Says which build is under way, if any.
-    pub fn set_building(&self, building: Option<Building>) {
+    pub(super) fn set_building(&self, building: Option<Building>) {
         *self.building.lock() = building;
     }
 
     /// Remembers a swap, and forgets the oldest if there are too many.
-    pub fn add(&self, swap: Swap) {
+    pub(crate) fn add(&self, swap: Swap) {
         let mut swaps = self.swaps.lock();
         swaps.truncate(MAX_SWAPS - 1);
         swaps.push_front(swap);
     }
 
     /// The latest first.
-    pub fn swaps(&self) -> Vec<Swap> {
+    pub(crate) fn swaps(&self) -> Vec<Swap> {
         self.swaps.lock().iter().cloned().collect()
     }
 }

@@ -24,7 +24,7 @@ use crate::store::in_place::Marker;
 const RETRY: Duration = Duration::from_secs(600);
 
 /// Ends the plan of a table that nobody has read for a lifetime, which gives its space back.
-pub fn abandon_if_cold(cx: &Context, table: &Table) {
+pub(super) fn abandon_if_cold(cx: &Context, table: &Table) {
     let lifetime = cx.server.workload.adaptation().lifetime;
     let is_old = |plan: Arc<Plan>| plan.made.elapsed().is_ok_and(|age| age > lifetime);
     if table.learned().cache.patterns().is_empty() && cx.tables.plan(table).is_some_and(is_old) {
@@ -35,14 +35,14 @@ pub fn abandon_if_cold(cx: &Context, table: &Table) {
 
 /// Puts files back in their original order.
 #[derive(Default)]
-pub struct Restorer {
+pub(super) struct Restorer {
     /// When to try again after a failure.
     retry: Option<Instant>,
 }
 
 impl Restorer {
     /// Restores the files of the tables that have lost their plans.
-    pub fn restore_abandoned(
+    pub(super) fn restore_abandoned(
         &mut self,
         cx: &Context,
         lister: &mut Lister,
@@ -58,7 +58,7 @@ impl Restorer {
     }
 
     /// Carries out `colfs drop`. Fails unless the table is left with no layout of either placement.
-    pub fn drop_table(
+    pub(super) fn drop_table(
         &mut self,
         cx: &Context,
         lister: &mut Lister,

@@ -26,7 +26,7 @@ const SAMPLE_FILES: usize = 8;
 const BACKGROUND_NICE: i32 = 10;
 
 /// What one review of a table goes by.
-pub struct Review<'a> {
+pub(super) struct Review<'a> {
     pub cx: &'a Context,
     pub table: &'a Table,
     pub files: Vec<&'a SourceFile>,
@@ -42,7 +42,7 @@ pub struct Review<'a> {
 
 impl Review<'_> {
     /// Drafts a new plan unless the current one still fits the workload, and sets the next review.
-    pub fn run(&self, schedules: &mut Schedules, started: Instant) {
+    pub(super) fn run(&self, schedules: &mut Schedules, started: Instant) {
         let Self { cx, table, .. } = *self;
         let triggered = table.learned().cache.has_triggered(cx.server.workload.adaptation());
         let plan = cx.tables.plan(table).filter(|plan| plan.placement == cx.settings.placement);
@@ -171,7 +171,7 @@ impl Review<'_> {
 }
 
 /// A table's typical file. It is the mean of a few: the most visited, and among equals the newest.
-pub fn typical_file(
+pub(super) fn typical_file(
     cx: &Context,
     lister: &mut Lister,
     table: &Table,

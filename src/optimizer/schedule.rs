@@ -10,7 +10,7 @@ use super::policy::SAME_BUDGET;
 use super::state::{Phase, Plan, Wait};
 
 /// The visits that make a first plan worth drafting.
-pub const FIRST_VISITS: f64 = 8.0;
+pub(super) const FIRST_VISITS: f64 = 8.0;
 /// A table is looked at again once new visits amount to this share of its heat.
 const FRESH_SHARE: f64 = 0.25;
 /// The least time between reviews of a table, and the most of all time that they may take.
@@ -29,7 +29,7 @@ struct Schedule {
 
 /// The schedule of every table.
 #[derive(Default)]
-pub struct Schedules(HashMap<String, Schedule>);
+pub(super) struct Schedules(HashMap<String, Schedule>);
 
 impl Schedules {
     fn schedule(&mut self, table: &Table) -> &mut Schedule {
@@ -43,12 +43,12 @@ impl Schedules {
     }
 
     /// Forgets every table but those with these names.
-    pub fn retain(&mut self, names: &HashSet<&str>) {
+    pub(crate) fn retain(&mut self, names: &HashSet<&str>) {
         self.0.retain(|name, _| names.contains(&**name));
     }
 
     /// Whether a table has been read enough, or differently enough, to be reviewed now.
-    pub fn is_due(&mut self, cx: &Context, table: &Table) -> bool {
+    pub(super) fn is_due(&mut self, cx: &Context, table: &Table) -> bool {
         let (visits, triggered, in_use) = {
             let cache = &table.learned().cache;
             let triggered = cache.has_triggered(cx.server.workload.adaptation());
@@ -62,7 +62,7 @@ impl Schedules {
     }
 
     /// Has a table that cannot be planned now looked at again when it has been read some more.
-    pub fn postpone(&mut self, table: &Table) {
+    pub(super) fn postpone(&mut self, table: &Table) {
         table.cache_mut().reset_trigger();
         let visits = table.learned().cache.visits() * (1.0 + FRESH_SHARE);
         let schedule = self.schedule(table);
@@ -70,7 +70,7 @@ impl Schedules {
     }
 
     /// Has a table planned again soon if its `share` of the budget has moved.
-    pub fn note_share(&mut self, table: &Table, plan: &Plan, share: f64) {
+    pub(super) fn note_share(&mut self, table: &Table, plan: &Plan, share: f64) {
         let schedule = self.schedule(table);
         let before = schedule.share.replace(share).unwrap_or(plan.share);
         if share > before * SAME_BUDGET || before > share * SAME_BUDGET {
@@ -81,12 +81,12 @@ impl Schedules {
     }
 
     /// Whether its last draft calls for another, however steady the workload has been.
-    pub fn is_pending(&mut self, table: &Table) -> bool {
+    pub(super) fn is_pending(&mut self, table: &Table) -> bool {
         self.schedule(table).pending
     }
 
     /// Sets the next review of a table after one that `took` so long and found this `heat`.
-    pub fn reschedule(
+    pub(super) fn reschedule(
         &mut self,
         table: &Table,
         took: Duration,

@@ -14,7 +14,7 @@ use crate::store::PlanId;
 
 /// A column order that was adopted for a table. Each of its files gets a layout built to it.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Plan {
+pub(crate) struct Plan {
     pub id: PlanId,
     pub blueprint: Blueprint,
     /// The budget that it was made for, as a share of each file.
@@ -35,7 +35,7 @@ pub struct Plan {
 
 /// A plan that measured slower than its source. It is kept so that it is not tried again.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Rejected {
+pub(crate) struct Rejected {
     pub blueprint: Blueprint,
     /// The models that it was made by. Under others it deserves another try.
     #[serde(rename = "devices")]
@@ -44,7 +44,7 @@ pub struct Rejected {
 
 /// What came of timing a table's latest plan on the device.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Trial {
+pub(crate) struct Trial {
     /// The times for the current plan, or for the rejected one if there is no other.
     pub measured: Option<Costs>,
     pub rejected: Option<Arc<Rejected>>,
@@ -52,7 +52,7 @@ pub struct Trial {
 
 /// Where a table is between learning and having layouts. Saved across mounts.
 #[derive(Clone, Debug)]
-pub enum TableState {
+pub(crate) enum TableState {
     /// It is to have no layouts.
     Unplanned {
         wait: Wait,
@@ -73,7 +73,7 @@ pub enum TableState {
 /// Why nothing is being built for a table. [`Phase::detail`] explains each reason.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Wait {
+pub(crate) enum Wait {
     Learning,
     NoModel,
     NoGain,
@@ -87,7 +87,7 @@ pub enum Wait {
 /// How far a table's files have come. `status` shows it as the table's state.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Phase {
+pub(crate) enum Phase {
     Settling,
     Building,
     Optimized,
@@ -98,7 +98,7 @@ pub enum Phase {
 
 /// Something that happened to a table.
 #[derive(Debug)]
-pub enum Event {
+pub(crate) enum Event {
     /// A review chose a new plan.
     Adopted(Arc<Plan>),
     /// A review could not or may not build. Any plan stays.
@@ -117,7 +117,7 @@ pub enum Event {
 
 /// What has to be done after a step, in order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Action {
+pub(super) enum Action {
     /// Write the table's state to the store.
     Save,
     /// Delete all its layouts from the store.
@@ -127,7 +127,7 @@ pub enum Action {
 }
 
 /// The state after an event, and what to do about it.
-pub fn step(state: TableState, event: Event) -> (TableState, &'static [Action]) {
+pub(super) fn step(state: TableState, event: Event) -> (TableState, &'static [Action]) {
     use Action::{DeleteLayouts, DiscardBuild, Save};
     use TableState::{Planned, Unplanned};
 
@@ -189,12 +189,12 @@ impl Default for TableState {
 
 impl TableState {
     /// The plan that its files are to have.
-    pub fn plan(&self) -> Option<&Arc<Plan>> {
+    pub(crate) fn plan(&self) -> Option<&Arc<Plan>> {
         if let Self::Planned { plan, .. } = self { Some(plan) } else { None }
     }
 
     /// What `status` shows for it.
-    pub fn phase(&self) -> Phase {
+    pub(crate) fn phase(&self) -> Phase {
         match *self {
             Self::Unplanned { wait, .. } => Phase::Waiting(wait),
             Self::Planned { phase, .. } => phase,
@@ -202,25 +202,25 @@ impl TableState {
     }
 
     /// What came of timing its latest plan.
-    pub fn trial(&self) -> &Trial {
+    pub(crate) fn trial(&self) -> &Trial {
         let (Self::Unplanned { trial, .. } | Self::Planned { trial, .. }) = self;
         trial
     }
 
     /// Whether it has files that are to be put back in their original order.
-    pub fn is_restoring(&self) -> bool {
+    pub(super) fn is_restoring(&self) -> bool {
         matches!(self, Self::Unplanned { is_restoring: true, .. })
     }
 }
 
 impl Phase {
     /// Its name in JSON and in metrics.
-    pub fn name(self) -> String {
+    pub(crate) fn name(self) -> String {
         serde_json::json!(self).as_str().unwrap_or_default().into()
     }
 
     /// What it means, for `status`.
-    pub fn detail(self) -> &'static str {
+    pub(crate) fn detail(self) -> &'static str {
         match self {
             Self::Waiting(Wait::Learning) => "waiting for more reads",
             Self::Waiting(Wait::NoModel) => "waiting for a seek model",

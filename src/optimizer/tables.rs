@@ -21,7 +21,7 @@ const PREFIX: &str = "table-";
 
 /// The latest prediction for a table, whether or not it was acted on.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct Estimate {
+pub(crate) struct Estimate {
     /// How many times faster a visit would be.
     pub gain: f64,
     /// The space that the table's layouts would take.
@@ -30,14 +30,14 @@ pub struct Estimate {
 
 /// How many files are reordered in place, and how much they have grown.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct InPlaceTotals {
+pub(crate) struct InPlaceTotals {
     pub files: usize,
     pub extra_bytes: u64,
 }
 
 impl InPlaceTotals {
     /// The totals of the files with these markers.
-    pub fn of<'m>(markers: impl Iterator<Item = &'m Marker>) -> Self {
+    pub(crate) fn of<'m>(markers: impl Iterator<Item = &'m Marker>) -> Self {
         let sizes: Vec<u64> = markers.map(Marker::extra_bytes).collect();
         Self { files: sizes.len(), extra_bytes: sizes.iter().sum() }
     }
@@ -45,7 +45,7 @@ impl InPlaceTotals {
 
 /// A table's state, and what was last found out about it, which is mostly there to be shown.
 #[derive(Clone, Debug, Default)]
-pub struct TableRecord {
+pub(crate) struct TableRecord {
     state: TableState,
     pub estimate: Option<Estimate>,
     /// Why `--in-place` leaves most of its files alone.
@@ -65,12 +65,12 @@ pub struct TableRecord {
 
 impl TableRecord {
     /// Its state, which only [`TableStates::apply`] changes.
-    pub fn state(&self) -> &TableState {
+    pub(crate) fn state(&self) -> &TableState {
         &self.state
     }
 
     /// Whether forgetting its table would undo a decision, or orphan layouts.
-    pub fn is_committed(&self) -> bool {
+    pub(super) fn is_committed(&self) -> bool {
         self.state.plan().is_some()
             || self.state.is_restoring()
             || self.in_place.files > 0
@@ -78,7 +78,7 @@ impl TableRecord {
     }
 
     /// About how much memory it holds.
-    pub fn heap_bytes(&self) -> usize {
+    pub(crate) fn heap_bytes(&self) -> usize {
         let previous =
             if let TableState::Planned { previous, .. } = &self.state { previous } else { &None };
         let plans = self.state.plan().into_iter().chain(previous).map(|plan| &plan.blueprint);
@@ -141,7 +141,7 @@ impl From<SavedRecord> for TableRecord {
 }
 
 /// The record of every table of a mount.
-pub struct TableStates {
+pub(crate) struct TableStates {
     server: Arc<Server>,
     /// By table name.
     records: Mutex<HashMap<String, TableRecord>>,
@@ -156,7 +156,7 @@ fn key_of(table: &Table) -> String {
 
 impl TableStates {
     /// Restores the tables that an earlier mount saved.
-    pub fn load(server: Arc<Server>) -> io::Result<Self> {
+    pub(crate) fn load(server: Arc<Server>) -> io::Result<Self> {
         let mut records = HashMap::new();
         for SavedTable { name, dir, learned, record } in server.store.load_all(PREFIX)? {
             let record = TableRecord { saved_visits: learned.cache.visits(), ..record.into() };
@@ -167,30 +167,30 @@ impl TableStates {
     }
 
     /// A table's record. The guard locks every table's, so it must not be held for long.
-    pub fn record(&self, table: &Table) -> MappedMutexGuard<'_, TableRecord> {
+    pub(crate) fn record(&self, table: &Table) -> MappedMutexGuard<'_, TableRecord> {
         MutexGuard::map(self.records.lock(), |all| all.entry(table.name().into()).or_default())
     }
 
     /// The plan that a table's files are to have.
-    pub fn plan(&self, table: &Table) -> Option<Arc<Plan>> {
+    pub(crate) fn plan(&self, table: &Table) -> Option<Arc<Plan>> {
         self.record(table).state.plan().cloned()
     }
 
     /// The tables whose state passes a test.
-    pub fn matching(&self, test: impl Fn(&TableState) -> bool) -> Vec<Arc<Table>> {
+    pub(super) fn matching(&self, test: impl Fn(&TableState) -> bool) -> Vec<Arc<Table>> {
         let mut tables = self.server.workload.tables();
         tables.retain(|table| test(&self.record(table).state));
         tables
     }
 
     /// The tables that have a plan.
-    pub fn planned(&self) -> Vec<Arc<Table>> {
+    pub(crate) fn planned(&self) -> Vec<Arc<Table>> {
         self.matching(|state| state.plan().is_some())
     }
 
     /// Moves a table to its next state, and saves it or deletes its layouts as that calls for.
     /// Returns the actions, and their first error, which is logged and does not stop the rest.
-    pub fn apply(&self, table: &Table, event: Event) -> (&'static [Action], io::Result<()>) {
+    pub(super) fn apply(&self, table: &Table, event: Event) -> (&'static [Action], io::Result<()>) {
         let mut record = self.record(table);
         let (state, actions) = step(std::mem::take(&mut record.state), event);
         record.state = state;
@@ -209,7 +209,7 @@ impl TableStates {
     }
 
     /// Applies an event for a caller that can only carry on, whatever fails.
-    pub fn notify(&self, table: &Table, event: Event) {
+    pub(crate) fn notify(&self, table: &Table, event: Event) {
         let _ = self.apply(table, event);
     }
 
@@ -234,7 +234,7 @@ impl TableStates {
     }
 
     /// Forgets all about a table, here and in the store.
-    pub fn forget(&self, table: &Table) {
+    pub(crate) fn forget(&self, table: &Table) {
         let _saving = self.saving.lock();
         let record = self.records.lock().remove(table.name()).unwrap_or_default();
         self.server.workload.forget(table, table.heap_bytes() + record.heap_bytes());
@@ -244,7 +244,7 @@ impl TableStates {
     }
 
     /// Saves the tables that have been read since they were last saved.
-    pub fn save_visited(&self) {
+    pub(crate) fn save_visited(&self) {
         for table in self.server.workload.tables() {
             let visits = table.learned().cache.visits();
             if self.record(&table).saved_visits != visits {
@@ -254,7 +254,7 @@ impl TableStates {
     }
 
     /// Saves every table, so that the next mount knows how old each pattern is.
-    pub fn save_all(&self) {
+    pub(crate) fn save_all(&self) {
         self.server.workload.tables().iter().for_each(|table| drop(self.save(table)));
     }
 }

@@ -15,7 +15,7 @@ const LONGEST_REST_MS: f64 = 10e3;
 
 impl Context {
     /// To be called after each step of a build.
-    pub fn throttle(
+    pub(crate) fn throttle(
         &self,
         models: &CostModels,
         mode: Mode,
@@ -34,7 +34,7 @@ impl Context {
     }
 
     /// To be called after other work that took the device this long.
-    pub fn yield_to_readers(&self, device_ms: f64, mode: Mode) -> io::Result<()> {
+    pub(super) fn yield_to_readers(&self, device_ms: f64, mode: Mode) -> io::Result<()> {
         self.commands.rest(Duration::ZERO, self.rest_after(device_ms, mode))
     }
 

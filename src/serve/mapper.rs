@@ -32,7 +32,7 @@ impl Mapper {
     }
 
     /// Returns when every handle that is waiting now has its map.
-    pub fn wait(&self) {
+    pub(crate) fn wait(&self) {
         let (mark, reached) = bounded(0);
         let _ = self.0.send(Job::Mark(mark));
         let _ = reached.recv();

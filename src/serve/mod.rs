@@ -4,9 +4,9 @@
 //! the cache holds, and a read that finds none plans a sweep. So a warm read does no planning,
 //! handles and processes agree on replicas without sharing state, and eviction needs no handling.
 
-pub mod access;
+pub(crate) mod access;
 mod mapper;
-pub mod planner;
+pub(crate) mod planner;
 mod read_io;
 mod reader;
 mod stats;
@@ -20,9 +20,10 @@ use colfs_format::ColumnMap;
 use colfs_plan::SeekModel;
 use colfs_workload::{Binding, Workload};
 use parking_lot::Mutex;
-pub use reader::{Benefit, Reader, Request};
-pub use stats::Counters;
-pub use volumes::{Role, Volume, Volumes};
+pub(crate) use reader::Benefit;
+pub use reader::{Reader, Request};
+pub(crate) use stats::Counters;
+pub(crate) use volumes::{Role, Volume, Volumes};
 
 use self::access::AccessLog;
 use self::mapper::Mapper;
@@ -67,7 +68,7 @@ impl Server {
     }
 
     /// The table of a file that is in no staging directory.
-    pub fn bind(&self, path: &Path, map: &ColumnMap) -> Option<Arc<Binding>> {
+    pub(crate) fn bind(&self, path: &Path, map: &ColumnMap) -> Option<Arc<Binding>> {
         let binding = self.workload.bind(path, map);
         if binding.is_none() {
             self.source

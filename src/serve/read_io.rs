@@ -18,7 +18,7 @@ use crate::store::{FileContent, LayoutOffset};
 
 /// What one read of one file works with.
 #[derive(Clone, Copy)]
-pub struct ReadIo<'a> {
+pub(super) struct ReadIo<'a> {
     /// The mount.
     pub server: &'a Server,
     /// Where the read is counted.
@@ -49,7 +49,7 @@ impl CacheView for ReadIo<'_> {
 
 impl ReadIo<'_> {
     /// The planner for this file, as it is cached now.
-    pub fn planner(&self) -> ReadPlanner<'_> {
+    pub(super) fn planner(&self) -> ReadPlanner<'_> {
         let layout = self.content.layout().map(|layout| (&layout.pages, layout.header.span));
         let (size, has_source) = (self.content.size(), self.content.source().is_some());
         ReadPlanner { size, layout, has_source, cache: self }
@@ -57,18 +57,18 @@ impl ReadIo<'_> {
 
     /// The models to plan a prefetch by. Without them nothing is prefetched, unless there is a
     /// layout, which was built for a device that seeks or at the operator's word.
-    pub fn models(&self) -> Option<CostModels> {
+    pub(crate) fn models(&self) -> Option<CostModels> {
         let known = self.server.volumes.models(self.volume);
         known.or_else(|| self.content.layout().map(|_| CostModels::same(SeekModel::hdd())))
     }
 
     /// Whether a miss can be told only afterwards, by how long the read took.
-    pub fn hides_misses(&self) -> bool {
+    pub(super) fn hides_misses(&self) -> bool {
         self.content.layout().map_or(self.source_cache, |layout| layout.cache) == PageCache::Hidden
     }
 
     /// Reads `bytes` from the cache, or else from the parts that `on_miss` starts reading.
-    pub fn read_or(
+    pub(super) fn read_or(
         &self,
         bytes: &Range<u64>,
         buffer: &mut Vec<u8>,
@@ -81,7 +81,7 @@ impl ReadIo<'_> {
     }
 
     /// Plans a miss, starts its prefetch, and returns where to read `bytes`.
-    pub fn fetch(&self, bytes: &Range<u64>, purpose: Purpose) -> Vec<Part> {
+    pub(crate) fn fetch(&self, bytes: &Range<u64>, purpose: Purpose) -> Vec<Part> {
         let plan = self.planner().miss(bytes, purpose);
         tracing::trace!(id = ?self.id, ?bytes, ?plan.prefetch, "miss");
         self.prefetch(plan.prefetch);
@@ -96,19 +96,19 @@ impl ReadIo<'_> {
             runs.extend(copied.iter().map(|run| (&*layout.file, LayoutOffset::raw(run))));
             server.stats.prefetched(id, copied.into_iter().map(Location::Layout), counters);
             if content.source().is_some() && !std::ptr::eq(store, volume) {
-                store.drive.sweep(std::mem::take(&mut runs), store.store_model().as_ref());
+                store.drive.prefetch(std::mem::take(&mut runs), store.store_model().as_ref());
             }
         }
         if let Some(file) = content.source().filter(|_| self.source_cache != PageCache::Bypassed) {
             runs.extend(source.iter().map(|run| (file, run.clone())));
             server.stats.prefetched(id, source.into_iter().map(Location::Source), counters);
         }
-        volume.drive.sweep(runs, volume.model().as_ref());
+        volume.drive.prefetch(runs, volume.model().as_ref());
     }
 
     /// Reads `bytes` into `buffer` and returns where they lie in it. Any failure of a layout sends
     /// the whole read to the source, if there is one. The result is short only at the end of the file.
-    pub fn read(
+    pub(super) fn read(
         &self,
         parts: &[Part],
         bytes: &Range<u64>,

@@ -22,7 +22,7 @@ const MAX_VISITED_FILES: usize = 500_000;
 
 /// Totals since mounting.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
-pub struct Counters<T = u64> {
+pub(crate) struct Counters<T = u64> {
     pub reads: T,
     /// Reads that asked nothing of the device.
     pub cache_hits: T,
@@ -39,7 +39,7 @@ pub struct Counters<T = u64> {
 }
 
 impl<T> Counters<T> {
-    pub fn zip<U>(&self, other: &Self, each: impl Fn(&T, &T) -> U) -> Counters<U> {
+    pub(crate) fn zip<U>(&self, other: &Self, each: impl Fn(&T, &T) -> U) -> Counters<U> {
         Counters {
             reads: each(&self.reads, &other.reads),
             cache_hits: each(&self.cache_hits, &other.cache_hits),
@@ -56,7 +56,7 @@ impl<T> Counters<T> {
 }
 
 /// The counters of one table, or of everything else.
-pub type TableCounters = Arc<Counters<AtomicU64>>;
+pub(super) type TableCounters = Arc<Counters<AtomicU64>>;
 
 #[derive(Default)]
 pub struct ReadStats {
@@ -105,12 +105,12 @@ impl ReadStats {
         known.unwrap_or_else(|| self.tables.entry(table.into()).or_default().clone())
     }
 
-    pub fn of_table(&self, table: &str) -> Counters {
+    pub(crate) fn of_table(&self, table: &str) -> Counters {
         self.tables.get(table).map(|counters| load(&counters)).unwrap_or_default()
     }
 
     /// Keeps the counters of only these tables apart. The others' stay in the total.
-    pub fn retain_tables(&self, is_kept: impl Fn(&str) -> bool) {
+    pub(crate) fn retain_tables(&self, is_kept: impl Fn(&str) -> bool) {
         self.tables.retain(|table, counters| {
             if !is_kept(table) {
                 self.other
@@ -121,7 +121,7 @@ impl ReadStats {
         self.tables.shrink_to_fit();
     }
 
-    pub fn total(&self) -> Counters {
+    pub(crate) fn total(&self) -> Counters {
         let tables = self.tables.iter().map(|counters| load(&counters));
         tables.fold(load(&self.other), |sum, table| sum.zip(&table, |a, b| a + b))
     }
@@ -158,22 +158,22 @@ impl ReadStats {
     }
 
     /// The visits to a file since mounting.
-    pub fn visits(&self, id: FileId) -> u64 {
+    pub(crate) fn visits(&self, id: FileId) -> u64 {
         self.visits.get(&id).map_or(0, |visits| *visits)
     }
 
     /// Counts more visits to a file.
-    pub fn add_visits(&self, id: FileId, count: u64) {
+    pub(crate) fn add_visits(&self, id: FileId, count: u64) {
         *self.visits.entry(id).or_default() += count;
     }
 
     /// Forgets a file's visits, and returns how many they were.
-    pub fn take_visits(&self, id: FileId) -> u64 {
+    pub(crate) fn take_visits(&self, id: FileId) -> u64 {
         self.visits.remove(&id).map_or(0, |(_, visits)| visits)
     }
 
     /// Writes off the prefetches that nobody came for. To be called about once a second.
-    pub fn tick(&self) {
+    pub(crate) fn tick(&self) {
         if self.visits.len() > MAX_VISITED_FILES {
             self.visits.retain(|_, visits| {
                 *visits /= 2;

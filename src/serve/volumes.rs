@@ -51,21 +51,21 @@ impl Volume {
         if let Costs::Known(model) = &*self.costs.read() { Some(model.clone()) } else { None }
     }
 
-    pub fn probe_error(&self) -> Option<String> {
+    pub(crate) fn probe_error(&self) -> Option<String> {
         if let Costs::Unknown(why, _) = &*self.costs.read() { Some(why.clone()) } else { None }
     }
 
-    pub fn set_model(&self, model: SeekModel) {
+    pub(crate) fn set_model(&self, model: SeekModel) {
         *self.costs.write() = Costs::Known(model);
     }
 
-    pub fn set_probe_error(&self, error: &ProbeError) {
+    pub(crate) fn set_probe_error(&self, error: &ProbeError) {
         *self.costs.write() =
             Costs::Unknown(error.to_string(), matches!(error, ProbeError::Cached));
     }
 
     /// Its model as a place for layouts, for which memory is as good as any device.
-    pub fn store_model(&self) -> Option<SeekModel> {
+    pub(super) fn store_model(&self) -> Option<SeekModel> {
         let is_memory = matches!(*self.costs.read(), Costs::Unknown(_, true));
         self.model().or_else(|| is_memory.then(SeekModel::memory))
     }
@@ -108,7 +108,12 @@ impl Volumes {
     }
 
     /// Notes the filesystem of a directory. The first to be seen is taken for its top.
-    pub fn add(&self, device: u64, dir: BorrowedFd, path: impl FnOnce() -> PathBuf) -> Arc<Volume> {
+    pub(crate) fn add(
+        &self,
+        device: u64,
+        dir: BorrowedFd,
+        path: impl FnOnce() -> PathBuf,
+    ) -> Arc<Volume> {
         let new = || match device == self.store_device {
             true => self.store.clone(),
             false => Volume::new(Role::Nested(path()), dir, self.given.clone()),
@@ -118,7 +123,7 @@ impl Volumes {
     }
 
     /// The models that apply to the files of a volume, once both are known.
-    pub fn models(&self, volume: &Volume) -> Option<CostModels> {
+    pub(crate) fn models(&self, volume: &Volume) -> Option<CostModels> {
         Some(CostModels { source: volume.model()?, store: self.store.store_model()? })
     }
 }
@@ -126,7 +131,7 @@ impl Volumes {
 impl Server {
     /// The volume of the file at `path`. That of its directory decides, since overlayfs gives files
     /// device numbers of their own.
-    pub fn volume_of(&self, file: FileId, path: &Path) -> Arc<Volume> {
+    pub(crate) fn volume_of(&self, file: FileId, path: &Path) -> Arc<Volume> {
         let volumes = &self.volumes;
         let known = volumes.under_source.get(&file.device).map(|volume| volume.clone());
         let find = || {
@@ -143,7 +148,7 @@ impl Server {
     }
 
     /// A directory on a volume. None is kept open, so that a nested one can be unmounted.
-    pub fn dir_of(&self, volume: &Volume) -> io::Result<OwnedFd> {
+    pub(crate) fn dir_of(&self, volume: &Volume) -> io::Result<OwnedFd> {
         match &volume.role {
             Role::Source => self.source.root().try_clone_to_owned(),
             Role::Store => self.store.dir().try_clone_to_owned(),
@@ -152,7 +157,7 @@ impl Server {
     }
 
     /// Forgets the nested filesystems that have been unmounted or moved.
-    pub fn forget_unmounted_volumes(&self) {
+    pub(crate) fn forget_unmounted_volumes(&self) {
         let under_source = &self.volumes.under_source;
         for volume in self.volumes.all().iter().filter(|v| matches!(v.role, Role::Nested(_))) {
             let is_there = match self.dir_of(volume).and_then(|dir| Ok(fstat(dir)?)) {

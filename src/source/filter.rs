@@ -20,7 +20,7 @@ impl Filter {
 
     /// Parses a pattern as `.gitignore` does: with a slash before its end it starts at the root,
     /// and without one it matches a name at any depth.
-    pub fn glob(pattern: &str) -> Result<Glob, globset::Error> {
+    pub(crate) fn glob(pattern: &str) -> Result<Glob, globset::Error> {
         let pattern = pattern.trim_end_matches('/');
         let depth = if pattern.contains('/') { "" } else { "**/" };
         let pattern = pattern.strip_prefix("./").unwrap_or(pattern).trim_start_matches('/');
@@ -29,7 +29,7 @@ impl Filter {
 
     /// Whether the file at `path` passes the filter. A pattern that matches a directory covers all
     /// that is in it.
-    pub fn admits(&self, path: &Path) -> bool {
+    pub(crate) fn admits(&self, path: &Path) -> bool {
         let matches = |set: &GlobSet| !set.is_empty() && path.ancestors().any(|p| set.is_match(p));
         (self.include.is_empty() || matches(&self.include)) && !matches(&self.exclude)
     }

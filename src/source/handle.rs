@@ -20,7 +20,7 @@ struct FileHandle {
 
 /// A hash of the file handle of the entry `name` in `dir`, or of `dir` itself if `name` is empty.
 /// `None` where the filesystem has no handles, or a sandbox forbids asking.
-pub fn handle_hash(dir: impl AsFd, name: &CStr) -> io::Result<Option<u64>> {
+pub(crate) fn handle_hash(dir: impl AsFd, name: &CStr) -> io::Result<Option<u64>> {
     let mut handle =
         FileHandle { length: MAX_HANDLE_BYTES as u32, kind: 0, bytes: [0; MAX_HANDLE_BYTES] };
     let mut mount: libc::c_int = 0;

@@ -8,7 +8,7 @@ use std::os::fd::AsRawFd;
 const F_SETSIG: libc::c_int = 10;
 
 /// The outcome of asking for a read lease on a file.
-pub enum Lease<'a> {
+pub(crate) enum Lease<'a> {
     /// Until this is dropped, anyone who opens the file for writing waits.
     Held(&'a File),
     /// The file is open for writing, or mapped writable.
@@ -19,7 +19,7 @@ pub enum Lease<'a> {
 
 impl<'a> Lease<'a> {
     /// Asks for a read lease on `file`, without waiting.
-    pub fn take(file: &'a File) -> io::Result<Self> {
+    pub(crate) fn take(file: &'a File) -> io::Result<Self> {
         // Have a broken lease raise SIGURG, which is ignored by default, instead of the fatal
         // SIGIO.
         control(file, F_SETSIG, libc::SIGURG)?;
@@ -34,7 +34,7 @@ impl<'a> Lease<'a> {
     }
 
     /// Whether the file had a writer when the lease was asked for, or one has come since.
-    pub fn saw_writer(&self) -> io::Result<bool> {
+    pub(crate) fn saw_writer(&self) -> io::Result<bool> {
         match self {
             Self::Held(file) => Ok(control(file, libc::F_GETLEASE, 0)? != libc::F_RDLCK),
             Self::Refused => Ok(true),

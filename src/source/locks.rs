@@ -12,7 +12,7 @@ use super::FileId;
 
 /// What is locked.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum LockKey {
+pub(crate) enum LockKey {
     /// A file's name and its sidecar's, in any directory, by their hash.
     Name(u64),
     /// The listing of a directory.
@@ -41,7 +41,7 @@ struct Holders {
 
 /// Holds some keys until it is dropped.
 #[must_use]
-pub struct Locked<'a> {
+pub(crate) struct Locked<'a> {
     locks: &'a Locks,
     keys: Vec<LockKey>,
     exclusive: bool,
@@ -49,12 +49,12 @@ pub struct Locked<'a> {
 
 impl Locks {
     /// Takes shared locks, for an operation that needs the files behind `keys` to stay in place.
-    pub fn shared(&self, keys: &[LockKey]) -> Locked<'_> {
+    pub(crate) fn shared(&self, keys: &[LockKey]) -> Locked<'_> {
         self.lock(keys, false)
     }
 
     /// Takes exclusive locks, for changing which files are behind `keys`.
-    pub fn exclusive(&self, keys: &[LockKey]) -> Locked<'_> {
+    pub(crate) fn exclusive(&self, keys: &[LockKey]) -> Locked<'_> {
         self.lock(keys, true)
     }
 

@@ -4,7 +4,7 @@ use std::io;
 use std::ops::{Deref, Range};
 use std::sync::Arc;
 
-use colfs_format::{ColumnMap, Outline, Unmapped};
+use colfs_format::{ColumnMap, PartialMap, Unmapped};
 
 use super::{FileId, FileVersion, Source, SourceFile};
 use crate::cache::{BoundedCache, bounded};
@@ -20,7 +20,8 @@ const SMALL_FOOTER: usize = 128 << 10;
 const ENTRY_BYTES: usize = 1024;
 
 /// The reason shown for a file that is served unchanged because its map did not fit in memory.
-pub const NO_ROOM_FOR_MAP: &str = "open files left no room for its column map within --memory";
+pub(crate) const NO_ROOM_FOR_MAP: &str =
+    "open files left no room for its column map within --memory";
 
 /// A column map, which counts against the limit for as long as anyone holds it.
 #[derive(Debug)]
@@ -38,7 +39,7 @@ impl Deref for FileMap {
 }
 
 /// A file's map, or why it has none.
-pub type MapResult = Result<Arc<FileMap>, Unmapped>;
+pub(crate) type MapResult = Result<Arc<FileMap>, Unmapped>;
 
 /// The cache of column maps by file version, and the memory pools that bound maps and parsing.
 pub(super) struct Maps {
@@ -51,7 +52,7 @@ pub(super) struct Maps {
 
 impl Maps {
     /// An empty cache within `limits`.
-    pub fn new(limits: &MemoryLimits) -> Self {
+    pub(super) fn new(limits: &MemoryLimits) -> Self {
         let weigh = |map: &MapResult| ENTRY_BYTES + map.as_ref().map_or(0, |map| map.heap_bytes());
         Self {
             // The rest is left for maps that only open handles still hold.
@@ -83,7 +84,7 @@ impl Maps {
             }
             read(bytes)
         };
-        let map = match Outline::read(size, &mut read) {
+        let map = match PartialMap::read(size, &mut read) {
             Ok(outline) if !quick(&outline.still_needs()) => return None,
             outline => outline.and_then(|outline| outline.finish(read)),
         };
@@ -115,7 +116,7 @@ impl Source {
         // This may take long, so it puts no placeholder in the cache that others would wait on.
         self.known_map(file.id, file.version).unwrap_or_else(|| {
             let map = self.maps.parse(file.version.size, read, |_| true).expect("it may be slow");
-            let map = self.settle_map(file, map)?;
+            let map = self.cacheable_map(file, map)?;
             self.maps.cache.insert((file.id, file.version), map.clone());
             map
         })
@@ -123,14 +124,14 @@ impl Source {
 
     /// Like [`Self::map`], but gives up unless the ranges that it needs beyond the tail are
     /// `quick` to read. Callers at the same time share the work.
-    pub fn map_if(
+    pub(crate) fn map_if(
         &self,
         file: &SourceFile,
         read: impl FnMut(Range<u64>) -> io::Result<Vec<u8>>,
         quick: impl FnOnce(&[Range<u64>]) -> bool,
     ) -> Option<MapResult> {
         let parse = || match self.maps.parse(file.version.size, read, quick) {
-            Some(map) => self.settle_map(file, map).map_err(Some),
+            Some(map) => self.cacheable_map(file, map).map_err(Some),
             None => Err(None),
         };
         let map = self.maps.cache.get_or_insert_with(&(file.id, file.version), parse);
@@ -139,7 +140,7 @@ impl Source {
 
     /// Records why the file has no map, if so, and returns `Ok` with a result that may be cached. A
     /// failed read or a lack of memory says nothing about the file, so it is returned as `Err`.
-    fn settle_map(&self, file: &SourceFile, map: MapResult) -> Result<MapResult, Unmapped> {
+    fn cacheable_map(&self, file: &SourceFile, map: MapResult) -> Result<MapResult, Unmapped> {
         let reason = map.as_ref().err().map(|reason| match reason {
             Unmapped::Unreadable(io::ErrorKind::OutOfMemory) => NO_ROOM_FOR_MAP.into(),
             reason => reason.to_string(),
@@ -152,12 +153,12 @@ impl Source {
     }
 
     /// The cached result for this version of a file, if there is one. It reads nothing.
-    pub fn known_map(&self, id: FileId, version: FileVersion) -> Option<MapResult> {
+    pub(crate) fn known_map(&self, id: FileId, version: FileVersion) -> Option<MapResult> {
         self.maps.cache.get(&(id, version))
     }
 
     /// The most memory that work on one footer may take.
-    pub fn footer_memory(&self) -> usize {
+    pub(crate) fn footer_memory(&self) -> usize {
         self.maps.parsing.limit()
     }
 }

@@ -11,15 +11,15 @@
 //! - A file that is **left alone** is served unchanged, for a reason that is recorded.
 //! - A **swap** exchanges a file with its reordered replacement, under the same name.
 
-mod claims;
 mod filter;
 mod handle;
 mod lease;
 mod locks;
 mod maps;
+mod use_counts;
 mod version;
 mod walk;
-pub mod xattr;
+pub(crate) mod xattr;
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -29,20 +29,20 @@ use std::path::{Component, Path, PathBuf};
 use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
-pub use claims::UseGuard;
 use colfs_system::{is_gone, open_entry, reopen};
-pub use filter::Filter;
-pub use handle::handle_hash;
-pub use lease::Lease;
-pub use locks::{LockKey, Locked, Locks};
-pub use maps::{FileMap, MapResult, NO_ROOM_FOR_MAP};
+pub(crate) use filter::Filter;
+pub(crate) use handle::handle_hash;
+pub(crate) use lease::Lease;
+pub(crate) use locks::{LockKey, Locked, Locks};
+pub(crate) use maps::{FileMap, MapResult, NO_ROOM_FOR_MAP};
 use parking_lot::Mutex;
 use rustix::fs::{FileType, Mode, OFlags, Stat, fstat};
-pub use version::{FileId, FileVersion, Time};
-pub use walk::{SourceFile, Unlisted};
+pub(crate) use use_counts::UseGuard;
+pub(crate) use version::{FileId, FileVersion, Time};
+pub(crate) use walk::{SourceFile, Unlisted};
 
-use self::claims::UseCounts;
 use self::maps::Maps;
+use self::use_counts::UseCounts;
 use crate::memory::MemoryLimits;
 
 /// The most files whose reason for being left alone is remembered.
@@ -86,7 +86,7 @@ impl Source {
     }
 
     /// Applies `limits` to column maps and footer parsing, discarding any maps already cached.
-    pub fn limit_memory(&mut self, limits: &MemoryLimits) {
+    pub(crate) fn limit_memory(&mut self, limits: &MemoryLimits) {
         self.maps = Maps::new(limits);
     }
 
@@ -104,18 +104,18 @@ impl Source {
     }
 
     /// Keeps the store's directory out of sight, wherever under the root it may be.
-    pub fn hide(&self, store: BorrowedFd) -> io::Result<()> {
+    pub(crate) fn hide(&self, store: BorrowedFd) -> io::Result<()> {
         let _ = self.hidden.set(self.id(&fstat(store)?));
         Ok(())
     }
 
     /// Whether `stat` describes the store's directory, which the mount does not show.
-    pub fn is_hidden(&self, stat: &Stat) -> bool {
+    pub(crate) fn is_hidden(&self, stat: &Stat) -> bool {
         self.hidden.get() == Some(&self.id(stat))
     }
 
     /// Whether an entry with this inode number has to be checked with [`Self::is_hidden`].
-    pub fn may_be_hidden(&self, inode: u64) -> bool {
+    pub(crate) fn may_be_hidden(&self, inode: u64) -> bool {
         self.hidden.get().is_some_and(|hidden| hidden.inode == inode)
     }
 
@@ -139,7 +139,7 @@ impl Source {
     }
 
     /// Opens `path` below the root as an `O_PATH` descriptor, following no symlink.
-    pub fn resolve(&self, path: &Path) -> io::Result<OwnedFd> {
+    pub(crate) fn resolve(&self, path: &Path) -> io::Result<OwnedFd> {
         path.components().try_fold(self.root.try_clone()?, |dir, component| match component {
             Component::Normal(name) => Ok(open_entry(&dir, name)?),
             _ => Err(io::ErrorKind::InvalidInput.into()),
@@ -148,7 +148,7 @@ impl Source {
 
     /// Records why a file is served unchanged, or with `None` that it no longer is. Returns whether
     /// that differs from what was recorded.
-    pub fn note_left_alone(&self, path: &Path, reason: Option<String>) -> bool {
+    pub(crate) fn note_left_alone(&self, path: &Path, reason: Option<String>) -> bool {
         let mut left_alone = self.left_alone.lock();
         let is_news = left_alone.remove(path) != reason;
         if let Some(reason) = reason.filter(|_| left_alone.len() < MAX_LEFT_ALONE) {
@@ -158,7 +158,7 @@ impl Source {
     }
 
     /// The files that are served unchanged, with the reason for each.
-    pub fn left_alone(&self) -> BTreeMap<PathBuf, String> {
+    pub(crate) fn left_alone(&self) -> BTreeMap<PathBuf, String> {
         let mut noted = self.left_alone.lock().clone();
         let gone = noted.extract_if(.., |path, _| self.resolve(path).is_err_and(|e| is_gone(&e)));
         gone.for_each(|(path, _)| _ = self.note_left_alone(&path, None));
@@ -166,19 +166,19 @@ impl Source {
     }
 
     /// Counts a writer of the file until the guard is dropped.
-    pub fn add_writer(&self, id: FileId) -> UseGuard {
+    pub(crate) fn add_writer(&self, id: FileId) -> UseGuard {
         self.writers.add(id)
     }
 
     /// Counts a listing of `dir` as in progress until the guard is dropped.
-    pub fn add_listing(&self, dir: FileId) -> UseGuard {
+    pub(crate) fn add_listing(&self, dir: FileId) -> UseGuard {
         self.listings.add(dir)
     }
 
     /// Locks `keys` and the listing of `dir`, for renaming there. An entry that moves during a
     /// listing may be missed or seen twice, so this waits a while for listings to end, and also
     /// returns whether they did.
-    pub fn lock_for_renaming(&self, dir: FileId, keys: &[LockKey]) -> (Locked<'_>, bool) {
+    pub(crate) fn lock_for_renaming(&self, dir: FileId, keys: &[LockKey]) -> (Locked<'_>, bool) {
         let (keys, started) = ([keys, &[LockKey::Listing(dir)]].concat(), Instant::now());
         loop {
             let locked = self.locks.exclusive(&keys);
@@ -195,7 +195,7 @@ impl Source {
     ///
     /// Writing to a mapped page that is already dirty changes no timestamp, so the file version
     /// alone cannot tell. A read lease can, where this process may take one.
-    pub fn has_writers(&self, id: FileId, file: &File) -> io::Result<bool> {
+    pub(crate) fn has_writers(&self, id: FileId, file: &File) -> io::Result<bool> {
         Ok(matches!(Lease::take(file)?, Lease::Refused) || self.writers.has(id))
     }
 }

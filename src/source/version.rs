@@ -46,7 +46,7 @@ impl FileVersion {
 
     /// Whether the versions differ at most in ctime, as after a rename or a chmod. A rewrite that
     /// restored the mtime looks the same, so the contents must still be compared.
-    pub fn matches_but_for_ctime(&self, other: &Self) -> bool {
+    pub(crate) fn matches_but_for_ctime(&self, other: &Self) -> bool {
         *self == Self { ctime: self.ctime, ..*other }
     }
 

@@ -24,7 +24,7 @@ pub struct SourceFile {
 /// A directory or an entry that a walk could not read. Any file may be hidden behind it.
 #[derive(Debug, thiserror::Error)]
 #[error("{}: cannot be listed: {error}", Path::new(".").join(path).display())]
-pub struct Unlisted {
+pub(crate) struct Unlisted {
     pub path: PathBuf,
     pub error: io::Error,
 }
@@ -35,7 +35,7 @@ type Listed = Result<SourceFile, Unlisted>;
 impl Source {
     /// The files in the root and in every directory that `enter` accepts, one directory at a time.
     /// No symlink is followed.
-    pub fn walk(&self, enter: impl FnMut(&Path) -> bool) -> impl Iterator<Item = Listed> {
+    pub(crate) fn walk(&self, enter: impl FnMut(&Path) -> bool) -> impl Iterator<Item = Listed> {
         self.walk_from(PathBuf::new(), enter)
     }
 
@@ -60,7 +60,10 @@ impl Source {
     }
 
     /// Some of the files that are under `dir` and on its filesystem, opened as they are asked for.
-    pub fn files_to_probe(&self, dir: &Path) -> io::Result<impl Iterator<Item = std::fs::File>> {
+    pub(crate) fn files_to_probe(
+        &self,
+        dir: &Path,
+    ) -> io::Result<impl Iterator<Item = std::fs::File>> {
         let device = self.id(&rustix::fs::fstat(self.resolve(dir)?)?).device;
         let found = self.walk_from(dir.into(), |_| true).flatten().take(MAX_SAMPLED);
         let local = found.filter(move |found| found.id.device == device);

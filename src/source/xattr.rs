@@ -14,7 +14,7 @@ const MAX_BYTES: usize = 64 << 10;
 
 /// Lists a file's extended attributes. Unlike reading a value, this needs no permission to read the
 /// file.
-pub fn names(fd: impl AsFd) -> Result<Vec<OsString>> {
+pub(crate) fn names(fd: impl AsFd) -> Result<Vec<OsString>> {
     let mut list = Vec::with_capacity(MAX_BYTES);
     listxattr(path_of(&fd), spare_capacity(&mut list))?;
     let names = list.split(|&byte| byte == 0).filter(|name| !name.is_empty());
@@ -22,7 +22,7 @@ pub fn names(fd: impl AsFd) -> Result<Vec<OsString>> {
 }
 
 /// Reads the extended attribute `name`.
-pub fn value(fd: impl AsFd, name: &OsStr) -> Result<Vec<u8>> {
+pub(crate) fn value(fd: impl AsFd, name: &OsStr) -> Result<Vec<u8>> {
     let mut value = Vec::with_capacity(MAX_BYTES);
     getxattr(path_of(&fd), name, spare_capacity(&mut value))?;
     Ok(value)

@@ -13,11 +13,11 @@ const MAX_INDEX_BYTES: u64 = 2 << 20;
 /// A row group's own index is copied if the row group is this many times its size.
 const INDEX_RATIO: u64 = 32;
 /// The largest layout, which bounds the memory of its index.
-pub const MAX_LAYOUT_BYTES: u64 = 32 << 30;
+pub(super) const MAX_LAYOUT_BYTES: u64 = 32 << 30;
 const MAX_EXTENTS: usize = 2 * colfs_format::MAX_CHUNKS;
 
 /// The pages at the end of a file that go in its layout, given the longest tail `probe` seen.
-pub fn tail_to_copy(map: &ColumnMap, probe: u64) -> Range<u64> {
+pub(crate) fn tail_to_copy(map: &ColumnMap, probe: u64) -> Range<u64> {
     let footer = map.footer();
     let indexes = map.tail().start.max(footer.start.saturating_sub(MAX_INDEX_BYTES));
     whole_pages(&(indexes.min(footer.end.saturating_sub(probe))..footer.end))
@@ -25,7 +25,7 @@ pub fn tail_to_copy(map: &ColumnMap, probe: u64) -> Range<u64> {
 
 /// The pages that a layout starts with: the row groups' footers and the tail, which are all that
 /// mapping needs, and then the row groups' indexes where those are small.
-pub fn metadata_to_copy(map: &ColumnMap, probe: u64) -> Vec<Range<u64>> {
+pub(crate) fn metadata_to_copy(map: &ColumnMap, probe: u64) -> Vec<Range<u64>> {
     let is_small = |GroupMetadata { index, footer }: &&GroupMetadata| {
         !index.is_empty() && (index.end - index.start) * INDEX_RATIO <= footer.end - index.start
     };
@@ -38,7 +38,7 @@ pub fn metadata_to_copy(map: &ColumnMap, probe: u64) -> Vec<Range<u64>> {
 
 /// The ranges of the source to copy, in order, for a layout of at most `budget` bytes. Empty if
 /// nothing fits. `index` finds a column of the table in this file.
-pub fn arrange(
+pub(crate) fn arrange(
     blueprint: &Blueprint,
     map: &ColumnMap,
     index: impl Fn(ColumnId) -> Option<u32>,

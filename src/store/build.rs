@@ -19,7 +19,7 @@ use crate::device::{self};
 use crate::source::{FileVersion, Source, SourceFile};
 
 /// The device is given about this much at a time.
-pub const STEP_BYTES: u64 = 4 << 20;
+pub(super) const STEP_BYTES: u64 = 4 << 20;
 
 /// What to build.
 pub struct LayoutSpec {
@@ -100,7 +100,7 @@ impl Store {
 
     /// After only the ctime of a settled `file` has moved: compares it with its layout, which then
     /// serves again or is deleted.
-    pub fn recheck(
+    pub(crate) fn recheck(
         &self,
         source: &Source,
         (file, found): (&File, &SourceFile),
@@ -142,7 +142,7 @@ impl Store {
 
 /// Reads the source in its own order, which takes one sweep, and lets the page cache gather
 /// the scattered writes. Returns the checksum of each page.
-pub fn copy_pages(
+pub(super) fn copy_pages(
     source: FileContent,
     map: &PageMap,
     write: impl Fn(&[u8], LayoutOffset) -> io::Result<()>,
@@ -183,7 +183,7 @@ pub fn copy_pages(
 }
 
 /// Sends a file to the device a step at a time, so that the caller can pace writeback.
-pub fn write_back(
+pub(super) fn write_back(
     file: &File,
     size: u64,
     mut throttle: impl FnMut(DeviceWork) -> io::Result<()>,
@@ -202,7 +202,7 @@ pub fn write_back(
 }
 
 /// Flushing write-protects every mapped page, so that any later store to one moves the stamp.
-pub fn quiesce(source: &Source, file: &File, found: &SourceFile) -> Result<(), BuildError> {
+pub(super) fn quiesce(source: &Source, file: &File, found: &SourceFile) -> Result<(), BuildError> {
     match file.sync_data() {
         Err(error) if !matches!(error.raw_os_error(), Some(libc::EINVAL | libc::EROFS)) => {
             Err(error.into())
@@ -211,7 +211,11 @@ pub fn quiesce(source: &Source, file: &File, found: &SourceFile) -> Result<(), B
     }
 }
 
-pub fn unchanged(source: &Source, file: &File, found: &SourceFile) -> Result<(), BuildError> {
+pub(super) fn unchanged(
+    source: &Source,
+    file: &File,
+    found: &SourceFile,
+) -> Result<(), BuildError> {
     if source.has_writers(found.id, file)? {
         return Err(BuildError::Busy);
     }

@@ -37,7 +37,7 @@ const MAX_DOUBLINGS: u32 = 10;
 
 /// A layout, and the file that it belongs to.
 #[derive(Clone, Copy, Debug)]
-pub struct Summary {
+pub(crate) struct Summary {
     pub id: FileId,
     pub header: Header,
 }
@@ -77,7 +77,7 @@ impl Store {
     }
 
     /// Opens a store that a daemon may be using, to read it only.
-    pub fn inspect(parent: BorrowedFd, path: &Path) -> Result<Self, OpenError> {
+    pub(crate) fn inspect(parent: BorrowedFd, path: &Path) -> Result<Self, OpenError> {
         Self::new(StoreDir::inspect(parent, path)?)
     }
 
@@ -95,7 +95,7 @@ impl Store {
         })
     }
 
-    pub fn limit_memory(&mut self, limits: &MemoryLimits) {
+    pub(crate) fn limit_memory(&mut self, limits: &MemoryLimits) {
         self.open = layout_cache(limits);
     }
 
@@ -104,38 +104,38 @@ impl Store {
     }
 
     /// Lets another daemon have the store. Nothing may write to it afterwards.
-    pub fn close(&self) {
+    pub(crate) fn close(&self) {
         let _changes = self.changes.lock();
         self.entries.clear();
         self.disk.unlock();
     }
 
     /// To be called before [`Self::close`] by a daemon that will go on serving the source.
-    pub fn linger(&self) -> io::Result<()> {
+    pub(crate) fn linger(&self) -> io::Result<()> {
         self.disk.linger()
     }
 
     /// Whether an earlier daemon of this store still serves the source.
-    pub fn has_lingerer(&self) -> io::Result<bool> {
+    pub(crate) fn has_lingerer(&self) -> io::Result<bool> {
         self.disk.has_lingerer()
     }
 
     /// Whether this daemon still has it, and may write to it.
-    pub fn is_open(&self) -> bool {
+    pub(crate) fn is_open(&self) -> bool {
         self.disk.is_locked()
     }
 
     /// Opens the daemon's log for appending.
-    pub fn open_log(&self) -> io::Result<File> {
+    pub(crate) fn open_log(&self) -> io::Result<File> {
         self.disk.open("colfs.log", OFlags::WRONLY | OFlags::CREATE | OFlags::APPEND)
     }
 
-    pub fn has(&self, id: FileId) -> bool {
+    pub(crate) fn has(&self, id: FileId) -> bool {
         self.entries.contains_key(&id)
     }
 
     /// The layout that may serve this version of a file.
-    pub fn serving(&self, id: FileId, version: &FileVersion) -> Option<Arc<Layout>> {
+    pub(crate) fn serving(&self, id: FileId, version: &FileVersion) -> Option<Arc<Layout>> {
         let entry = *self.entries.get(&id)?;
         if entry.header.is_some_and(|header| header.source != *version)
             || entry.failures.is_some_and(|(_, until)| Instant::now() < until)
@@ -147,7 +147,7 @@ impl Store {
     }
 
     /// The layout inside a file that has this `marker`.
-    pub fn embedded(
+    pub(crate) fn embedded(
         &self,
         file: &Arc<File>,
         (id, version): (FileId, FileVersion),
@@ -158,7 +158,7 @@ impl Store {
     }
 
     /// Lets go of deleted replacements, and so of their space. To be called about once a second.
-    pub fn tick(&self) {
+    pub(crate) fn tick(&self) {
         let is_deleted =
             |layout: &Layout| layout.file.metadata().is_ok_and(|meta| meta.nlink() == 0);
         let embedded = self.open.iter().filter(|(key, _)| matches!(key, Key::Embedded(..)));
@@ -214,7 +214,7 @@ impl Store {
     }
 
     /// Every layout, or the error that kept its header from being read.
-    pub fn summaries(&self) -> Vec<io::Result<Summary>> {
+    pub(crate) fn summaries(&self) -> Vec<io::Result<Summary>> {
         let ids: Vec<FileId> = self.entries.iter().map(|entry| *entry.key()).collect();
         let summary = |id| Ok(self.header(id)?.map(|header| Summary { id, header }));
         ids.into_iter().map(summary).filter_map(Result::transpose).collect()
@@ -242,7 +242,7 @@ impl Store {
     }
 
     /// Deletes a file's layout, if it has one. If that fails, it can be tried again.
-    pub fn delete(&self, id: FileId) -> io::Result<()> {
+    pub(crate) fn delete(&self, id: FileId) -> io::Result<()> {
         if !self.has(id) {
             return Ok(());
         }
@@ -256,7 +256,7 @@ impl Store {
     }
 
     /// Stops a file's layout from ever serving again, and deletes it if that can be done.
-    pub fn retire(&self, id: FileId) {
+    pub(crate) fn retire(&self, id: FileId) {
         if let Err(error) = self.delete(id) {
             warn!(layout = name_of(id), %error, "cannot delete a layout; the next mount will");
             self.entries.remove(&id);
@@ -264,7 +264,7 @@ impl Store {
     }
 
     /// Deals with a layout that could not be read, unless it has been replaced already.
-    pub fn report_failure(&self, id: FileId, layout: &Layout, error: &io::Error) {
+    pub(crate) fn report_failure(&self, id: FileId, layout: &Layout, error: &io::Error) {
         if let Some(entry) = self.entry(id).filter(|entry| entry.header == Some(layout.header)) {
             self.failed(id, entry.serial, error);
         }

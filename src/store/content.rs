@@ -18,7 +18,7 @@ const COMPARE_BYTES: u64 = 1 << 20;
 
 /// The places that hold one version of a file.
 #[derive(Clone, Copy)]
-pub enum FileContent<'a> {
+pub(crate) enum FileContent<'a> {
     /// Only the source file, which has this size.
     Plain(&'a File, u64),
     /// The source file, and copies of some of its pages in a layout in the store.
@@ -29,12 +29,12 @@ pub enum FileContent<'a> {
 
 impl<'a> FileContent<'a> {
     /// The content of `file`, which has this `size`, given the layout that is `embedded` in it.
-    pub fn of(file: &'a File, size: u64, embedded: Option<&'a Layout>) -> Self {
+    pub(crate) fn of(file: &'a File, size: u64, embedded: Option<&'a Layout>) -> Self {
         embedded.map_or(Self::Plain(file, size), Self::Replaced)
     }
 
     /// The same, with any `layout` that the store has for a plain file.
-    pub fn with_layout(self, layout: Option<&'a Layout>) -> Self {
+    pub(crate) fn with_layout(self, layout: Option<&'a Layout>) -> Self {
         match (self, layout) {
             (Self::Plain(file, size), Some(layout)) => Self::WithLayout(file, size, layout),
             _ => self,
@@ -42,7 +42,7 @@ impl<'a> FileContent<'a> {
     }
 
     /// The size that readers see.
-    pub fn size(self) -> u64 {
+    pub(crate) fn size(self) -> u64 {
         match self {
             Self::Plain(_, size) | Self::WithLayout(_, size, _) => size,
             Self::Replaced(layout) => layout.header.source.size,
@@ -50,12 +50,12 @@ impl<'a> FileContent<'a> {
     }
 
     /// The file that has the bytes in their original order, if there still is one.
-    pub fn source(self) -> Option<&'a File> {
+    pub(crate) fn source(self) -> Option<&'a File> {
         if let Self::Plain(file, _) | Self::WithLayout(file, ..) = self { Some(file) } else { None }
     }
 
     /// The layout, wherever it is.
-    pub fn layout(self) -> Option<&'a Layout> {
+    pub(crate) fn layout(self) -> Option<&'a Layout> {
         if let Self::WithLayout(.., layout) | Self::Replaced(layout) = self {
             Some(layout)
         } else {
@@ -64,12 +64,12 @@ impl<'a> FileContent<'a> {
     }
 
     /// Where its layout is, or would be.
-    pub fn placement(self) -> Placement {
+    pub(crate) fn placement(self) -> Placement {
         if self.source().is_some() { Placement::Store } else { Placement::InPlace }
     }
 
     /// Exactly these original bytes.
-    pub fn read(self, bytes: Range<u64>) -> io::Result<Vec<u8>> {
+    pub(crate) fn read(self, bytes: Range<u64>) -> io::Result<Vec<u8>> {
         if let Some(file) = self.source() {
             return read_range(file, bytes);
         }
@@ -114,7 +114,7 @@ impl<'a> FileContent<'a> {
 
 impl Layout {
     /// Whether every copy equals `source`. Without one, only the checksums are tested.
-    pub fn matches(
+    pub(crate) fn matches(
         &self,
         source: Option<FileContent>,
         mut throttle: impl FnMut(DeviceWork) -> io::Result<()>,

@@ -11,7 +11,7 @@ use rustix::io::Errno;
 use rustix::process::geteuid;
 
 const LOCK: &str = "colfs.lock";
-pub const SET_ASIDE: &str = ".damaged";
+pub(super) const SET_ASIDE: &str = ".damaged";
 const TEMPORARY: &str = ".tmp";
 /// Free space is kept above the lesser of 2 GiB and a twentieth of the filesystem.
 const RESERVE: (u64, u64) = (2 << 30, 20);
@@ -34,7 +34,7 @@ impl From<Errno> for OpenError {
     }
 }
 
-pub struct StoreDir {
+pub(super) struct StoreDir {
     dir: OwnedFd,
     lock: parking_lot::Mutex<Option<File>>,
     #[cfg(test)]
@@ -43,7 +43,7 @@ pub struct StoreDir {
 
 impl StoreDir {
     /// Opens an existing store without locking it.
-    pub fn inspect(parent: BorrowedFd, path: &Path) -> Result<Self, OpenError> {
+    pub(crate) fn inspect(parent: BorrowedFd, path: &Path) -> Result<Self, OpenError> {
         let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
         let dir = fs::openat(parent, path, flags, Mode::empty())?;
         if fs::fstat(&dir)?.st_uid != geteuid().as_raw() {
@@ -59,7 +59,7 @@ impl StoreDir {
 
     /// Opens or creates a store, locks it, and removes what an earlier mount left unfinished
     /// or set aside.
-    pub fn claim(parent: BorrowedFd, path: &Path) -> Result<Self, OpenError> {
+    pub(super) fn claim(parent: BorrowedFd, path: &Path) -> Result<Self, OpenError> {
         match fs::mkdirat(parent, path, Mode::RWXU) {
             Ok(()) | Err(Errno::EXIST) => {}
             Err(errno) => return Err(errno.into()),
@@ -92,17 +92,17 @@ impl StoreDir {
     }
 
     /// Lets another daemon have the store.
-    pub fn unlock(&self) {
+    pub(super) fn unlock(&self) {
         self.lock.lock().take();
     }
 
     /// Marks the store as that of a daemon which goes on serving without it, until this one ends.
-    pub fn linger(&self) -> io::Result<()> {
+    pub(crate) fn linger(&self) -> io::Result<()> {
         Ok(fs::flock(&self.dir, FlockOperation::NonBlockingLockShared)?)
     }
 
     /// Whether another daemon has called [`Self::linger`].
-    pub fn has_lingerer(&self) -> io::Result<bool> {
+    pub(crate) fn has_lingerer(&self) -> io::Result<bool> {
         match fs::flock(&self.dir, FlockOperation::NonBlockingLockExclusive) {
             Ok(()) => Ok(fs::flock(&self.dir, FlockOperation::Unlock).map(|()| false)?),
             Err(Errno::WOULDBLOCK) => Ok(true),
@@ -112,15 +112,15 @@ impl StoreDir {
         }
     }
 
-    pub fn is_locked(&self) -> bool {
+    pub(crate) fn is_locked(&self) -> bool {
         self.lock.lock().is_some()
     }
 
-    pub fn dir(&self) -> BorrowedFd<'_> {
+    pub(super) fn dir(&self) -> BorrowedFd<'_> {
         self.dir.as_fd()
     }
 
-    pub fn names(&self) -> io::Result<Vec<String>> {
+    pub(crate) fn names(&self) -> io::Result<Vec<String>> {
         let mut names = Vec::new();
         for entry in Dir::read_from(&self.dir)? {
             names.push(entry?.file_name().to_string_lossy().into_owned());
@@ -130,7 +130,7 @@ impl StoreDir {
     }
 
     /// Opens a regular file that this user owns.
-    pub fn open(&self, name: &str, flags: OFlags) -> io::Result<File> {
+    pub(super) fn open(&self, name: &str, flags: OFlags) -> io::Result<File> {
         let flags = flags | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
         let fd = fs::openat(&self.dir, name, flags, Mode::RUSR | Mode::WUSR)?;
         let stat = fs::fstat(&fd)?;
@@ -141,7 +141,7 @@ impl StoreDir {
     }
 
     /// Starts a file of `size` bytes that takes the place of `name` once it is committed.
-    pub fn begin<'a>(&'a self, name: &'a str, size: u64) -> io::Result<TempFile<'a>> {
+    pub(crate) fn begin<'a>(&'a self, name: &'a str, size: u64) -> io::Result<TempFile<'a>> {
         self.step()?;
         let temporary = format!("{name}.{:08x}{TEMPORARY}", rand::random::<u32>());
         let file = self.open(&temporary, OFlags::RDWR | OFlags::CREATE | OFlags::EXCL)?;
@@ -154,26 +154,26 @@ impl StoreDir {
     }
 
     /// Whether `bytes` more would leave the filesystem its reserve.
-    pub fn has_room_for(&self, bytes: u64) -> io::Result<bool> {
+    pub(super) fn has_room_for(&self, bytes: u64) -> io::Result<bool> {
         has_room_for(&self.dir, bytes, RESERVE)
     }
 
-    pub fn write(&self, file: &File, bytes: &[u8], offset: u64) -> io::Result<()> {
+    pub(crate) fn write(&self, file: &File, bytes: &[u8], offset: u64) -> io::Result<()> {
         self.step()?;
         file.write_all_at(bytes, offset)
     }
 
-    pub fn sync(&self, file: impl AsFd) -> io::Result<()> {
+    pub(crate) fn sync(&self, file: impl AsFd) -> io::Result<()> {
         self.step()?;
         Ok(fs::fsync(file)?)
     }
 
-    pub fn rename(&self, from: &str, to: &str) -> io::Result<()> {
+    pub(crate) fn rename(&self, from: &str, to: &str) -> io::Result<()> {
         self.step()?;
         Ok(fs::renameat(&self.dir, from, &self.dir, to)?)
     }
 
-    pub fn remove(&self, name: &str) -> io::Result<()> {
+    pub(super) fn remove(&self, name: &str) -> io::Result<()> {
         self.step()?;
         match fs::unlinkat(&self.dir, name, AtFlags::empty()) {
             Ok(()) | Err(Errno::NOENT) => Ok(()),
@@ -181,7 +181,7 @@ impl StoreDir {
         }
     }
 
-    pub fn step(&self) -> io::Result<()> {
+    pub(crate) fn step(&self) -> io::Result<()> {
         #[cfg(test)]
         self.faults.step()?;
         Ok(())
@@ -189,13 +189,17 @@ impl StoreDir {
 }
 
 /// Whether `bytes` more would leave `most` bytes free, or one of so many `parts` if that is less.
-pub fn has_room_for(dir: impl AsFd, bytes: u64, (most, parts): (u64, u64)) -> io::Result<bool> {
+pub(super) fn has_room_for(
+    dir: impl AsFd,
+    bytes: u64,
+    (most, parts): (u64, u64),
+) -> io::Result<bool> {
     let stat = fs::fstatvfs(dir)?;
     Ok(stat.f_bavail * stat.f_frsize >= bytes + most.min(stat.f_blocks * stat.f_frsize / parts))
 }
 
 /// A temporary file that is removed unless it is committed.
-pub struct TempFile<'a> {
+pub(super) struct TempFile<'a> {
     disk: &'a StoreDir,
     name: &'a str,
     temporary: Option<String>,
@@ -205,7 +209,7 @@ pub struct TempFile<'a> {
 impl TempFile<'_> {
     /// Gives the file its name, atomically. It must have been synced, and the name is durable only
     /// once the directory is.
-    pub fn commit(&mut self) -> io::Result<()> {
+    pub(super) fn commit(&mut self) -> io::Result<()> {
         if let Some(temporary) = &self.temporary {
             self.disk.rename(temporary, self.name)?;
         }

@@ -11,13 +11,13 @@ use colfs_format::Unmapped;
 struct Damage(&'static str);
 
 /// The error for a file that is damaged in the way that `what` says.
-pub fn damaged(what: &'static str) -> io::Error {
+pub(super) fn damaged(what: &'static str) -> io::Error {
     io::Error::new(io::ErrorKind::InvalidData, Damage(what))
 }
 
 /// Whether an error shows that a file's bytes are wrong or cut short. A failure to read them, be
 /// it `EIO` or a lack of descriptors or memory, shows nothing about them and may pass.
-pub fn is_damage(error: &io::Error) -> bool {
+pub(crate) fn is_damage(error: &io::Error) -> bool {
     error.kind() == io::ErrorKind::UnexpectedEof
         || error.get_ref().is_some_and(|inner| inner.is::<Damage>())
 }

@@ -12,7 +12,7 @@ use crate::source::{FileVersion, Time};
 const MAGIC: &[u8; 8] = b"COLFSLAY";
 const VERSION: u32 = 1;
 /// Within one sector, so that rewriting it cannot tear.
-pub const HEADER_BYTES: usize = 88;
+pub(super) const HEADER_BYTES: usize = 88;
 const EXTENT_BYTES: u64 = 12;
 const CHECKSUM_BYTES: u64 = 4;
 
@@ -31,7 +31,7 @@ pub struct Header {
 }
 
 impl Header {
-    pub fn encode(&self) -> Vec<u8> {
+    pub(super) fn encode(&self) -> Vec<u8> {
         let mut bytes = MAGIC.to_vec();
         bytes.put_u32_le(VERSION);
         bytes.put_u32_le(self.span);
@@ -72,7 +72,7 @@ impl Header {
         index(self.extents.into(), self.pages.into())
     }
 
-    pub fn file_bytes(&self) -> u64 {
+    pub(crate) fn file_bytes(&self) -> u64 {
         file_bytes(self.extents.into(), self.pages.into())
     }
 
@@ -99,7 +99,7 @@ impl Header {
     }
 }
 
-pub fn encode_index(extents: &[Range<u64>], checksums: &[u32]) -> Vec<u8> {
+pub(super) fn encode_index(extents: &[Range<u64>], checksums: &[u32]) -> Vec<u8> {
     let mut bytes = Vec::new();
     for extent in extents {
         bytes.put_u64_le(extent.start / PAGE);
@@ -110,12 +110,12 @@ pub fn encode_index(extents: &[Range<u64>], checksums: &[u32]) -> Vec<u8> {
 }
 
 /// The size of a layout file with this many extents and pages.
-pub fn file_bytes(extents: u64, pages: u64) -> u64 {
+pub(super) fn file_bytes(extents: u64, pages: u64) -> u64 {
     data_start(0, extents, pages).0 + pages * PAGE
 }
 
 /// Where the pages start, in a file that has its header at `origin`.
-pub fn data_start(origin: u64, extents: u64, pages: u64) -> LayoutOffset {
+pub(super) fn data_start(origin: u64, extents: u64, pages: u64) -> LayoutOffset {
     LayoutOffset((origin + index(extents, pages).end).next_multiple_of(PAGE))
 }
 
@@ -124,7 +124,7 @@ fn index(extents: u64, pages: u64) -> Range<u64> {
 }
 
 /// It starts from the page's number in the source, so a sound page in the wrong place fails too.
-pub fn page_checksum(source_offset: u64, page: &[u8]) -> u32 {
+pub(super) fn page_checksum(source_offset: u64, page: &[u8]) -> u32 {
     let mut hasher = crc32fast::Hasher::new_with_initial((source_offset / PAGE) as u32);
     hasher.update(page);
     hasher.finalize()

@@ -32,7 +32,7 @@ impl LayoutOffset {
     }
 
     /// A range as a system call takes it.
-    pub fn raw(range: &Range<Self>) -> Range<u64> {
+    pub(crate) fn raw(range: &Range<Self>) -> Range<u64> {
         range.start.0..range.end.0
     }
 }

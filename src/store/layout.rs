@@ -69,12 +69,12 @@ impl Layout {
         }
     }
 
-    pub fn heap_bytes(&self) -> usize {
+    pub(crate) fn heap_bytes(&self) -> usize {
         self.pages.heap_bytes() + size_of_val(&self.checksums[..])
     }
 }
 
-pub fn read_header(file: &File) -> io::Result<Header> {
+pub(super) fn read_header(file: &File) -> io::Result<Header> {
     let size = file.metadata()?.len();
     let mut bytes = [0; HEADER_BYTES];
     file.read_exact_at(&mut bytes[..HEADER_BYTES.min(size as usize)], 0)?;

@@ -32,7 +32,7 @@ impl OpenSource {
     }
 
     /// The size of its original, if it is a replacement. Its own bytes are then not those to show.
-    pub fn size_if_replaced(&self) -> io::Result<Option<u64>> {
+    pub(crate) fn size_if_replaced(&self) -> io::Result<Option<u64>> {
         Ok(self.marker(&FileVersion::of(&self.file)?)?.map(|marker| marker.original_size))
     }
 
@@ -57,7 +57,7 @@ impl OpenSource {
     }
 
     /// The version of the file as the mount shows it, and its layout if it is a replacement.
-    pub fn current(&self, store: &Store) -> io::Result<(FileVersion, Option<Arc<Layout>>)> {
+    pub(crate) fn current(&self, store: &Store) -> io::Result<(FileVersion, Option<Arc<Layout>>)> {
         let version = FileVersion::of(&self.file)?;
         let Some(marker) = self.marker(&version)? else { return Ok((version, None)) };
         let held = self.embedded.lock().clone().filter(|(held, _)| *held == marker);

@@ -61,13 +61,13 @@ impl PageMap {
     }
 
     /// Each extent, with its offset in the layout file.
-    pub fn placed(&self) -> impl Iterator<Item = (Range<u64>, LayoutOffset)> {
+    pub(crate) fn placed(&self) -> impl Iterator<Item = (Range<u64>, LayoutOffset)> {
         self.extents.iter().scan(self.data.start, |at, extent| {
             Some((extent.clone(), std::mem::replace(at, *at + (extent.end - extent.start))))
         })
     }
 
-    pub fn segments(&self) -> &[Segment] {
+    pub(crate) fn segments(&self) -> &[Segment] {
         &self.segments
     }
 
@@ -77,7 +77,7 @@ impl PageMap {
     }
 
     /// Splits `pages` of the source into consecutive segments.
-    pub fn split(&self, pages: Range<u64>) -> impl Iterator<Item = Segment> {
+    pub(crate) fn split(&self, pages: Range<u64>) -> impl Iterator<Item = Segment> {
         let mut rest =
             &self.segments[self.segments.partition_point(|s| s.source.end <= pages.start)..];
         let mut at = pages.start;
@@ -115,7 +115,7 @@ impl PageMap {
     }
 
     /// Ascending runs of the layout that hold `pages` of the source, with short gaps read through.
-    pub fn gather(&self, pages: Range<u64>) -> Vec<Range<LayoutOffset>> {
+    pub(crate) fn gather(&self, pages: Range<u64>) -> Vec<Range<LayoutOffset>> {
         let first = |run: Segment| Some(run.copies.first()?.extent(run.size()));
         let mut runs: Vec<_> = self.runs(pages).into_iter().filter_map(first).collect();
         runs.sort_by_key(|run| run.start);
@@ -128,11 +128,11 @@ impl PageMap {
     }
 
     /// Whether it has every page of a source of this size.
-    pub fn covers(&self, size: u64) -> bool {
+    pub(super) fn covers(&self, size: u64) -> bool {
         self.segments.iter().map(Segment::size).sum::<u64>() == size.next_multiple_of(PAGE)
     }
 
-    pub fn heap_bytes(&self) -> usize {
+    pub(crate) fn heap_bytes(&self) -> usize {
         self.extents.len() * size_of::<Range<u64>>()
             + self.segments.len() * (size_of::<Segment>() + 32)
     }

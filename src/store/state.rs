@@ -21,7 +21,7 @@ const TRIES: usize = 3;
 const PAUSE: Duration = Duration::from_millis(200);
 
 impl Store {
-    pub fn save(&self, key: &str, value: &impl Serialize) -> io::Result<()> {
+    pub(crate) fn save(&self, key: &str, value: &impl Serialize) -> io::Result<()> {
         let body = serde_json::to_vec(value)?;
         let mut bytes = MAGIC.to_vec();
         bytes.put_u32_le(VERSION);
@@ -39,7 +39,7 @@ impl Store {
 
     /// Every saved value whose key starts with `prefix`. Damaged ones are set aside. One that
     /// cannot be read is an error, since carrying on without it would soon overwrite it.
-    pub fn load_all<T: DeserializeOwned>(&self, prefix: &str) -> io::Result<Vec<T>> {
+    pub(crate) fn load_all<T: DeserializeOwned>(&self, prefix: &str) -> io::Result<Vec<T>> {
         let mut names = persistently(|| self.disk.names())?;
         names.retain(|name| name.starts_with(prefix) && name.ends_with(SUFFIX));
         let mut values = Vec::new();
@@ -61,7 +61,7 @@ impl Store {
         Ok(values)
     }
 
-    pub fn forget(&self, key: &str) -> io::Result<()> {
+    pub(crate) fn forget(&self, key: &str) -> io::Result<()> {
         self.disk.remove(&format!("{key}{SUFFIX}"))
     }
 

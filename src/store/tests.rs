@@ -13,10 +13,10 @@ use crate::source::{Source, SourceFile};
 
 /// Fails the change after a number of good ones. As a crash, it fails every later one too.
 #[derive(Default)]
-pub struct Faults(Mutex<Option<(i64, bool)>>);
+pub(super) struct Faults(Mutex<Option<(i64, bool)>>);
 
 impl Faults {
-    pub fn step(&self) -> io::Result<()> {
+    pub(crate) fn step(&self) -> io::Result<()> {
         let mut fault = self.0.lock();
         let Some((left, crash)) = fault.as_mut() else { return Ok(()) };
         *left -= 1;

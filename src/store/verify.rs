@@ -17,7 +17,7 @@ use crate::source::{FileId, FileVersion, Source, SourceFile, Unlisted};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Verdict {
+pub(crate) enum Verdict {
     Ok,
     /// Sound, but its source has changed or gone. It is not served.
     Stale,
@@ -29,7 +29,7 @@ pub enum Verdict {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Finding {
+pub(crate) struct Finding {
     /// Its name in the store.
     pub file: String,
     pub source: Option<String>,
@@ -52,7 +52,7 @@ impl Finding {
 
 /// One finding for each layout, and for each state file that is not sound. `progress` is told how
 /// many files are done, of how many.
-pub fn verify(
+pub(crate) fn verify(
     source: &Source,
     store: &Store,
     mut progress: impl FnMut(usize, usize),
@@ -93,7 +93,10 @@ pub fn verify(
 }
 
 /// One finding for each file that was reordered in place, and for whatever could hide one.
-pub fn verify_in_place(source: &Source, mut progress: impl FnMut(usize, usize)) -> Vec<Finding> {
+pub(crate) fn verify_in_place(
+    source: &Source,
+    mut progress: impl FnMut(usize, usize),
+) -> Vec<Finding> {
     let (mut marked, mut failed) = (Vec::new(), Vec::new());
     for found in source.walk(|_| true) {
         match found {

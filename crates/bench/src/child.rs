@@ -29,11 +29,11 @@ pub fn check_interrupted() -> Result<()> {
 }
 
 /// A child process that gets SIGTERM when this is dropped or the parent dies.
-pub struct Guarded(pub Child);
+pub(crate) struct ChildGuard(pub Child);
 
-impl Guarded {
+impl ChildGuard {
     /// Starts `command` in a process group of its own.
-    pub fn spawn(command: &mut Command) -> std::io::Result<Self> {
+    pub(crate) fn spawn(command: &mut Command) -> std::io::Result<Self> {
         // SAFETY: the closure makes one system call, which is safe between fork and exec.
         unsafe { command.pre_exec(|| Ok(set_parent_process_death_signal(Some(Signal::TERM))?)) };
         // A separate group keeps Ctrl-C from reaching the child, so teardown happens in order.
@@ -41,7 +41,7 @@ impl Guarded {
     }
 
     /// Runs this program again, and waits for it to print a line.
-    pub fn colfs(arguments: impl FnOnce(&mut Command) -> &mut Command) -> Result<Self> {
+    pub(crate) fn colfs(arguments: impl FnOnce(&mut Command) -> &mut Command) -> Result<Self> {
         let mut command = Command::new(std::env::current_exe()?);
         arguments(&mut command).stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
         let mut child = Self::spawn(&mut command)?;
@@ -55,7 +55,7 @@ impl Guarded {
     }
 }
 
-impl Drop for Guarded {
+impl Drop for ChildGuard {
     fn drop(&mut self) {
         let _ = kill_process(Pid::from_child(&self.0), Signal::TERM);
         let _ = self.0.wait();
@@ -63,18 +63,18 @@ impl Drop for Guarded {
 }
 
 /// A colfs mount, served by a child process until this is dropped.
-pub struct Mount {
+pub(crate) struct Mount {
     /// The mount point.
     pub path: PathBuf,
-    _daemon: Guarded,
+    _daemon: ChildGuard,
 }
 
 impl Mount {
     /// Runs `colfs mount` with extra `flags`, and waits until the mount is ready.
-    pub fn new(source: &Path, path: &Path, store: &Path, flags: &[String]) -> Result<Self> {
+    pub(crate) fn new(source: &Path, path: &Path, store: &Path, flags: &[String]) -> Result<Self> {
         std::fs::create_dir_all(path)?;
         let log = store.with_extension("log");
-        let daemon = Guarded::colfs(|command| {
+        let daemon = ChildGuard::colfs(|command| {
             command
                 .arg("mount")
                 .args([source, path])
@@ -88,19 +88,19 @@ impl Mount {
     }
 
     /// Runs `colfs status` on the mount.
-    pub fn status(&self) -> Result<Status> {
+    pub(crate) fn status(&self) -> Result<Status> {
         ask("status", &self.path, &[])
     }
 
     /// Runs `colfs optimize`.
-    pub fn optimize(&self, force: bool) -> Result<Status> {
+    pub(crate) fn optimize(&self, force: bool) -> Result<Status> {
         ask("optimize", &self.path, if force { &["--force"] } else { &[] })
     }
 }
 
 /// The keys of `colfs status --json` that are needed here.
 #[derive(Deserialize)]
-pub struct Status {
+pub(crate) struct Status {
     /// How many files have a layout.
     pub files_optimized: usize,
     pub store_bytes: u64,
@@ -109,13 +109,13 @@ pub struct Status {
 
 /// One of [`Status::tables`].
 #[derive(Deserialize)]
-pub struct TableStatus {
+pub(crate) struct TableStatus {
     /// The speed-up that the cost model predicts for the table's plan, if it has one.
     pub predicted_gain: Option<f64>,
 }
 
 /// Has `colfs probe` measure the device under `dir` for a second.
-pub fn probe(dir: &Path) -> Result<SeekModel> {
+pub(crate) fn probe(dir: &Path) -> Result<SeekModel> {
     ask("probe", dir, &["--time=1s"])
 }
 

@@ -5,7 +5,7 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
-use colfs_maintenance::{self as maintenance, Generated, Synthetic};
+use colfs_maintenance::{self as maintenance, GenerateOptions, Synthetic};
 use colfs_system::cause;
 use colfs_workload::rainbow::Query;
 use serde::Serialize;
@@ -76,7 +76,7 @@ pub fn demo(dir: &Path, out: &mut dyn Write) -> Result<Demo> {
     let queries: Vec<Vec<String>> = maintenance::queries(&synthetic).iter().map(names).collect();
     let (training, measured) = queries.split_at(TRAINING_QUERIES);
 
-    let generated = Generated { files: 3, row_groups: 4, crc: false, seed: 1 };
+    let generated = GenerateOptions { files: 3, row_groups: 4, crc: false, seed: 1 };
     writeln!(
         out,
         "Generating {} Parquet files of {} columns in {}",

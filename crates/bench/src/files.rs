@@ -10,7 +10,7 @@ use colfs_workload::table_dir;
 use walkdir::WalkDir;
 
 /// The regular files under `dir`, in the order of their names, by their paths from it.
-pub fn files_under(dir: &Path) -> io::Result<Vec<PathBuf>> {
+pub(crate) fn files_under(dir: &Path) -> io::Result<Vec<PathBuf>> {
     // What cannot be read further down, such as `lost+found`, is no part of a table.
     fs::read_dir(dir)?;
     let files = WalkDir::new(dir)
@@ -22,7 +22,7 @@ pub fn files_under(dir: &Path) -> io::Result<Vec<PathBuf>> {
 }
 
 /// The files under `dir` that have a column map, by their paths from it.
-pub fn table_files(dir: &Path) -> Result<Vec<(PathBuf, ColumnMap)>> {
+pub(crate) fn table_files(dir: &Path) -> Result<Vec<(PathBuf, ColumnMap)>> {
     let paths = files_under(dir).with_context(|| format!("cannot open {}", dir.display()))?;
     let mapped = |path: PathBuf| {
         let file = table_dir(&path).and_then(|_| fs::File::open(dir.join(&path)).ok())?;
@@ -37,7 +37,7 @@ pub fn table_files(dir: &Path) -> Result<Vec<(PathBuf, ColumnMap)>> {
 }
 
 /// Copies every regular file under `from` to the same relative path under `to`.
-pub fn copy_table(from: &Path, to: &Path) -> io::Result<()> {
+pub(crate) fn copy_table(from: &Path, to: &Path) -> io::Result<()> {
     for path in files_under(from)? {
         fs::create_dir_all(to.join(&path).with_file_name(""))?;
         fs::copy(from.join(&path), to.join(&path))?;
@@ -46,7 +46,7 @@ pub fn copy_table(from: &Path, to: &Path) -> io::Result<()> {
 }
 
 /// Copies all of a store but its layouts.
-pub fn copy_state(from: &Path, to: &Path) -> io::Result<()> {
+pub(crate) fn copy_state(from: &Path, to: &Path) -> io::Result<()> {
     fs::create_dir_all(to)?;
     fs::set_permissions(to, fs::metadata(from)?.permissions())?;
     for entry in fs::read_dir(from)? {

@@ -9,7 +9,7 @@ use rand::seq::SliceRandom;
 use super::Benchmark;
 
 /// A benchmark's training and measured queries, each as the names of the columns that it reads.
-pub struct Queries {
+pub(crate) struct Queries {
     pub training: Vec<Vec<String>>,
     pub measured: Vec<Vec<String>>,
 }
@@ -17,7 +17,7 @@ pub struct Queries {
 impl Queries {
     /// Repeats each query by its weight, shuffles them, and holds some back from training to be
     /// measured.
-    pub fn split(benchmark: &Benchmark) -> Result<Self> {
+    pub(crate) fn split(benchmark: &Benchmark) -> Result<Self> {
         let repeated = benchmark
             .workload
             .iter()
@@ -43,7 +43,7 @@ impl Queries {
     }
 
     /// Whether no training query read exactly these columns.
-    pub fn is_unseen(&self, query: &Vec<String>) -> bool {
+    pub(crate) fn is_unseen(&self, query: &Vec<String>) -> bool {
         !self.training.contains(query)
     }
 }

@@ -21,7 +21,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use twox_hash::XxHash3_64;
 
-use super::child::Guarded;
+use super::child::ChildGuard;
 
 /// The Python script that drives the engines. It takes and answers requests as lines of JSON.
 const ENGINES: &str = include_str!("../../../scripts/engines.py");
@@ -47,7 +47,7 @@ pub enum Engine {
 
 impl Engine {
     /// Whether the engine is run on ORC files rather than Parquet.
-    pub fn reads_orc(self) -> bool {
+    pub(crate) fn reads_orc(self) -> bool {
         matches!(self, Self::SparkOrc | Self::PyarrowOrc)
     }
 
@@ -61,7 +61,7 @@ impl Engine {
 
 /// Queries that run at the same time, each a list of columns.
 #[derive(Serialize)]
-pub struct Batch<'a> {
+pub(crate) struct Batch<'a> {
     /// The files that every query scans.
     pub files: &'a [PathBuf],
     pub queries: &'a [Vec<String>],
@@ -69,7 +69,7 @@ pub struct Batch<'a> {
 
 /// The result of running a `Batch`.
 #[derive(Debug, Deserialize)]
-pub struct Answered {
+pub(crate) struct BatchResult {
     /// For each query, a digest of every value that it read.
     pub digests: Vec<String>,
     /// The wall time of the whole batch.
@@ -78,11 +78,11 @@ pub struct Answered {
 
 /// Runs queries with one engine. It holds the Python child and its pipes, or `None` for the
 /// built-in reader.
-pub struct Reader(Option<Mutex<(ChildStdin, BufReader<ChildStdout>, Guarded)>>);
+pub(crate) struct Reader(Option<Mutex<(ChildStdin, BufReader<ChildStdout>, ChildGuard)>>);
 
 impl Reader {
     /// Starts `engine` under the interpreter `python`, which the built-in reader does not need.
-    pub fn start(engine: Engine, python: &Path) -> Result<Self> {
+    pub(crate) fn start(engine: Engine, python: &Path) -> Result<Self> {
         if engine == Engine::Builtin {
             return Ok(Self(None));
         }
@@ -92,7 +92,7 @@ impl Reader {
             .arg(engine.name())
             .stdin(Stdio::piped())
             .stdout(Stdio::piped());
-        let mut child = Guarded::spawn(&mut command).map_err(|error| {
+        let mut child = ChildGuard::spawn(&mut command).map_err(|error| {
             anyhow!("cannot run {}: {}; give --python", python.display(), cause(error))
         })?;
         let (input, output) =
@@ -101,12 +101,12 @@ impl Reader {
     }
 
     /// Runs the batch's queries at the same time, and waits for all of them.
-    pub fn run(&self, batch: &Batch) -> Result<Answered> {
+    pub(crate) fn run(&self, batch: &Batch) -> Result<BatchResult> {
         if self.0.is_some() { self.ask(batch) } else { run_builtin(batch) }
     }
 
     /// Replaces Parquet files with ORC files of the same rows, and returns their paths.
-    pub fn convert_to_orc(&self, files: &[PathBuf]) -> Result<Vec<PathBuf>> {
+    pub(crate) fn convert_to_orc(&self, files: &[PathBuf]) -> Result<Vec<PathBuf>> {
         self.ask(&serde_json::json!({ "to_orc": files }))
     }
 
@@ -120,7 +120,7 @@ impl Reader {
     }
 }
 
-fn run_builtin(batch: &Batch) -> Result<Answered> {
+fn run_builtin(batch: &Batch) -> Result<BatchResult> {
     let started = Instant::now();
     let digests = std::thread::scope(|scope| {
         let scan = |columns| scope.spawn(move || scan(batch.files, columns));
@@ -130,7 +130,7 @@ fn run_builtin(batch: &Batch) -> Result<Answered> {
             .map(|t| t.join().map_err(|_| anyhow!("the reader panicked"))?)
             .collect::<Result<_>>()
     })?;
-    Ok(Answered { digests, seconds: started.elapsed().as_secs_f64() })
+    Ok(BatchResult { digests, seconds: started.elapsed().as_secs_f64() })
 }
 
 fn scan(files: &[PathBuf], columns: &[String]) -> Result<String> {

@@ -54,20 +54,20 @@ pub struct Row {
 }
 
 /// How many times faster `other` is than `raw`. `None` unless both times are positive.
-pub fn gain(raw: f64, other: f64) -> Option<f64> {
+pub(crate) fn gain(raw: f64, other: f64) -> Option<f64> {
     (raw > 0.0 && other > 0.0).then(|| raw / other)
 }
 
 impl Report {
     /// A one-line description of the setup, which heads the table and the chart.
-    pub fn caption(&self) -> String {
+    pub(crate) fn caption(&self) -> String {
         let reader = self.reader.name();
         let disk = if self.emulated { "an emulated hard disk" } else { "the real device" };
         format!("{reader} on {disk}: {} queries, median of {} runs", self.queries, self.runs)
     }
 
     /// The speed-up over the raw filesystem that the modelled ideal would give.
-    pub fn limit_gain(&self) -> Option<f64> {
+    pub(crate) fn limit_gain(&self) -> Option<f64> {
         gain(self.rows.first()?.device_s, self.limit_device_s)
     }
 }

@@ -6,12 +6,12 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow, ensure};
 use colfs_format::ColumnMap;
-use colfs_maintenance::{Generated, write_checksums, write_table};
+use colfs_maintenance::{GenerateOptions, write_checksums, write_table};
 use colfs_plan::SeekModel;
 use colfs_system::cause;
 use colfs_workload::rainbow::{Column, Query};
 
-use super::child::{Guarded, Mount, check_interrupted, probe};
+use super::child::{ChildGuard, Mount, check_interrupted, probe};
 use super::files::{copy_state, copy_table, table_files};
 use super::meter::{self, Meter};
 use super::queries::Queries;
@@ -56,13 +56,13 @@ pub struct Benchmark {
 /// Where the benchmark's table comes from.
 pub enum Data {
     /// Files generated from the schema, in the scratch directory.
-    Generate(Generated),
+    Generate(GenerateOptions),
     /// A directory of Parquet or ORC files, which is only read.
     Existing(PathBuf),
 }
 
 /// A callback that gets the current task's name, its steps done and its total steps.
-pub type Progress<'a> = &'a mut dyn FnMut(&str, usize, usize);
+pub(crate) type Progress<'a> = &'a mut dyn FnMut(&str, usize, usize);
 
 /// Sets up the device and the table, trains a mount, and measures every variant. Fails if two
 /// variants answer a query differently.
@@ -79,7 +79,7 @@ pub fn run(benchmark: &Benchmark, progress: Progress) -> Result<Report> {
             )
         })?;
     let base = scratch.path().canonicalize()?;
-    let emulate = || Guarded::colfs(|command| command.arg("disk").arg(&base));
+    let emulate = || ChildGuard::colfs(|command| command.arg("disk").arg(&base));
     let _disk = benchmark.emulate.then(emulate).transpose()?;
     let (dir, meter) = match &benchmark.counters {
         _ if benchmark.emulate => (base.join("fs"), Meter::Emulated(base.join("dev/stats"))),
@@ -149,7 +149,7 @@ impl Bench<'_> {
         Ok(Report {
             reader: benchmark.engine,
             emulated: matches!(self.meter, Meter::Emulated(_)),
-            caches: self.chill()?,
+            caches: self.drop_caches()?,
             files: files.len(),
             table_bytes: files.iter().map(|(_, map)| map.footer().end).sum(),
             training_queries: queries.training.len(),
@@ -181,7 +181,8 @@ impl Bench<'_> {
             if !self.benchmark.engine.reads_orc() {
                 return write_table(dir, schema, generated, step).map(drop);
             }
-            let files = write_table(dir, schema, &Generated { crc: false, ..*generated }, step)?;
+            let files =
+                write_table(dir, schema, &GenerateOptions { crc: false, ..*generated }, step)?;
             let files = self.reader.convert_to_orc(&files)?;
             Ok(files.iter().filter(|_| generated.crc).try_for_each(|file| write_checksums(file))?)
         })
@@ -199,7 +200,7 @@ impl Bench<'_> {
         root: &Path,
         files: &[&Path],
         queries: &[Vec<String>],
-    ) -> Result<super::reader::Answered> {
+    ) -> Result<super::reader::BatchResult> {
         check_interrupted()?;
         let files: Vec<_> = files.iter().map(|name| root.join(name)).collect();
         self.reader.run(&Batch { files: &files, queries })
@@ -291,12 +292,12 @@ impl Bench<'_> {
         let unmounted = if variant.name == REWRITE { dir } else { &self.table };
         let root = mount.as_ref().map_or(unmounted, |mount| &mount.path);
         let warm_up = if self.benchmark.warm { &queries.measured } else { &queries.training[..1] };
-        self.chill()?;
+        self.drop_caches()?;
         warm_up.chunks(1).try_for_each(|query| self.query(root, files, query).map(drop))?;
 
         let mut row = Row { variant: variant.name.clone(), ..Row::default() };
         for batch in queries.measured.chunks(self.benchmark.concurrency) {
-            self.chill()?;
+            self.drop_caches()?;
             let before = self.meter.read()?;
             let answered = self.query(root, files, batch)?;
             let used = self.meter.settled()? - before;
@@ -322,7 +323,7 @@ impl Bench<'_> {
     }
 
     /// Empties the caches, and says how.
-    fn chill(&self) -> Result<&'static str> {
+    fn drop_caches(&self) -> Result<&'static str> {
         if self.benchmark.warm {
             return Ok("warm");
         }

@@ -14,13 +14,13 @@ pub struct Variant {
 }
 
 /// The baseline variant, which reads the table without a mount.
-pub const RAW: &str = "raw";
+pub(crate) const RAW: &str = "raw";
 /// The variant that reads, without a mount, a copy written with the most queried columns first.
-pub const REWRITE: &str = "rewrite";
+pub(crate) const REWRITE: &str = "rewrite";
 /// The variant whose mount reorders the files themselves.
-pub const IN_PLACE: &str = "in-place";
+pub(crate) const IN_PLACE: &str = "in-place";
 /// The variant whose mount rebuilds its layouts over and over while it is measured.
-pub const REBUILDING: &str = "rebuilding";
+pub(crate) const REBUILDING: &str = "rebuilding";
 
 impl FromStr for Variant {
     type Err = String;

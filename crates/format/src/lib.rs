@@ -65,9 +65,9 @@ type Read<'a> = &'a mut dyn FnMut(Range<u64>) -> Result<Vec<u8>>;
 
 /// The first stage of mapping a file: what the metadata at its end says. That is the whole map for
 /// Parquet, while ORC still needs its stripe footers.
-pub struct Outline(Known);
+pub struct PartialMap(Known);
 
-/// How much of the map an `Outline` has.
+/// How much of the map an `PartialMap` has.
 enum Known {
     /// A Parquet file's complete map.
     Everything(ColumnMap),
@@ -75,10 +75,10 @@ enum Known {
     Orc(orc::Tail),
 }
 
-impl Outline {
+impl PartialMap {
     /// Parses the end of a file of `size` bytes, calling `read` for exactly the ranges it needs.
     pub fn read(size: u64, read: impl FnMut(Range<u64>) -> io::Result<Vec<u8>>) -> Result<Self> {
-        let read = &mut explained(read);
+        let read = &mut with_read_errors(read);
         Ok(Self(match parquet::map_columns(size, read) {
             Err(Unmapped::UnknownFormat) => Known::Orc(orc::Tail::read(size, read)?),
             map => Known::Everything(map?),
@@ -97,14 +97,14 @@ impl Outline {
     pub fn finish(self, read: impl FnMut(Range<u64>) -> io::Result<Vec<u8>>) -> Result<ColumnMap> {
         let map = match self.0 {
             Known::Everything(map) => map,
-            Known::Orc(tail) => tail.map_columns(&mut explained(read))?,
+            Known::Orc(tail) => tail.map_columns(&mut with_read_errors(read))?,
         };
         if map.chunks().is_empty() { Err(Unmapped::Empty) } else { Ok(map) }
     }
 }
 
 /// Wraps a read callback so that its I/O errors become `Unmapped::Unreadable`.
-fn explained(
+fn with_read_errors(
     mut read: impl FnMut(Range<u64>) -> io::Result<Vec<u8>>,
 ) -> impl FnMut(Range<u64>) -> Result<Vec<u8>> {
     move |range| read(range).map_err(|error| Unmapped::Unreadable(error.kind()))
@@ -115,7 +115,7 @@ pub fn map_columns(
     size: u64,
     mut read: impl FnMut(Range<u64>) -> io::Result<Vec<u8>>,
 ) -> Result<ColumnMap> {
-    Outline::read(size, &mut read)?.finish(read)
+    PartialMap::read(size, &mut read)?.finish(read)
 }
 
 /// Maps a file that is held in memory.

@@ -18,7 +18,7 @@ const MAGIC_BYTES: u64 = 4;
 const TRAILER_BYTES: u64 = 8;
 
 /// Maps a Parquet file of `size` bytes in two reads: the trailer, then the footer.
-pub fn map_columns(size: u64, read: Read) -> Result<ColumnMap> {
+pub(crate) fn map_columns(size: u64, read: Read) -> Result<ColumnMap> {
     if size < MAGIC_BYTES + TRAILER_BYTES {
         return Err(Unmapped::UnknownFormat);
     }

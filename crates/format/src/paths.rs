@@ -4,7 +4,7 @@ use super::{MAX_COLUMNS, MAX_DEPTH, MAX_NAME_BYTES, Result, Unmapped};
 
 /// Collects column paths from schema nodes, within the limits on depth, count and name length.
 #[derive(Default)]
-pub struct Paths {
+pub(crate) struct Paths {
     /// The dotted path of each column so far, in schema order.
     pub columns: Vec<String>,
     name_bytes: usize,
@@ -16,7 +16,7 @@ pub struct Paths {
 impl Paths {
     /// Adds the next node in depth-first order. The root is never a column, and its name is not
     /// part of any path.
-    pub fn add(&mut self, name: &[u8], children: u64, is_column: bool) -> Result<()> {
+    pub(crate) fn add(&mut self, name: &[u8], children: u64, is_column: bool) -> Result<()> {
         while self.groups.pop_if(|(left, _)| *left == 0).is_some() {}
         let Some((left, prefix)) = self.groups.last_mut() else {
             self.groups.push((children, 0));

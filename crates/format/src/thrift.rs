@@ -9,7 +9,7 @@ const MAX_NESTING: u32 = 32;
 
 /// The wire type of a value.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Kind {
+pub(crate) enum Kind {
     /// A boolean field, whose value is part of its header.
     Flag,
     Byte,
@@ -47,7 +47,7 @@ impl Kind {
 }
 
 /// A read position in Thrift-encoded bytes.
-pub struct Cursor<'a> {
+pub(crate) struct Cursor<'a> {
     rest: &'a [u8],
     length: usize,
     nesting: u32,
@@ -55,17 +55,17 @@ pub struct Cursor<'a> {
 
 impl<'a> Cursor<'a> {
     /// Starts at the first of `bytes`.
-    pub fn new(bytes: &'a [u8]) -> Self {
+    pub(crate) fn new(bytes: &'a [u8]) -> Self {
         Self { rest: bytes, length: bytes.len(), nesting: 0 }
     }
 
     /// How many bytes have been read.
-    pub fn position(&self) -> usize {
+    pub(crate) fn position(&self) -> usize {
         self.length - self.rest.len()
     }
 
     /// Reads a struct. `field` gets each id and kind, and must read or skip the value.
-    pub fn fields(
+    pub(crate) fn fields(
         &mut self,
         mut field: impl FnMut(&mut Self, i64, Kind) -> Result<()>,
     ) -> Result<()> {
@@ -84,7 +84,10 @@ impl<'a> Cursor<'a> {
     }
 
     /// Reads a list of structs. `element` must read one each time.
-    pub fn structs(&mut self, mut element: impl FnMut(&mut Self) -> Result<()>) -> Result<()> {
+    pub(crate) fn structs(
+        &mut self,
+        mut element: impl FnMut(&mut Self) -> Result<()>,
+    ) -> Result<()> {
         self.list(|cursor, kind| match kind {
             Kind::Struct => element(cursor),
             _ => Err(Unmapped::Damaged("a list has the wrong type")),
@@ -92,19 +95,19 @@ impl<'a> Cursor<'a> {
     }
 
     /// Reads a zigzag-encoded integer of any width.
-    pub fn integer(&mut self) -> Result<i64> {
+    pub(crate) fn integer(&mut self) -> Result<i64> {
         let zigzag = self.varint()?;
         Ok((zigzag >> 1) as i64 ^ -((zigzag & 1) as i64))
     }
 
     /// Reads a string or byte array, without copying it.
-    pub fn binary(&mut self) -> Result<&'a [u8]> {
+    pub(crate) fn binary(&mut self) -> Result<&'a [u8]> {
         let length = self.varint()?;
         self.take(length)
     }
 
     /// Skips one value of type `kind`, with everything nested in it.
-    pub fn skip(&mut self, kind: Kind) -> Result<()> {
+    pub(crate) fn skip(&mut self, kind: Kind) -> Result<()> {
         match kind {
             Kind::Flag => Ok(()),
             Kind::Byte => self.take(1).map(drop),
@@ -164,7 +167,7 @@ impl<'a> Cursor<'a> {
 }
 
 /// The inverse of [`Cursor::integer`].
-pub fn encode_integer(value: i64, out: &mut Vec<u8>) {
+pub(crate) fn encode_integer(value: i64, out: &mut Vec<u8>) {
     let mut zigzag = (value << 1 ^ value >> 63) as u64;
     while zigzag >= 0x80 {
         out.push(zigzag as u8 | 0x80);

@@ -3,7 +3,7 @@
 use super::{Result, Unmapped};
 
 /// Takes a base-128 integer off the front.
-pub fn varint(rest: &mut &[u8]) -> Result<u64> {
+pub(crate) fn varint(rest: &mut &[u8]) -> Result<u64> {
     let mut value = 0;
     for shift in (0..64).step_by(7) {
         let byte = take(rest, 1)?[0];
@@ -16,7 +16,7 @@ pub fn varint(rest: &mut &[u8]) -> Result<u64> {
 }
 
 /// Takes `length` bytes off the front, or fails if fewer are left.
-pub fn take<'a>(rest: &mut &'a [u8], length: u64) -> Result<&'a [u8]> {
+pub(crate) fn take<'a>(rest: &mut &'a [u8], length: u64) -> Result<&'a [u8]> {
     let taken = usize::try_from(length).ok().and_then(|length| rest.split_off(..length));
     taken.ok_or(Unmapped::Damaged("it ends inside a value"))
 }

@@ -19,7 +19,7 @@ const STARTUP_GB_HOURS: f64 = 0.5;
 const RECENT: Duration = Duration::from_secs(7 * 24 * 3600);
 
 /// Whether a file is worth merging: under three quarters of the `target` size.
-pub fn is_small(file: &DataFile, target: u64) -> bool {
+pub(crate) fn is_small(file: &DataFile, target: u64) -> bool {
     (file.bytes as f64) < 0.75 * target as f64
 }
 

@@ -31,7 +31,7 @@ const CHECKSUM_BLOCK: u32 = 512;
 
 /// Options for generating a table's files.
 #[derive(Clone, Copy, Debug)]
-pub struct Generated {
+pub struct GenerateOptions {
     pub files: usize,
     /// The row groups in each file.
     pub row_groups: usize,
@@ -47,7 +47,7 @@ pub struct Generated {
 pub fn write_table(
     dir: &Path,
     schema: &[Column],
-    generated: &Generated,
+    generated: &GenerateOptions,
     mut progress: impl FnMut(usize) -> Result<()>,
 ) -> Result<Vec<PathBuf>> {
     fs::create_dir_all(dir)?;
@@ -62,7 +62,12 @@ pub fn write_table(
     (0..generated.files).map(write).collect()
 }
 
-fn write_file(file: File, schema: &[Column], generated: &Generated, number: usize) -> Result<()> {
+fn write_file(
+    file: File,
+    schema: &[Column],
+    generated: &GenerateOptions,
+    number: usize,
+) -> Result<()> {
     let field = |column: &Column| {
         let field = Type::primitive_type_builder(&column.name, Physical::BYTE_ARRAY);
         field.with_repetition(Repetition::OPTIONAL).build().map(Arc::new)
@@ -125,7 +130,7 @@ mod tests {
         let sizes = [48.0, 700.0, 30_000.0, 3e6];
         let schema =
             sizes.map(|bytes| Column { name: format!("c{bytes}"), kind: "int".into(), bytes });
-        let generated = Generated { files: 1, row_groups: 2, crc: false, seed: 1 };
+        let generated = GenerateOptions { files: 1, row_groups: 2, crc: false, seed: 1 };
         let paths = write_table(dir.path(), &schema, &generated, |_| Ok(())).unwrap();
 
         let map = colfs_format::map_bytes(&fs::read(&paths[0]).unwrap()).unwrap();

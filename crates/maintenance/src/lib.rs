@@ -15,7 +15,7 @@ mod synthetic;
 
 pub use advise::{Advice, advise};
 pub use compact::compact;
-pub use generate::{Generated, write_checksums, write_table};
+pub use generate::{GenerateOptions, write_checksums, write_table};
 pub use listing::{DataFile, Listing};
 pub use order::{NestedOrder, RowOrder};
 pub use rewrite::{Arrangement, Outcome, Progress, Settings, Totals, rewrite};

@@ -58,7 +58,7 @@ impl Listing {
 
     /// Lists a table that is to be rewritten, and fails if a table format's metadata names its
     /// files. Empty files, which some writers leave, are skipped.
-    pub fn of_plain_table(path: &Path) -> Result<Self> {
+    pub(crate) fn of_plain_table(path: &Path) -> Result<Self> {
         let mut listing = Self::of(path)?;
         for dir in listing.partitions.keys().map(PathBuf::as_path).chain([Path::new("")]) {
             if let Some(format) = listing.table_format(dir)? {

@@ -18,17 +18,17 @@ use super::rows::TableSchema;
 const NULL: &str = "__HIVE_DEFAULT_PARTITION__";
 
 /// Formats one row's value for a directory's name. `None` if the value has no text form.
-type Show = fn(&dyn Array, usize) -> Option<String>;
+type FormatValue = fn(&dyn Array, usize) -> Option<String>;
 
 /// Splits batches of sorted rows by the directory that each row belongs in.
-pub struct Partitioner {
+pub(crate) struct Partitioner {
     root: PathBuf,
     columns: Vec<usize>,
-    levels: Vec<(String, Show)>,
+    levels: Vec<(String, FormatValue)>,
 }
 
 /// Consecutive rows of one directory and one tile, without the partition columns.
-pub struct Part {
+pub(crate) struct Part {
     pub dir: PathBuf,
     /// The quad-tree tile that the rows are in, or 0 if the order has no tiles.
     pub tile: u32,
@@ -38,7 +38,7 @@ pub struct Part {
 impl Partitioner {
     /// Partitions by the columns `names`, under `root`. Fails if a column's type cannot name a
     /// directory, or if no column would be left in the files.
-    pub fn new(schema: &TableSchema, names: &[String], root: &Path) -> Result<Self> {
+    pub(crate) fn new(schema: &TableSchema, names: &[String], root: &Path) -> Result<Self> {
         let columns = schema.find_all(names.iter().map(String::as_str))?;
         ensure!(
             columns.len() < schema.fields().len(),
@@ -59,13 +59,13 @@ impl Partitioner {
     }
 
     /// The indexes of the partition columns among the schema's top-level fields.
-    pub fn columns(&self) -> &[usize] {
+    pub(crate) fn columns(&self) -> &[usize] {
         &self.columns
     }
 
     /// Cuts a sorted batch wherever a partition value or the tile changes. Values that become null
     /// are reported in `notices`.
-    pub fn split(
+    pub(crate) fn split(
         &self,
         batch: &RecordBatch,
         tiles: Option<ArrayRef>,
@@ -109,7 +109,7 @@ impl Partitioner {
 }
 
 /// Replaces with null the values that go to the null partition, so that they sort together.
-pub fn as_partitioned(array: &ArrayRef) -> ArrayRef {
+pub(crate) fn as_partitioned(array: &ArrayRef) -> ArrayRef {
     let Some(values) = array.as_binary_opt::<i32>() else { return array.clone() };
     let named = values
         .iter()
@@ -117,7 +117,7 @@ pub fn as_partitioned(array: &ArrayRef) -> ArrayRef {
     Arc::new(BinaryArray::from_iter(named))
 }
 
-fn show(field: &Type) -> Option<Show> {
+fn show(field: &Type) -> Option<FormatValue> {
     let info = field.get_basic_info();
     let has_no_equivalent = info.converted_type() == Converted::NONE
         && !matches!(info.logical_type_ref(), None | Some(LogicalType::Integer(_)));

@@ -11,14 +11,14 @@ use super::Listing;
 
 /// A temporary directory beside the output path. `commit` renames it into place, and dropping it
 /// uncommitted removes it.
-pub struct Staging {
+pub(crate) struct Staging {
     dir: TempDir,
     out: PathBuf,
 }
 
 impl Staging {
     /// Creates the temporary directory. `out` must be new or empty, and outside the `input`.
-    pub fn new(input: &Path, listed: &Listing, out: &Path) -> Result<Self> {
+    pub(crate) fn new(input: &Path, listed: &Listing, out: &Path) -> Result<Self> {
         let shown = out.display();
         let out = std::path::absolute(out)?;
         let (existing, rest) = (out.ancestors())
@@ -49,12 +49,12 @@ impl Staging {
     }
 
     /// The directory to write the output into.
-    pub fn path(&self) -> &Path {
+    pub(crate) fn path(&self) -> &Path {
         self.dir.path()
     }
 
     /// Syncs the directory and renames it to `out`. Fails if `input` changed since it was `listed`.
-    pub fn commit(self, input: &Path, listed: &Listing) -> Result<()> {
+    pub(crate) fn commit(self, input: &Path, listed: &Listing) -> Result<()> {
         ensure!(
             Listing::of_plain_table(input)? == *listed,
             "IN changed meanwhile; try again when it is quiet"

@@ -10,7 +10,7 @@ use rand::rngs::Xoshiro256PlusPlus;
 use rand::{RngExt, SeedableRng};
 
 use super::duplicate::Duplicator;
-use super::sift::Line;
+use super::sift::EditableOrder;
 use super::{Effort, Options, Problem, Solution};
 use crate::SeekModel;
 
@@ -30,7 +30,7 @@ const STEPS_TO_MELT: f64 = 200.0;
 const ORDER_FIRST: f64 = 0.2;
 
 /// Improves `start` until the effort in `options` is spent, and returns the best solution seen.
-pub fn anneal(
+pub(crate) fn anneal(
     problem: &Problem,
     model: &SeekModel,
     start: Solution,
@@ -39,7 +39,7 @@ pub fn anneal(
     let started = Instant::now();
     let mut random = Random::seed_from_u64(options.seed);
     let mut cost = problem.cost(&start, model);
-    let mut line = Line::new(problem, model, &start);
+    let mut line = EditableOrder::new(problem, model, &start);
     let mut best = (cost, line.clone());
     let mut duplicator = Duplicator::new(problem, model, options.budget);
     let entries = problem.patterns.iter().map(|pattern| pattern.items.len()).sum();
@@ -72,7 +72,7 @@ pub fn anneal(
         if options.budget > 0.0 && progress > ORDER_FIRST {
             let solution = duplicator.round(line.solution(), &mut random);
             cost = problem.cost(&solution, model);
-            line = Line::new(problem, model, &solution);
+            line = EditableOrder::new(problem, model, &solution);
         }
     }
     duplicator.prune(best.1.solution())
@@ -80,7 +80,12 @@ pub fn anneal(
 
 /// Moves one random block, and returns the change in cost. `entries` is the number of items summed
 /// over all patterns.
-pub(super) fn step(line: &mut Line, entries: usize, temperature: f64, random: &mut Random) -> f64 {
+pub(super) fn step(
+    line: &mut EditableOrder,
+    entries: usize,
+    temperature: f64,
+    random: &mut Random,
+) -> f64 {
     let count = line.slots.len();
     let length = match random.random_range(0..10) {
         0..4 => 1,

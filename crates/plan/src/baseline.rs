@@ -1,29 +1,29 @@
 //! Simple orderings that need no annealing: baselines to compare it with, and its starting points.
 
 use super::Problem;
-use super::sift::Line;
+use super::sift::EditableOrder;
 use crate::SeekModel;
 
 /// AutoPart weighs every boundary for each fragment, or this many spread evenly if there are more.
 const MAX_BOUNDARIES: usize = 2048;
 
 /// Orders items by how often they are read, most often first.
-pub fn by_frequency(problem: &Problem) -> Vec<u32> {
+pub(crate) fn by_frequency(problem: &Problem) -> Vec<u32> {
     falling(&problem.frequencies())
 }
 
 /// Orders items by reads per byte, which keeps large items from standing between small ones.
-pub fn by_density(problem: &Problem) -> Vec<u32> {
+pub(crate) fn by_density(problem: &Problem) -> Vec<u32> {
     let densities = problem.frequencies().into_iter().zip(&problem.sizes);
     falling(&densities.map(|(weight, size)| weight / size.max(1.0)).collect::<Vec<_>>())
 }
 
 /// The AutoPart ordering. Takes patterns from the heaviest down, and inserts the unplaced items of
 /// each as one fragment at the cheapest boundary between fragments.
-pub fn autopart(problem: &Problem, model: &SeekModel) -> Vec<u32> {
+pub(crate) fn autopart(problem: &Problem, model: &SeekModel) -> Vec<u32> {
     let weights: Vec<f64> = problem.patterns.iter().map(|pattern| pattern.weight).collect();
     let mut unplaced: Vec<_> = problem.readers().into_iter().map(Some).collect();
-    let mut line = Line::empty(problem, model);
+    let mut line = EditableOrder::empty(problem, model);
     let mut boundaries = vec![0];
     for pattern in falling(&weights) {
         let items = problem.patterns[pattern as usize].items.iter();

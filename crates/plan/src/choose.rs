@@ -12,12 +12,12 @@ const MAX_PASSES: usize = 4;
 
 /// The byte range of one replica in a layout.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Spot {
+pub struct Replica {
     pub start: f64,
     pub end: f64,
 }
 
-impl Spot {
+impl Replica {
     fn distance(self, other: Self) -> f64 {
         (self.start - other.end).max(other.start - self.end).max(0.0)
     }
@@ -25,11 +25,11 @@ impl Spot {
 
 /// Picks a replica of each item, and returns its index among that item's `options`. Every item must
 /// have at least one.
-pub fn choose(options: &[Vec<Spot>], model: &SeekModel) -> Vec<usize> {
+pub fn choose(options: &[Vec<Replica>], model: &SeekModel) -> Vec<usize> {
     let mut open: Vec<usize> = (0..options.len()).filter(|&i| options[i].len() > 1).collect();
     let mut best = (f64::INFINITY, vec![0; options.len()]);
     open.sort_by_key(|&item| options[item].len());
-    let mut fixed: Vec<Spot> = options.iter().filter(|o| o.len() == 1).map(|o| o[0]).collect();
+    let mut fixed: Vec<Replica> = options.iter().filter(|o| o.len() == 1).map(|o| o[0]).collect();
     fixed.sort_by(|a, b| a.start.total_cmp(&b.start));
 
     let anchors = open.iter().flat_map(|&item| &options[item]).take(MAX_ANCHORS).map(Some);
@@ -62,10 +62,10 @@ pub fn choose(options: &[Vec<Spot>], model: &SeekModel) -> Vec<usize> {
 }
 
 /// The index of the spot that adds least to the seeks of an ascending `route`.
-pub fn nearest(spots: &[Spot], route: &[Spot], model: &SeekModel) -> usize {
+pub fn nearest(spots: &[Replica], route: &[Replica], model: &SeekModel) -> usize {
     cheapest(spots, |spot| {
         let place = route.partition_point(|other| other.start < spot.start);
-        let gap = |from: &Spot, to: &Spot| model.gap_ms(to.start - from.end);
+        let gap = |from: &Replica, to: &Replica| model.gap_ms(to.start - from.end);
         match (route[..place].last(), route.get(place)) {
             (Some(before), Some(after)) => {
                 gap(before, &spot) + gap(&spot, after) - gap(before, after)
@@ -77,16 +77,16 @@ pub fn nearest(spots: &[Spot], route: &[Spot], model: &SeekModel) -> usize {
     })
 }
 
-fn cheapest(spots: &[Spot], cost: impl Fn(Spot) -> f64) -> usize {
+fn cheapest(spots: &[Replica], cost: impl Fn(Replica) -> f64) -> usize {
     let costs = spots.iter().map(|&spot| cost(spot)).enumerate();
     costs.min_by(|a, b| a.1.total_cmp(&b.1)).map_or(0, |(index, _)| index)
 }
 
-fn insert(route: &mut Vec<Spot>, spot: Spot) {
+fn insert(route: &mut Vec<Replica>, spot: Replica) {
     route.insert(route.partition_point(|other| other.start < spot.start), spot);
 }
 
-fn remove(route: &mut Vec<Spot>, spot: Spot) {
+fn remove(route: &mut Vec<Replica>, spot: Replica) {
     let first = route.partition_point(|other| other.start < spot.start);
     if let Some(offset) = route[first..].iter().position(|&other| other == spot) {
         route.remove(first + offset);

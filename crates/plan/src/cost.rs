@@ -42,7 +42,7 @@ impl Shape {
     }
 
     /// How many of `span` consecutive row groups a reader of the first is expected to read.
-    pub fn row_groups_read(&self, span: u32) -> f64 {
+    pub(crate) fn row_groups_read(&self, span: u32) -> f64 {
         (0..span).map(|i| self.continuation.powi(i as i32)).sum()
     }
 

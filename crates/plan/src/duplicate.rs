@@ -27,10 +27,10 @@ const MAX_RUN: usize = 64;
 const FLOOR: f64 = 0.05;
 /// The share of the total cost that a replica must save however small it is, since every replica
 /// slows the search.
-const RENT: f64 = 1e-5;
+const MIN_GAIN: f64 = 1e-5;
 
 /// Runs rounds of duplication, and carries the price of space from one to the next.
-pub struct Duplicator<'a> {
+pub(crate) struct Duplicator<'a> {
     problem: &'a Problem,
     model: &'a SeekModel,
     budget: f64,
@@ -39,13 +39,13 @@ pub struct Duplicator<'a> {
 
 impl<'a> Duplicator<'a> {
     /// A duplicator whose replicas may add up to `budget` bytes.
-    pub fn new(problem: &'a Problem, model: &'a SeekModel, budget: f64) -> Self {
+    pub(crate) fn new(problem: &'a Problem, model: &'a SeekModel, budget: f64) -> Self {
         Self { problem, model, budget, price: None }
     }
 
     /// Adjusts the price of space, then tries random drops, copies and reroutes on `solution`.
-    pub fn round(&mut self, solution: Solution, random: &mut Random) -> Solution {
-        let mut draft = Draft::new(self.problem, self.model, solution);
+    pub(crate) fn round(&mut self, solution: Solution, random: &mut Random) -> Solution {
+        let mut draft = IndexedSolution::new(self.problem, self.model, solution);
         let cost = draft.weighted_costs().sum::<f64>();
         let full = draft.extra > 0.95 * self.budget;
         let price = self.price.map_or(cost / self.budget, |p| p * if full { 1.03 } else { 0.97 });
@@ -53,7 +53,7 @@ impl<'a> Duplicator<'a> {
             .clamp(0.0, 1e30)
             .max(FLOOR * cost / draft.offsets[draft.offsets.len() - 1].max(1.0));
         self.price = Some(price);
-        let rent = RENT * cost;
+        let rent = MIN_GAIN * cost;
 
         for _ in 0..DROPS_PER_ROUND {
             let position = random.random_range(0..draft.solution.order.len());
@@ -77,8 +77,8 @@ impl<'a> Duplicator<'a> {
     }
 
     /// Removes the replicas that no pattern reads.
-    pub fn prune(&self, solution: Solution) -> Solution {
-        let mut draft = Draft::new(self.problem, self.model, solution);
+    pub(crate) fn prune(&self, solution: Solution) -> Solution {
+        let mut draft = IndexedSolution::new(self.problem, self.model, solution);
         draft.compact();
         draft.solution
     }
@@ -103,7 +103,7 @@ pub(super) struct Outcome {
 }
 
 /// A solution with the indexes that duplication needs.
-pub(super) struct Draft<'a> {
+pub(super) struct IndexedSolution<'a> {
     problem: &'a Problem,
     model: &'a SeekModel,
     pub solution: Solution,
@@ -118,9 +118,9 @@ pub(super) struct Draft<'a> {
     extra: f64,
 }
 
-impl<'a> Draft<'a> {
+impl<'a> IndexedSolution<'a> {
     /// Builds the indexes for `solution`.
-    pub fn new(problem: &'a Problem, model: &'a SeekModel, solution: Solution) -> Self {
+    pub(crate) fn new(problem: &'a Problem, model: &'a SeekModel, solution: Solution) -> Self {
         let mut readers = vec![Vec::new(); solution.order.len()];
         for (pattern, route) in (0..).zip(&solution.routes) {
             route.iter().for_each(|&position| readers[position as usize].push(pattern));
@@ -150,7 +150,7 @@ impl<'a> Draft<'a> {
     }
 
     /// Picks a costly gap, and a run on one side of it to copy to the other.
-    pub fn propose(&self, random: &mut Random) -> Option<Copy> {
+    pub(crate) fn propose(&self, random: &mut Random) -> Option<Copy> {
         let route =
             &self.solution.routes[pick(&self.weighted_costs().collect::<Vec<_>>(), random)?];
         let gaps = route.windows(2).map(|pair| route_cost(pair, &self.offsets, self.model));
@@ -170,7 +170,7 @@ impl<'a> Draft<'a> {
     }
 
     /// Prices `copy`, with each pattern taking all the new replicas that it reads or none.
-    pub fn try_copy(&self, copy: &Copy) -> Outcome {
+    pub(crate) fn try_copy(&self, copy: &Copy) -> Outcome {
         let (boundary, count) = (copy.boundary, copy.items.len() as u32);
         let offsets = self.problem.offsets(&self.order_with(copy));
         let shifted = |position: u32| position + if position < boundary { 0 } else { count };
@@ -223,7 +223,7 @@ impl<'a> Draft<'a> {
     }
 
     /// Makes the copies, leaving replicas that are no longer read in place.
-    pub fn insert(&self, copy: &Copy, outcome: Outcome) -> Solution {
+    pub(crate) fn insert(&self, copy: &Copy, outcome: Outcome) -> Solution {
         let mut routes = self.solution.routes.clone();
         let later = routes.iter_mut().flatten().filter(|position| **position >= copy.boundary);
         later.for_each(|position| *position += copy.items.len() as u32);

@@ -3,7 +3,7 @@
 //!
 //! [`solve`] orders and duplicates abstract items for the least seek cost. [`draft`] applies it to
 //! a table: it picks the columns for a budget and the row-group span, all priced by one
-//! [`SeekModel`]. [`choose`] and [`sweep`] are the decisions left for read time: which replicas to
+//! [`SeekModel`]. [`choose`] and [`runs`] are the decisions left for read time: which replicas to
 //! read, and which ranges to prefetch.
 //!
 //! Terms:
@@ -29,19 +29,19 @@ mod duplicate;
 mod model;
 mod placement;
 mod problem;
+mod runs;
 mod sift;
 mod solve;
-mod sweep;
 #[cfg(test)]
 mod tests;
 mod units;
 
 pub use blueprint::{Blueprint, Piece, Strategy, draft};
 pub use budget::Budget;
-pub use choose::{Spot, choose, nearest};
+pub use choose::{Replica, choose, nearest};
 pub use cost::{Costs, Shape, Trace, recommend_row_group_bytes};
 pub use model::{CostModels, Curve, SeekModel};
 pub use placement::Placement;
 pub use problem::{Pattern, Problem, Solution};
+pub use runs::{Want, plan_runs};
 pub use solve::{Algorithm, Effort, Options, solve};
-pub use sweep::{Want, sweep};

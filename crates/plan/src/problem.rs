@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use super::{Spot, choose};
+use super::{Replica, choose};
 use crate::SeekModel;
 
 /// Items that are read together, and how often.
@@ -53,7 +53,7 @@ impl Problem {
     }
 
     /// For each item, the weight of the patterns that read it.
-    pub fn frequencies(&self) -> Vec<f64> {
+    pub(crate) fn frequencies(&self) -> Vec<f64> {
         let weight = |&pattern: &u32| self.patterns[pattern as usize].weight;
         self.readers().iter().map(|readers| readers.iter().map(weight).sum()).collect()
     }
@@ -64,7 +64,7 @@ impl Problem {
     }
 
     /// For each item, its positions in `order`.
-    pub fn replicas(&self, order: &[u32]) -> Vec<Vec<u32>> {
+    pub(crate) fn replicas(&self, order: &[u32]) -> Vec<Vec<u32>> {
         let mut replicas = vec![Vec::new(); self.sizes.len()];
         (0..).zip(order).for_each(|(position, &item)| replicas[item as usize].push(position));
         replicas
@@ -135,8 +135,8 @@ pub(super) fn route(
     offsets: &[f64],
     model: &SeekModel,
 ) -> Vec<u32> {
-    let spot = |&at: &u32| Spot { start: offsets[at as usize], end: offsets[at as usize + 1] };
-    let options: Vec<Vec<Spot>> =
+    let spot = |&at: &u32| Replica { start: offsets[at as usize], end: offsets[at as usize + 1] };
+    let options: Vec<Vec<Replica>> =
         items.iter().map(|&item| replicas[item as usize].iter().map(spot).collect()).collect();
     let picks = items.iter().zip(choose(&options, model));
     let mut route: Vec<u32> = picks.map(|(&item, pick)| replicas[item as usize][pick]).collect();

@@ -11,7 +11,7 @@ use crate::SeekModel;
 
 /// One replica of an item, and the patterns that read it there.
 #[derive(Clone, Debug)]
-pub struct Slot {
+pub(crate) struct Slot {
     pub item: u32,
     size: f64,
     pub readers: Rc<[u32]>,
@@ -19,7 +19,7 @@ pub struct Slot {
 
 /// The state kept for one pattern during a pass over the order.
 #[derive(Clone, Copy, Default)]
-struct Trail {
+struct PatternCursor {
     /// The offset at which the latest slot that it reads ends, if the pass has met one.
     end: Option<f64>,
     /// The first boundary after that slot.
@@ -31,20 +31,20 @@ struct Trail {
 /// An editable order. Each slot carries the patterns that read it, so moving slots needs no update
 /// of routes.
 #[derive(Clone)]
-pub struct Line<'a> {
+pub(crate) struct EditableOrder<'a> {
     problem: &'a Problem,
     model: &'a SeekModel,
     pub slots: Vec<Slot>,
 }
 
-impl<'a> Line<'a> {
+impl<'a> EditableOrder<'a> {
     /// An order with no slots yet.
-    pub fn empty(problem: &'a Problem, model: &'a SeekModel) -> Self {
+    pub(crate) fn empty(problem: &'a Problem, model: &'a SeekModel) -> Self {
         Self { problem, model, slots: Vec::new() }
     }
 
     /// The editable form of `solution`.
-    pub fn new(problem: &'a Problem, model: &'a SeekModel, solution: &Solution) -> Self {
+    pub(crate) fn new(problem: &'a Problem, model: &'a SeekModel, solution: &Solution) -> Self {
         let mut readers = vec![Vec::new(); solution.order.len()];
         for (pattern, route) in (0..).zip(&solution.routes) {
             route.iter().for_each(|&position| readers[position as usize].push(pattern));
@@ -55,12 +55,12 @@ impl<'a> Line<'a> {
     }
 
     /// Makes a slot for `item` that the patterns in `readers` read, without inserting it.
-    pub fn slot(&self, item: u32, readers: Vec<u32>) -> Slot {
+    pub(crate) fn slot(&self, item: u32, readers: Vec<u32>) -> Slot {
         Slot { item, size: self.problem.sizes[item as usize], readers: readers.into() }
     }
 
     /// Converts back to an order with a route for each pattern.
-    pub fn solution(&self) -> Solution {
+    pub(crate) fn solution(&self) -> Solution {
         let mut routes = vec![Vec::new(); self.problem.patterns.len()];
         for (position, slot) in (0..).zip(&self.slots) {
             slot.readers.iter().for_each(|&pattern| routes[pattern as usize].push(position));
@@ -69,13 +69,13 @@ impl<'a> Line<'a> {
     }
 
     /// Inserts `block` before the slot at position `boundary`.
-    pub fn insert(&mut self, boundary: usize, block: Vec<Slot>) {
+    pub(crate) fn insert(&mut self, boundary: usize, block: Vec<Slot>) {
         self.slots.splice(boundary..boundary, block);
     }
 
     /// What inserting `block` adds to the cost at each of the ascending `boundaries`, as it is and
     /// reversed. Gaps inside the block are left out: they are the same everywhere.
-    pub fn insertion_costs(&self, block: &[Slot], boundaries: &[usize]) -> Vec<[f64; 2]> {
+    pub(crate) fn insertion_costs(&self, block: &[Slot], boundaries: &[usize]) -> Vec<[f64; 2]> {
         let (mut trails, readers, size) = self.enter(block);
         let places = self.offsets_at(boundaries);
         let mut costs = vec![[0.0; 2]; boundaries.len()];
@@ -114,7 +114,8 @@ impl<'a> Line<'a> {
             start += slot.size;
         }
         for pattern in readers {
-            if let Trail { end: Some(end), next_boundary, margins: Some(margins) } = trails[pattern]
+            if let PatternCursor { end: Some(end), next_boundary, margins: Some(margins) } =
+                trails[pattern]
             {
                 let (rest, weight) =
                     (next_boundary as usize.., self.problem.patterns[pattern].weight);
@@ -132,8 +133,8 @@ impl<'a> Line<'a> {
 
     /// Sets up a pass. Returns a trail for each pattern with its margins in `block`, the patterns
     /// that read the block, and the block's size.
-    fn enter(&self, block: &[Slot]) -> (Vec<Trail>, Vec<usize>, f64) {
-        let mut trails = vec![Trail::default(); self.problem.patterns.len()];
+    fn enter(&self, block: &[Slot]) -> (Vec<PatternCursor>, Vec<usize>, f64) {
+        let mut trails = vec![PatternCursor::default(); self.problem.patterns.len()];
         let mut readers = Vec::new();
         let size: f64 = block.iter().map(|slot| slot.size).sum();
         let mut start = 0.0;

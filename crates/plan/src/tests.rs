@@ -5,8 +5,8 @@ use proptest::prelude::*;
 use rand::SeedableRng;
 
 use super::anneal::{Random, step};
-use super::duplicate::Draft;
-use super::sift::Line;
+use super::duplicate::IndexedSolution;
+use super::sift::EditableOrder;
 use super::*;
 use crate::{CostModels, Curve, SeekModel};
 
@@ -60,12 +60,12 @@ proptest! {
         let mut solution = problem.route((0..problem.sizes.len() as u32).collect(), &model);
         let mut cost = problem.cost(&solution, &model);
         for round in 0..30 {
-            let mut line = Line::new(&problem, &model, &solution);
+            let mut line = EditableOrder::new(&problem, &model, &solution);
             cost += step(&mut line, round * 3, 1e4, &mut random);
             solution = line.solution();
             prop_assert!(close(cost, problem.cost(&solution, &model)), "after a move");
 
-            let draft = Draft::new(&problem, &model, solution.clone());
+            let draft = IndexedSolution::new(&problem, &model, solution.clone());
             if let Some(copy) = draft.propose(&mut random) {
                 let outcome = draft.try_copy(&copy);
                 cost += outcome.change;
@@ -131,7 +131,8 @@ fn baselines_give_their_known_orders() {
 
 #[test]
 fn replicas_that_lie_together_are_chosen_together() {
-    let spots = |starts: &[f64]| starts.iter().map(|&s| Spot { start: s, end: s + 1.0 }).collect();
+    let spots =
+        |starts: &[f64]| starts.iter().map(|&s| Replica { start: s, end: s + 1.0 }).collect();
     let options = [spots(&[0.0, 5e6]), spots(&[2e6, 5e6 + 1.0]), spots(&[5e6 + 2.0, 9e6])];
     assert_eq!(choose(&options, &SeekModel::hdd()), [1, 1, 0]);
 }

@@ -14,7 +14,7 @@ const SPACE_WEIGHT: f64 = 0.002;
 
 /// A run of neighbouring columns that a layout moves as one.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Unit {
+pub(crate) struct Unit {
     /// Only the columns in the run that some pattern reads.
     pub columns: Vec<ColumnId>,
     /// The length of the run in one row group, including any unread columns inside it.
@@ -26,7 +26,7 @@ pub struct Unit {
 }
 
 /// Groups the columns that `patterns` read into units, in the order of the source.
-pub fn units(shape: &Shape, patterns: &[(ColumnSet, f64)]) -> Vec<Unit> {
+pub(crate) fn units(shape: &Shape, patterns: &[(ColumnSet, f64)]) -> Vec<Unit> {
     let places = shape.places();
     let mut readers = vec![Vec::new(); shape.columns.len()];
     for (index, (columns, _)) in (0..).zip(patterns) {

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 const SECTOR: u64 = 512;
 
 /// A block device, with its sysfs `stat` file held open for reading the counters.
-pub struct Block {
+pub struct BlockDevice {
     name: String,
     stat: File,
 }
@@ -29,7 +29,7 @@ pub struct BlockCounters {
     pub busy_seconds: f64,
 }
 
-impl Block {
+impl BlockDevice {
     /// The device that holds `dir`. `None` if its filesystem has no single device, as with NFS or
     /// Btrfs.
     pub fn under(dir: impl AsFd) -> Option<Self> {

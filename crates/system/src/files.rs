@@ -27,7 +27,9 @@ pub fn open_entry(dir: impl AsFd, name: &OsStr) -> rustix::io::Result<OwnedFd> {
 /// The attributes of a directory entry itself, or `None` if there is none of this name.
 pub fn stat_entry(dir: impl AsFd, name: impl AsRef<OsStr>) -> io::Result<Option<Stat>> {
     match statat(dir, name.as_ref(), AtFlags::SYMLINK_NOFOLLOW) {
-        Err(Errno::NOENT | Errno::NOTDIR | Errno::NAMETOOLONG) => Ok(None),
+        Err(Errno::NOENT | Errno::NOTDIR) => Ok(None),
+        // No file has a name that the filesystem refuses.
+        Err(Errno::NAMETOOLONG | Errno::INVAL) => Ok(None),
         stat => Ok(Some(stat?)),
     }
 }

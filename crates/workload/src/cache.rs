@@ -13,7 +13,7 @@ use twox_hash::XxHash3_64;
 use super::{ColumnId, ColumnSet, Seconds};
 
 /// The most patterns kept for a table.
-pub const MAX_PATTERNS: usize = 10_000;
+pub(crate) const MAX_PATTERNS: usize = 10_000;
 /// The most columns kept in all patterns of a table together.
 const MAX_ENTRIES: usize = 2_000_000;
 /// The most that returning patterns can lengthen the lifetime.
@@ -67,7 +67,7 @@ impl PatternCache {
     /// Records a visit that `read` more columns than it `wanted`. Reports show what was read, but
     /// plans and predictions use what was wanted. Some readers merge more gaps when reads are slow,
     /// and plans should not change with that.
-    pub fn add_overread(
+    pub(crate) fn add_overread(
         &mut self,
         read: ColumnSet,
         wanted: ColumnSet,

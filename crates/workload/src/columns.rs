@@ -19,7 +19,7 @@ impl ColumnSet {
     }
 
     /// How many of these columns `other` also has.
-    pub fn shared_with(&self, other: &Self) -> usize {
+    pub(crate) fn shared_with(&self, other: &Self) -> usize {
         self.iter().filter(|&&column| other.has(column)).count()
     }
 }

@@ -36,7 +36,7 @@ pub use paths::{is_hidden, is_partition, table_dir};
 pub use predict::Prediction;
 pub use read_kind::{Origin, ReadKind};
 pub use registry::{NamedPattern, Workload};
-pub use scans::{FileKey, Place};
+pub use scans::{FileKey, RowGroupRef};
 pub use table::{Binding, Learned, Table};
 pub use tracker::{Seen, Tracker, Visit};
 

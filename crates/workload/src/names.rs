@@ -45,7 +45,7 @@ impl ColumnNames {
     }
 
     /// The id of each of `names`, which are distinct. New ones get the next free ids.
-    pub fn intern(&mut self, names: &[String]) -> Vec<ColumnId> {
+    pub(crate) fn intern(&mut self, names: &[String]) -> Vec<ColumnId> {
         let known = self.len();
         let ids =
             names.iter().map(|name| self.id(name).unwrap_or_else(|| self.push(name))).collect();

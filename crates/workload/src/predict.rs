@@ -41,7 +41,7 @@ impl Prediction {
 /// A few columns are a subset of many huge patterns, so the weight of a pattern is divided by the
 /// number of ways to draw that many columns from it. Given the table's `width`, a new query that
 /// could want any columns competes too, so that a lone huge superset does not win by default.
-pub fn guess<'a>(
+pub(crate) fn predict<'a>(
     patterns: impl Iterator<Item = (&'a ColumnSet, f64)>,
     seen: &ColumnSet,
     width: Option<usize>,
@@ -67,9 +67,9 @@ pub fn guess<'a>(
         let seeks = probability * (SWEEPS_TO_RECOVER / (columns.len() - shared) as f64).min(1.0);
         for &column in columns.iter() {
             let blank = Prediction { column, probability: 0.0, seeks: 0.0 };
-            let guess = guesses.entry(column).or_insert(blank);
-            guess.probability += probability;
-            guess.seeks += seeks;
+            let predict = guesses.entry(column).or_insert(blank);
+            predict.probability += probability;
+            predict.seeks += seeks;
         }
     }
     guesses.into_values().collect()
@@ -85,12 +85,15 @@ mod tests {
     use super::*;
 
     fn probability(patterns: &[(ColumnSet, f64)], seen: &[u32], column: u32) -> f64 {
-        let guesses = guess(
+        let guesses = predict(
             patterns.iter().map(|(c, w)| (c, *w)),
             &seen.iter().copied().collect(),
             Some(1000),
         );
-        guesses.iter().find(|guess| guess.column == column).map_or(0.0, |guess| guess.probability)
+        guesses
+            .iter()
+            .find(|predict| predict.column == column)
+            .map_or(0.0, |predict| predict.probability)
     }
 
     #[test]

@@ -43,7 +43,7 @@ pub struct Query {
 
 /// What is wrong with a file, and on which line.
 #[derive(Debug, PartialEq)]
-pub struct Fault {
+pub struct ParseError {
     pub line: u64,
     pub message: String,
 }
@@ -64,18 +64,19 @@ pub fn format_workload(queries: &[Query], schema: &[Column]) -> String {
 }
 
 /// A file's bytes as text. It is UTF-8, unless it starts with another byte-order mark.
-pub fn decode(bytes: &[u8]) -> Result<std::borrow::Cow<'_, str>, Fault> {
+pub fn decode(bytes: &[u8]) -> Result<std::borrow::Cow<'_, str>, ParseError> {
     let (text, _, malformed) = encoding_rs::UTF_8.decode(bytes);
     match text.lines().position(|line| malformed && line.contains('\u{fffd}')) {
-        Some(index) => {
-            Err(Fault { line: index as u64 + 1, message: "not UTF-8; save it as UTF-8".into() })
-        }
+        Some(index) => Err(ParseError {
+            line: index as u64 + 1,
+            message: "not UTF-8; save it as UTF-8".into(),
+        }),
         None => Ok(text),
     }
 }
 
 /// Parses a schema file, refusing empty and repeated column names.
-pub fn parse_schema(text: &str) -> Result<Vec<Column>, Fault> {
+pub fn parse_schema(text: &str) -> Result<Vec<Column>, ParseError> {
     let mut lines = HashMap::new();
     let mut schema = Vec::new();
     for row in rows(text, 2, |_| false)? {
@@ -94,7 +95,7 @@ pub fn parse_schema(text: &str) -> Result<Vec<Column>, Fault> {
 }
 
 /// Parses a workload file, refusing columns that `schema` lacks.
-pub fn parse_workload(text: &str, schema: &[Column]) -> Result<Vec<Query>, Fault> {
+pub fn parse_workload(text: &str, schema: &[Column]) -> Result<Vec<Query>, ParseError> {
     let names = Names::of(schema);
     let is_query = |row: &Row| row.columns().any(|name| names.find(name).is_some());
     let query = |row: &Row| {
@@ -138,11 +139,11 @@ struct Row {
 }
 
 impl Row {
-    fn fault(&self, message: String) -> Fault {
-        Fault { line: self.line, message }
+    fn fault(&self, message: String) -> ParseError {
+        ParseError { line: self.line, message }
     }
 
-    fn number(&self, field: &str) -> Result<f64, Fault> {
+    fn number(&self, field: &str) -> Result<f64, ParseError> {
         let number = field.parse().ok().filter(|number| (0.0..=MAX_NUMBER).contains(number));
         number.ok_or_else(|| {
             self.fault(format!("bad number {field:?}; write one from 0 to 1e15, such as 1234.5"))
@@ -157,7 +158,11 @@ impl Row {
 
 /// Splits `text` into rows of data. The first row is dropped as a header if the field at index
 /// `numeric` holds a heading and `is_data` does not claim the row.
-fn rows(text: &str, numeric: usize, is_data: impl Fn(&Row) -> bool) -> Result<Vec<Row>, Fault> {
+fn rows(
+    text: &str,
+    numeric: usize,
+    is_data: impl Fn(&Row) -> bool,
+) -> Result<Vec<Row>, ParseError> {
     let text = text.replace("\r\n", "\n").replace('\r', "\n");
     let delimiter = b"\t;".iter().copied().find(|&d| text.contains(char::from(d))).unwrap_or(b',');
     let mut reader = csv::ReaderBuilder::new();
@@ -180,7 +185,7 @@ fn rows(text: &str, numeric: usize, is_data: impl Fn(&Row) -> bool) -> Result<Ve
         rows.remove(0);
     }
     if rows.is_empty() {
-        return Err(Fault { line: 1, message: "there are no rows".into() });
+        return Err(ParseError { line: 1, message: "there are no rows".into() });
     }
     Ok(rows)
 }
@@ -201,7 +206,7 @@ mod tests {
 
     fn load(schema: &[u8], workload: &[u8]) -> Result<(Vec<Column>, Vec<Query>), String> {
         let placed =
-            |file| move |Fault { line, message }| format!("{file}, line {line}: {message}");
+            |file| move |ParseError { line, message }| format!("{file}, line {line}: {message}");
         let schema = decode(schema).and_then(|text| parse_schema(&text)).map_err(placed("s"))?;
         let queries = decode(workload).and_then(|text| parse_workload(&text, &schema));
         Ok((schema, queries.map_err(placed("w"))?))

@@ -5,7 +5,7 @@ use std::ops::Range;
 use colfs_format::{ColumnMap, PAGE};
 
 /// Hadoop's checksummed reads are aligned to this.
-pub const CHECKSUM_BLOCK: u64 = 512;
+pub(crate) const CHECKSUM_BLOCK: u64 = 512;
 
 /// How a read reached the mount.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -21,7 +21,7 @@ pub struct FileKey(pub u64);
 
 /// One row group of one file.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Place {
+pub struct RowGroupRef {
     pub file: FileKey,
     pub row_group: u32,
 }
@@ -35,22 +35,22 @@ struct Scan {
     /// The landmarks of its latest visit.
     landmarks: ColumnSet,
     /// The row groups that it has read.
-    places: HashSet<Place>,
+    places: HashSet<RowGroupRef>,
     last_moved: Seconds,
 }
 
 /// The scans under way in one table, least recently active first.
 #[derive(Debug, Default)]
-pub struct Scans(Vec<Scan>);
+pub(crate) struct Scans(Vec<Scan>);
 
 impl Scans {
     /// Adds a finished visit to the scan that it continues, or starts a new scan. Returns the
     /// columns that all visits of that scan have read, and how many of the two adjacent row groups
     /// it has read.
-    pub fn advance(
+    pub(crate) fn advance(
         &mut self,
         process: Process,
-        place: Place,
+        place: RowGroupRef,
         columns: &ColumnSet,
         landmarks: &ColumnSet,
         now: Seconds,
@@ -69,8 +69,9 @@ impl Scans {
             None => (columns.clone(), HashSet::new()),
         };
         let beside = [place.row_group.wrapping_sub(1), place.row_group + 1];
-        let beside =
-            beside.iter().filter(|&&row_group| places.contains(&Place { row_group, ..place }));
+        let beside = beside
+            .iter()
+            .filter(|&&row_group| places.contains(&RowGroupRef { row_group, ..place }));
         let neighbours = beside.count();
 
         if places.len() == MAX_PLACES {
@@ -86,25 +87,25 @@ impl Scans {
     }
 
     /// Forgets the scans that are over.
-    pub fn expire(&mut self, now: Seconds) {
+    pub(crate) fn expire(&mut self, now: Seconds) {
         self.0.retain(|scan| now - scan.last_moved < PATIENCE);
     }
 
     /// About how much heap memory the scans hold.
-    pub fn heap_bytes(&self) -> usize {
+    pub(crate) fn heap_bytes(&self) -> usize {
         let bytes = |Scan { columns, landmarks, places, .. }: &Scan| {
             size_of_val(&**columns)
                 + size_of_val(&**landmarks)
-                + places.capacity() * size_of::<Place>()
+                + places.capacity() * size_of::<RowGroupRef>()
         };
         self.0.capacity() * size_of::<Scan>() + self.0.iter().map(bytes).sum::<usize>()
     }
 
     /// The columns of each scan of `process` that has yet to read `place`.
-    pub fn heading_for(
+    pub(crate) fn heading_for(
         &self,
         process: Process,
-        place: Place,
+        place: RowGroupRef,
         now: Seconds,
     ) -> impl Iterator<Item = &ColumnSet> {
         self.0.iter().filter(move |scan| scan.may_reach(process, place, now)).map(|s| &s.columns)
@@ -112,7 +113,7 @@ impl Scans {
 }
 
 impl Scan {
-    fn may_reach(&self, process: Process, place: Place, now: Seconds) -> bool {
+    fn may_reach(&self, process: Process, place: RowGroupRef, now: Seconds) -> bool {
         self.process == process && now - self.last_moved < PATIENCE && !self.places.contains(&place)
     }
 
@@ -130,12 +131,12 @@ mod tests {
 
     fn advance(scans: &mut Scans, file: u64, row_group: u32, columns: &[u32]) -> usize {
         let columns = columns.iter().copied().collect();
-        scans.advance(7, Place { file: FileKey(file), row_group }, &columns, &columns, 0.0).1
+        scans.advance(7, RowGroupRef { file: FileKey(file), row_group }, &columns, &columns, 0.0).1
     }
 
     fn expected(scans: &Scans, process: Process, file: u64, now: Seconds) -> Vec<Vec<u32>> {
         scans
-            .heading_for(process, Place { file: FileKey(file), row_group: 0 }, now)
+            .heading_for(process, RowGroupRef { file: FileKey(file), row_group: 0 }, now)
             .map(|c| c.to_vec())
             .collect()
     }
@@ -157,7 +158,7 @@ mod tests {
         advance(&mut scans, 1, 0, &[1, 9]);
         let (merged, ends) = ((1..10).collect(), [1, 9].into_iter().collect());
         assert_eq!(
-            scans.advance(7, Place { file: FileKey(1), row_group: 1 }, &merged, &ends, 0.0),
+            scans.advance(7, RowGroupRef { file: FileKey(1), row_group: 1 }, &merged, &ends, 0.0),
             (ends, 1)
         );
     }

@@ -11,10 +11,10 @@ use parking_lot::{
 };
 use serde::{Deserialize, Serialize};
 
-use super::predict::guess;
+use super::predict::predict;
 use super::scans::{FileKey, Scans};
 use super::{
-    Adaptation, ColumnId, ColumnNames, ColumnSet, PatternCache, Place, Prediction, Process,
+    Adaptation, ColumnId, ColumnNames, ColumnSet, PatternCache, Prediction, Process, RowGroupRef,
     Seconds, Seen, Visit,
 };
 
@@ -180,7 +180,7 @@ impl Binding {
     ) {
         let (columns, landmarks) = (self.set(&visit.columns), self.set(&visit.landmarks));
         let State { learned, scans, .. } = &mut *self.table.state.write();
-        let place = Place { file, row_group: visit.row_group };
+        let place = RowGroupRef { file, row_group: visit.row_group };
         let (wanted, crossed) =
             scans.advance(process.unwrap_or(0), place, &columns, &landmarks, now);
         learned.crossings += crossed as f64;
@@ -205,7 +205,7 @@ impl Binding {
     pub fn predict(
         &self,
         seen: &Seen,
-        place: Place,
+        place: RowGroupRef,
         process: Option<Process>,
         now: Seconds,
     ) -> Vec<Prediction> {
@@ -214,13 +214,14 @@ impl Binding {
         let fitting = scans
             .heading_for(process.unwrap_or(0), place, now)
             .filter(|columns| landmarks.shared_with(columns) == landmarks.len());
-        let mut guesses = guess(fitting.map(|columns| (columns, 1.0)), &landmarks, None);
+        let mut guesses = predict(fitting.map(|columns| (columns, 1.0)), &landmarks, None);
         if guesses.is_empty() {
             let patterns = learned.cache.heats(now, &self.table.adaptation);
-            guesses = guess(patterns, &landmarks, Some(learned.columns.len()));
+            guesses = predict(patterns, &landmarks, Some(learned.columns.len()));
         }
-        let in_file =
-            |guess: Prediction| Some(Prediction { column: self.index(guess.column)?, ..guess });
+        let in_file = |predict: Prediction| {
+            Some(Prediction { column: self.index(predict.column)?, ..predict })
+        };
         guesses.into_iter().filter_map(in_file).collect()
     }
 

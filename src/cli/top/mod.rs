@@ -18,7 +18,7 @@ const PAGE_LINES: usize = 24;
 
 /// Watch the device, the hottest columns and the builds. Without a terminal, print a line at a time
 #[derive(clap::Args)]
-pub struct Args {
+pub(super) struct Args {
     mnt: PathBuf,
     /// The time between updates
     #[arg(long, default_value = "1s", value_parser = positive_duration, value_name = "TIME")]
@@ -104,7 +104,7 @@ impl Rates {
 }
 
 impl Args {
-    pub fn run(self) -> Result<()> {
+    pub(super) fn run(self) -> Result<()> {
         if io::stdout().is_terminal() && self.count.is_none() && !self.output.json {
             let request = Request::Overview { layouts: false };
             return screen::watch(self.interval, || {

@@ -25,7 +25,7 @@ use crate::daemon::{DeviceStatus, Overview, Status, printable};
 const POLL: Duration = Duration::from_millis(100);
 const CONTROL_C: u8 = 3;
 
-pub fn watch(interval: Duration, fetch: impl Fn() -> Result<Overview>) -> Result<()> {
+pub(super) fn watch(interval: Duration, fetch: impl Fn() -> Result<Overview>) -> Result<()> {
     let first = fetch()?;
     let stop = Arc::<AtomicBool>::default();
     for signal in [SIGINT, SIGTERM, SIGHUP] {

@@ -95,7 +95,7 @@ const KERNEL: &[Metric<BlockCounters>] = &[
 const STATE: &[Metric<()>] =
     &[("table_state", "1, labelled with the table's state.", |()| Some(1.0))];
 
-pub fn render(status: &Status) -> String {
+pub(super) fn render(status: &Status) -> String {
     let mut text = String::new();
     let tables = || status.tables.iter().map(|table| (label("table", &table.table), table));
     let devices = || {

@@ -22,7 +22,7 @@ const MAX_REQUEST_BYTES: usize = 16 << 10;
 const PATIENCE: Duration = Duration::from_secs(5);
 
 /// One HTML file that needs nothing else.
-pub fn page(overview: &Overview) -> String {
+pub(crate) fn page(overview: &Overview) -> String {
     let data = serde_json::to_string(overview).expect("an overview has only strings for keys");
     // Inside a script element, only `<` can end the text.
     let data = data.replace('<', "\\u003c");

@@ -13,7 +13,7 @@ const REST: Duration = Duration::from_millis(2);
 
 /// One round, for a thread of its own: the kernel may need requests answered before it complies.
 /// The nodes are kept within `node_bytes`.
-pub fn invalidate(fs: &Filesystem, kernel: &Notifier, node_bytes: usize) {
+pub(crate) fn invalidate(fs: &Filesystem, kernel: &Notifier, node_bytes: usize) {
     // These fail only if the kernel has let go of the inode already, or of the whole mount.
     for node in fs.watches.stale(INTERVAL) {
         let _ = kernel.inval_inode(node, 0, 0);

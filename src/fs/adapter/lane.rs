@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 type Job<C> = Box<dyn FnOnce(&C) + Send>;
 
 /// The requests of one kind. Each is given a `C` to work with.
-pub struct Lane<C> {
+pub(super) struct Lane<C> {
     width: usize,
     state: Mutex<State<C>>,
 }
@@ -22,15 +22,15 @@ struct State<C> {
 }
 
 /// A place in a lane. Dropping it runs the requests that wait.
-pub struct Turn<'a, C>(&'a Lane<C>, &'a C);
+pub(super) struct Turn<'a, C>(&'a Lane<C>, &'a C);
 
 impl<C> Lane<C> {
-    pub fn new(width: usize) -> Self {
+    pub(super) fn new(width: usize) -> Self {
         Self { width: width.max(1), state: State { running: 0, waiting: VecDeque::new() }.into() }
     }
 
     /// Runs `job` now, or leaves it to a thread that is in the lane.
-    pub fn run(&self, context: &C, job: impl FnOnce(&C) + Send + 'static) {
+    pub(super) fn run(&self, context: &C, job: impl FnOnce(&C) + Send + 'static) {
         let mut state = self.state.lock();
         if state.running >= self.width {
             return state.waiting.push_back(Box::new(job));
@@ -42,12 +42,12 @@ impl<C> Lane<C> {
     }
 
     /// Whether a request would have to wait.
-    pub fn is_full(&self) -> bool {
+    pub(crate) fn is_full(&self) -> bool {
         self.state.lock().running >= self.width
     }
 
     /// A place for a request that is not to be queued, even if the lane is full.
-    pub fn enter<'a>(&'a self, context: &'a C) -> Turn<'a, C> {
+    pub(crate) fn enter<'a>(&'a self, context: &'a C) -> Turn<'a, C> {
         self.state.lock().running += 1;
         Turn(self, context)
     }

@@ -18,11 +18,11 @@ use parking_lot::Mutex;
 use rustix::fs::{self, AtFlags, OFlags, SeekFrom, Timestamps};
 use tracing::warn;
 
-pub use self::invalidate::invalidate;
+pub(crate) use self::invalidate::invalidate;
 use self::reply::Pending;
 use self::slow::Lanes;
 use self::workers::ActiveRequest;
-pub use self::workers::WorkerPool;
+pub(crate) use self::workers::WorkerPool;
 use super::Filesystem;
 use super::attributes::Changes;
 use super::creator::{Caller, Creator};
@@ -39,7 +39,7 @@ const MAX_BACKGROUND_REQUESTS: u16 = 64;
 /// The kernel passes `syncfs` on to a daemon with root that asks for it. fuser has no name for it.
 const FUSE_HAS_SYNCFS: InitFlags = InitFlags::from_bits_retain(1 << 43);
 
-pub struct Adapter {
+pub(crate) struct Adapter {
     fs: Arc<Filesystem>,
     workers: Arc<WorkerPool>,
     lanes: Lanes,
@@ -49,7 +49,7 @@ pub struct Adapter {
 
 impl Adapter {
     /// `threads` is how many take requests.
-    pub fn new(fs: Arc<Filesystem>, workers: Arc<WorkerPool>, threads: usize) -> Self {
+    pub(crate) fn new(fs: Arc<Filesystem>, workers: Arc<WorkerPool>, threads: usize) -> Self {
         Self { fs, workers, lanes: Lanes::new(threads), buffers: Mutex::default() }
     }
 

@@ -10,7 +10,7 @@ use crate::fs::open_file::{OpenFile, Serving};
 use crate::fs::{Filesystem, HandleId};
 
 /// Answers an open.
-pub fn opened(fs: &Filesystem, pending: Pending<ReplyOpen>, opened: io::Result<HandleId>) {
+pub(super) fn opened(fs: &Filesystem, pending: Pending<ReplyOpen>, opened: io::Result<HandleId>) {
     let (handle, open) = match opened.and_then(|handle| Ok((handle, fs.file(handle)?))) {
         Ok(opened) => opened,
         Err(error) => return pending.send(fs, Err(error)),
@@ -23,7 +23,7 @@ pub fn opened(fs: &Filesystem, pending: Pending<ReplyOpen>, opened: io::Result<H
 }
 
 /// Answers the creation of a file, which opens it too.
-pub fn created(
+pub(super) fn created(
     fs: &Filesystem,
     pending: Pending<ReplyCreate>,
     made: io::Result<(Entry, HandleId)>,

@@ -13,10 +13,10 @@ use crate::fs::{Filesystem, HandleId, NodeId};
 use crate::source::{FileVersion, Time};
 
 /// With a cached name, a reader silently opened a table that had been renamed over.
-pub const UNCACHED: Duration = Duration::ZERO;
+pub(super) const UNCACHED: Duration = Duration::ZERO;
 
 /// A reply that carries a `T`, or an error.
-pub trait Reply<T> {
+pub(super) trait Reply<T> {
     /// Sends it.
     fn send(self, result: Result<T, Errno>);
 }
@@ -58,7 +58,7 @@ replies! {
 }
 
 /// A reply that has yet to be sent, with what its request was, for the log.
-pub struct Pending<R> {
+pub(super) struct Pending<R> {
     /// What answers the kernel.
     pub reply: R,
     /// The name of the operation.
@@ -69,7 +69,7 @@ pub struct Pending<R> {
 
 impl<R> Pending<R> {
     /// Answers the request.
-    pub fn send<T>(self, fs: &Filesystem, result: io::Result<T>)
+    pub(crate) fn send<T>(self, fs: &Filesystem, result: io::Result<T>)
     where
         R: Reply<T>,
     {
@@ -79,7 +79,7 @@ impl<R> Pending<R> {
 
     /// Most errors are ordinary answers. Those that point at the machine or at damage are logged,
     /// here and nowhere else.
-    pub fn errno(&self, fs: &Filesystem, error: &io::Error) -> Errno {
+    pub(crate) fn errno(&self, fs: &Filesystem, error: &io::Error) -> Errno {
         let code = error.raw_os_error().unwrap_or(libc::EIO);
         if matches!(code, libc::EIO | libc::EMFILE | libc::ENFILE | libc::ENOMEM) {
             let path = fs.nodes.path(self.at.0).unwrap_or_default().join(&self.at.1);
@@ -89,7 +89,7 @@ impl<R> Pending<R> {
     }
 }
 
-pub fn attributes(id: NodeId, stat: &Stat) -> FileAttr {
+pub(super) fn attributes(id: NodeId, stat: &Stat) -> FileAttr {
     let version = FileVersion::from(stat);
     FileAttr {
         ino: id,
@@ -110,7 +110,7 @@ pub fn attributes(id: NodeId, stat: &Stat) -> FileAttr {
     }
 }
 
-pub fn kind(kind: fs::FileType) -> FileType {
+pub(super) fn kind(kind: fs::FileType) -> FileType {
     match kind {
         fs::FileType::Directory => FileType::Directory,
         fs::FileType::Symlink => FileType::Symlink,
@@ -122,7 +122,7 @@ pub fn kind(kind: fs::FileType) -> FileType {
     }
 }
 
-pub fn timespec(time: Option<TimeOrNow>) -> Timespec {
+pub(super) fn timespec(time: Option<TimeOrNow>) -> Timespec {
     let exact = |time: SystemTime| match time.duration_since(UNIX_EPOCH) {
         Ok(after) => Timespec::try_from(after).unwrap_or_default(),
         Err(before) => -Timespec::try_from(before.duration()).unwrap_or_default(),

@@ -15,7 +15,7 @@ use crate::memory::Pool;
 use crate::source::LockKey;
 
 /// The threads that are left when all lanes are full answer for names and attributes.
-pub struct Lanes {
+pub(super) struct Lanes {
     pub reads: Lane<Adapter>,
     /// Writes, syncs and copies.
     pub writes: Lane<Adapter>,
@@ -29,7 +29,7 @@ pub struct Lanes {
 
 impl Lanes {
     /// Of 56 threads, they take 36, 12, 2 and 2.
-    pub fn new(threads: usize) -> Self {
+    pub(super) fn new(threads: usize) -> Self {
         let [reads, writes, restores, clearing] =
             [36, 12, 2, 2].map(|share| Lane::new(threads * share / 56));
         Self { reads, writes, restores, clearing, queued_data: Pool::new(32 << 20) }

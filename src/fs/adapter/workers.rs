@@ -20,7 +20,7 @@ const LONE_STREAK: u32 = 16;
 /// takes longer than answering from the cache.
 const WATCH: Duration = Duration::from_micros(100);
 
-pub struct WorkerPool {
+pub(crate) struct WorkerPool {
     cores: usize,
     device: OnceLock<OwnedFd>,
     state: Mutex<State>,
@@ -40,7 +40,7 @@ struct State {
 /// One request. It must outlive the reply and every lock, since dropping it may put the thread to
 /// rest.
 #[must_use]
-pub struct ActiveRequest<'a> {
+pub(super) struct ActiveRequest<'a> {
     workers: &'a WorkerPool,
     is_lone: bool,
 }
@@ -53,12 +53,12 @@ thread_local! {
 }
 
 impl WorkerPool {
-    pub fn new(cores: usize) -> Arc<Self> {
+    pub(crate) fn new(cores: usize) -> Arc<Self> {
         Arc::new(Self { cores, device: OnceLock::new(), state: Mutex::default() })
     }
 
     /// Names the descriptor that requests arrive on.
-    pub fn attach(&self, device: OwnedFd) {
+    pub(crate) fn attach(&self, device: OwnedFd) {
         let _ = self.device.set(device);
     }
 

@@ -14,7 +14,7 @@ use super::{OLDER, Record};
 const MAX_FIO_NAME: usize = 256;
 
 #[derive(Debug, thiserror::Error)]
-pub enum ExportError {
+pub(crate) enum ExportError {
     #[error("cannot read {}: {error}; check the path", path.display())]
     Unreadable { path: PathBuf, error: io::Error },
     #[error("{}, line {line}: not a record; give the file of --access-log", path.display())]
@@ -36,7 +36,7 @@ struct Table {
 
 /// All of a log: its older file, if there is one, and then the current one.
 #[derive(Default)]
-pub struct Export {
+pub(crate) struct Export {
     tables: BTreeMap<String, Table>,
     /// Path, offset and length.
     reads: Vec<(String, u64, u64)>,
@@ -45,7 +45,7 @@ pub struct Export {
 }
 
 impl Export {
-    pub fn read(path: &Path) -> Result<Self, ExportError> {
+    pub(crate) fn read(path: &Path) -> Result<Self, ExportError> {
         let mut older = path.as_os_str().to_owned();
         older.push(OLDER);
         let mut export = Self::default();
@@ -92,7 +92,10 @@ impl Export {
     }
 
     /// The schema and the workload of `table`, or of the only one.
-    pub fn rainbow(&self, table: Option<&str>) -> Result<(&[Column], Vec<Query>), ExportError> {
+    pub(crate) fn rainbow(
+        &self,
+        table: Option<&str>,
+    ) -> Result<(&[Column], Vec<Query>), ExportError> {
         let mut tables = self.tables.iter().filter(|(name, found)| {
             !found.visits.is_empty() && table.is_none_or(|table| table == *name)
         });
@@ -110,7 +113,7 @@ impl Export {
     }
 
     /// An iolog of version 2 for the files under `root`, and the reads that fio could not name.
-    pub fn fio(&self, root: &Path) -> Result<(String, usize), ExportError> {
+    pub(crate) fn fio(&self, root: &Path) -> Result<(String, usize), ExportError> {
         let named = self.reads.iter().map(|(path, offset, length)| {
             (root.join(path).to_string_lossy().into_owned(), offset, length)
         });

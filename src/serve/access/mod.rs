@@ -17,7 +17,7 @@ use std::time::SystemTime;
 
 use colfs_format::ColumnMap;
 use crossbeam_channel::{Receiver, Sender, bounded};
-pub use export::{Export, ExportError};
+pub(crate) use export::Export;
 use rustix::fs::{Mode, OFlags, openat, renameat};
 use serde::{Deserialize, Serialize};
 use tracing::warn;
@@ -34,7 +34,7 @@ const OLDER: &str = ".1";
 /// One line. Times are seconds since 1970.
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(tag = "event", rename_all = "snake_case")]
-pub enum Record {
+pub(crate) enum Record {
     Read {
         time: f64,
         path: String,
@@ -70,7 +70,7 @@ pub struct AccessLog {
     dropped: Arc<AtomicU64>,
 }
 
-pub fn now() -> f64 {
+pub(crate) fn now() -> f64 {
     SystemTime::UNIX_EPOCH.elapsed().map_or(0.0, |time| time.as_micros() as f64 / 1e6)
 }
 
@@ -106,11 +106,11 @@ impl AccessLog {
         }
     }
 
-    pub fn dropped(&self) -> u64 {
+    pub(crate) fn dropped(&self) -> u64 {
         self.dropped.load(Relaxed)
     }
 
-    pub fn flush(&self) {
+    pub(crate) fn flush(&self) {
         let (mark, reached) = bounded(0);
         let _ = self.queue.send(Message::Flush(mark));
         let _ = reached.recv();

@@ -12,7 +12,7 @@ use super::{ReadPlanner, readahead};
 use crate::store::tail_to_copy;
 
 /// What is known of a query when one of its reads misses the cache.
-pub struct TableRead<'a> {
+pub(crate) struct TableRead<'a> {
     /// Where the file's columns are.
     pub map: &'a ColumnMap,
     /// What reading the source and the layout costs.

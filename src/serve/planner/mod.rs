@@ -12,8 +12,8 @@ mod tests;
 use std::ops::Range;
 
 use colfs_format::whole_pages;
-pub use columns::TableRead;
-pub use prefetch::{PrefetchPlan, PrefetchPlanner};
+pub(crate) use columns::TableRead;
+pub(crate) use prefetch::{PrefetchPlan, PrefetchPlanner};
 
 use crate::store::{LayoutOffset, PageMap};
 
@@ -27,7 +27,7 @@ const MAX_BEFORE_TAIL: u64 = 4 << 20;
 
 /// Some bytes of the source file, or of its layout.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Location {
+pub(crate) enum Location {
     /// In the source file.
     Source(Range<u64>),
     /// In the file that holds the layout.
@@ -35,14 +35,14 @@ pub enum Location {
 }
 
 /// Knows what the page cache holds.
-pub trait CacheView {
+pub(crate) trait CacheView {
     /// `None` where the cache cannot be asked.
     fn holds(&self, place: &Location) -> Option<bool>;
 }
 
 /// One read of whole pages.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Part {
+pub(crate) struct Part {
     /// Which pages of the file.
     pub pages: Range<u64>,
     /// Where the layout has them, or `None` to read them from the source.
@@ -51,7 +51,7 @@ pub struct Part {
 
 /// The I/O for a read that missed the cache.
 #[derive(Debug, PartialEq, Eq)]
-pub struct ReadPlan {
+pub(crate) struct ReadPlan {
     /// What to start the device on first.
     pub prefetch: PrefetchPlan,
     /// The reads that then make up the answer, in order.
@@ -59,7 +59,7 @@ pub struct ReadPlan {
 }
 
 /// Why a file is being read, which decides what is worth fetching along with a miss.
-pub enum Purpose<'a> {
+pub(crate) enum Purpose<'a> {
     /// A query reads a file whose columns are known.
     Query(TableRead<'a>),
     /// colfs reads the footer, to map the file for a reader that has asked for these bytes.
@@ -72,7 +72,7 @@ pub enum Purpose<'a> {
 
 /// One version of a file, as far as planning a read goes.
 #[derive(Clone, Copy)]
-pub struct ReadPlanner<'a> {
+pub(crate) struct ReadPlanner<'a> {
     /// The size that readers see.
     pub size: u64,
     /// A layout's index, and how many row groups lie together in it.
@@ -87,7 +87,7 @@ impl ReadPlanner<'_> {
     /// How to read `bytes` with no new request to the device, if that is possible. Where the cache
     /// cannot be asked, there is no way to tell beforehand that a prefetch is due, so that counts
     /// as possible.
-    pub fn cached(&self, bytes: &Range<u64>) -> Option<Vec<Part>> {
+    pub(crate) fn cached(&self, bytes: &Range<u64>) -> Option<Vec<Part>> {
         match self.cache.holds(&Location::Source(bytes.clone())) {
             Some(true) => return Some(vec![Part { pages: whole_pages(bytes), copy: None }]),
             Some(false) if self.layout.is_none() => return None,
@@ -100,13 +100,13 @@ impl ReadPlanner<'_> {
     }
 
     /// Whether the page cache is known to hold some copy of `bytes`.
-    pub fn has(&self, bytes: &Range<u64>) -> bool {
+    pub(crate) fn has(&self, bytes: &Range<u64>) -> bool {
         self.holds(&Location::Source(bytes.clone()))
             || self.parts(bytes, |place, _| self.holds(place)).is_some()
     }
 
     /// The I/O for `bytes`, of which the cache holds no whole copy.
-    pub fn miss(&self, bytes: &Range<u64>, purpose: Purpose) -> ReadPlan {
+    pub(crate) fn miss(&self, bytes: &Range<u64>, purpose: Purpose) -> ReadPlan {
         let prefetch = match purpose {
             Purpose::Query(read) => read.prefetch(*self, bytes),
             Purpose::Mapping(asked) => self.footer_prefetch(asked),
@@ -131,7 +131,7 @@ impl ReadPlanner<'_> {
     }
 
     /// How to read `bytes` whatever is cached: from the source if there is one.
-    pub fn unplanned(&self, bytes: &Range<u64>) -> Vec<Part> {
+    pub(crate) fn unplanned(&self, bytes: &Range<u64>) -> Vec<Part> {
         let is_first_choice =
             |place: &Location, _| matches!(place, Location::Source(_)) == self.has_source;
         self.parts(bytes, is_first_choice).expect("a layout without a source has every page")

@@ -6,7 +6,7 @@
 use std::ops::Range;
 
 use colfs_format::{ColumnMap, whole_pages};
-use colfs_plan::{CostModels, SeekModel, Spot, Want, choose, nearest, sweep};
+use colfs_plan::{CostModels, Replica, SeekModel, Want, choose, nearest, plan_runs};
 use colfs_workload::Prediction;
 
 use super::{Location, ReadPlanner};
@@ -27,20 +27,20 @@ const SOURCE_MARGIN: f64 = 1.0;
 
 /// Ascending ranges of each file.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct PrefetchPlan {
+pub(crate) struct PrefetchPlan {
     pub layout: Vec<Range<LayoutOffset>>,
     pub source: Vec<Range<u64>>,
 }
 
 impl PrefetchPlan {
     /// The pages of the source that hold `bytes`, and nothing else.
-    pub fn of_source(bytes: Range<u64>) -> Self {
+    pub(crate) fn of_source(bytes: Range<u64>) -> Self {
         Self { layout: Vec::new(), source: vec![whole_pages(&bytes)] }
     }
 }
 
 /// Plans the prefetch for a file whose columns are known.
-pub struct PrefetchPlanner<'a> {
+pub(crate) struct PrefetchPlanner<'a> {
     /// Where the file's pages are, and which are cached.
     pub file: ReadPlanner<'a>,
     /// Where its columns are.
@@ -66,8 +66,8 @@ impl Need {
         self.probability >= CERTAIN
     }
 
-    fn spots(&self) -> Vec<Spot> {
-        let spot = |copy: &LayoutOffset| Spot {
+    fn spots(&self) -> Vec<Replica> {
+        let spot = |copy: &LayoutOffset| Replica {
             start: copy.0 as f64,
             end: (copy.0 + self.segment.size()) as f64,
         };
@@ -90,7 +90,7 @@ impl Need {
 
 impl PrefetchPlanner<'_> {
     /// The sweep that reads `demand`, and whatever of `predictions` is worth reading with it.
-    pub fn plan(
+    pub(crate) fn plan(
         &self,
         demand: &Range<u64>,
         row_group: u32,
@@ -106,7 +106,7 @@ impl PrefetchPlanner<'_> {
     }
 
     /// The sweep that reads `demand`, and as many of `others` as a layout has at little cost.
-    pub fn plan_metadata<'r>(
+    pub(crate) fn plan_metadata<'r>(
         &self,
         demand: Range<u64>,
         others: impl Iterator<Item = &'r Range<u64>>,
@@ -132,7 +132,7 @@ impl PrefetchPlanner<'_> {
             copied.iter().partition(|n| n.is_certain());
         let options: Vec<_> = certain.iter().map(|need| need.spots()).collect();
         let picks = choose(&options, &self.models.store);
-        let mut route: Vec<Spot> =
+        let mut route: Vec<Replica> =
             options.iter().zip(&picks).map(|(spots, &pick)| spots[pick]).collect();
         route.sort_by(|a, b| a.start.total_cmp(&b.start));
 
@@ -141,32 +141,32 @@ impl PrefetchPlanner<'_> {
                 + self.source_ms(left.iter().copied());
         let margin = SOURCE_MARGIN * self.models.source.access_ms();
         if self.file.has_source && self.source_ms(needs.iter()) + margin < through_layout {
-            return PrefetchPlan { layout: Vec::new(), source: self.source_sweep(needs.iter()) };
+            return PrefetchPlan { layout: Vec::new(), source: self.source_runs(needs.iter()) };
         }
         let near = guessed.iter().map(|need| nearest(&need.spots(), &route, &self.models.store));
         let wants = certain.iter().zip(picks).chain(guessed.iter().zip(near));
         let wants = wants.map(|(need, pick)| {
             need.want(need.segment.copies[pick].0, row_groups.max(1), &self.models.store)
         });
-        let layout = sweep(wants.collect(), &self.models.store).into_iter();
+        let layout = plan_runs(wants.collect(), &self.models.store).into_iter();
         PrefetchPlan {
             layout: layout.map(|run| LayoutOffset(run.start)..LayoutOffset(run.end)).collect(),
-            source: self.source_sweep(left.into_iter()),
+            source: self.source_runs(left.into_iter()),
         }
     }
 
     /// The largest chunk that is fetched before it is asked for.
-    pub fn largest_chunk(&self) -> u64 {
+    pub(crate) fn largest_chunk(&self) -> u64 {
         let model = &self.models.source;
         model.bytes_in(MAX_CHUNK_SEEKS * model.access_ms()) as u64
     }
 
     /// Other row groups of the source are far away, so only the current one is fetched from there.
-    fn source_sweep<'n>(&self, needs: impl Iterator<Item = &'n Need>) -> Vec<Range<u64>> {
+    fn source_runs<'n>(&self, needs: impl Iterator<Item = &'n Need>) -> Vec<Range<u64>> {
         let model = &self.models.source;
         let wants =
             needs.filter(|need| need.current).map(|n| n.want(n.segment.source.start, 1, model));
-        sweep(wants.collect(), model)
+        plan_runs(wants.collect(), model)
     }
 
     /// Reading those of `needs` that are certain from the source.
@@ -275,10 +275,10 @@ mod tests {
             cache: &cache,
         };
         let planner = PrefetchPlanner { file, map: &map, models: &models };
-        let sweep = planner.plan(&chunk(0, columns[0].column), 0, columns);
+        let plan = planner.plan(&chunk(0, columns[0].column), 0, columns);
         (
-            sweep.layout.iter().map(|r| (r.start.0 / slot, r.end.0 / slot)).collect(),
-            sweep.source.len(),
+            plan.layout.iter().map(|r| (r.start.0 / slot, r.end.0 / slot)).collect(),
+            plan.source.len(),
         )
     }
 

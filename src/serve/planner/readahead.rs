@@ -20,7 +20,7 @@ const GROWTH_IN_SCAN: u64 = 4;
 const MAX_IN_SCAN: u64 = 48 << 20;
 
 /// `demand`, and more of its chunk. The reader has come `run` bytes without a jump.
-pub fn within_chunk(map: &ColumnMap, demand: &Range<u64>, run: u64) -> Range<u64> {
+pub(super) fn within_chunk(map: &ColumnMap, demand: &Range<u64>, run: u64) -> Range<u64> {
     let (chunk, ahead) = match map.overlapping(demand) {
         [.., last] if demand.end - demand.start >= LARGE_READ => (last, MAX_IN_CHUNK),
         // A buffered read that runs over into a chunk says nothing about that one.
@@ -32,7 +32,7 @@ pub fn within_chunk(map: &ColumnMap, demand: &Range<u64>, run: u64) -> Range<u64
 
 /// `demand`, and more of its row group, if the columns `seen` around it leave none out. Columns that
 /// were all `expected`, when others after them are not, only happen to be neighbours.
-pub fn within_scan(
+pub(super) fn within_scan(
     map: &ColumnMap,
     demand: &Range<u64>,
     seen: &BTreeSet<u32>,

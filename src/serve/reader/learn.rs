@@ -20,7 +20,7 @@ const IDLE: Seconds = 5.0;
 const MAX_BACKLOG: usize = 4096;
 
 #[derive(Default)]
-pub struct State {
+pub(super) struct State {
     /// How far the handle has read, while all its reads have run on from offset 0.
     pub streamed: Option<u64>,
     pub tracker: Tracker,
@@ -35,7 +35,7 @@ pub struct State {
 }
 
 impl State {
-    pub fn new() -> Self {
+    pub(super) fn new() -> Self {
         Self { streamed: Some(0), ..Self::default() }
     }
 
@@ -51,25 +51,25 @@ impl State {
 impl Reader {
     /// Notes that a descriptor was closed. It may have been a duplicate or a forked child's, so the
     /// visits go on until the release, unless someone asks for them first.
-    pub fn close(&self) {
+    pub(crate) fn close(&self) {
         self.state.lock().closed = true;
     }
 
     /// Ends the handle's last visits.
-    pub fn finish(&self, server: &Server) {
+    pub(crate) fn finish(&self, server: &Server) {
         let mut state = self.state.lock();
         state.released = true;
         self.end_visits(server, &mut state);
     }
 
-    pub fn finish_if_closed(&self, server: &Server) {
+    pub(crate) fn finish_if_closed(&self, server: &Server) {
         let mut state = self.state.lock();
         if state.closed {
             self.end_visits(server, &mut state);
         }
     }
 
-    pub fn finish_if_idle(&self, server: &Server) {
+    pub(crate) fn finish_if_idle(&self, server: &Server) {
         let Some(mut state) = self.state.try_lock() else { return };
         if server.workload.now() - state.last_read > IDLE {
             let visits = state.tracker.finish();

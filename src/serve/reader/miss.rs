@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use colfs_plan::CostModels;
-use colfs_workload::{FileKey, Origin, Place, ReadKind};
+use colfs_workload::{FileKey, Origin, ReadKind, RowGroupRef};
 
 use super::{Reader, TableFile};
 use crate::serve::planner::{Part, Purpose, TableRead};
@@ -61,8 +61,10 @@ impl Reader {
             let state = self.state.lock();
             (state.tracker.seen().clone(), state.process)
         };
-        let (now, place) =
-            (io.server.workload.now(), |row_group| Place { file: FileKey(io.id.inode), row_group });
+        let (now, place) = (io.server.workload.now(), |row_group| RowGroupRef {
+            file: FileKey(io.id.inode),
+            row_group,
+        });
         let tail_probe = file.binding.table().learned().tail_probe;
         let read = TableRead {
             map: &file.map,

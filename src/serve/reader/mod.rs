@@ -49,7 +49,7 @@ enum FileRole {
 
 /// What the daemon can do for the reads of a handle, beyond passing the bytes on.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Benefit {
+pub(crate) enum Benefit {
     /// Nothing.
     None,
     /// It can only learn from them.
@@ -96,7 +96,7 @@ impl Reader {
     }
 
     /// What the daemon can do for its reads, as the file is now.
-    pub fn benefit(&self, server: &Server) -> Benefit {
+    pub(crate) fn benefit(&self, server: &Server) -> Benefit {
         let OpenSource { file, id, .. } = &self.source;
         let Ok((version, None)) = self.source.current(&server.store) else {
             return Benefit::Serving;

@@ -14,18 +14,18 @@ use crate::store::{BuildError, LayoutOffset, PageMap, arrange, metadata_to_copy}
 /// if that would take more than this share of the budget.
 const LEADER_SHARE: u64 = 8;
 
-pub struct Arrangement {
+pub(super) struct Arrangement {
     pub pages: PageMap,
     pub trailer: Vec<u8>,
 }
 
 impl Arrangement {
-    pub fn size(&self) -> u64 {
+    pub(super) fn size(&self) -> u64 {
         self.pages.data().end.0 + self.trailer.len() as u64
     }
 }
 
-pub struct Arranger<'a> {
+pub(super) struct Arranger<'a> {
     pub map: &'a ColumnMap,
     pub relocation: &'a Relocation,
     /// Finds a column of the table in this file.
@@ -37,7 +37,7 @@ pub struct Arranger<'a> {
 
 impl Arranger<'_> {
     /// With as many of the worthiest pieces as the budget allows.
-    pub fn fit(&self, blueprint: &Blueprint) -> Result<Arrangement, BuildError> {
+    pub(crate) fn fit(&self, blueprint: &Blueprint) -> Result<Arrangement, BuildError> {
         let mut ranked: Vec<usize> = (0..blueprint.pieces.len()).collect();
         ranked.sort_by(|&a, &b| blueprint.pieces[b].worth.total_cmp(&blueprint.pieces[a].worth));
         let with = |count: usize| {
@@ -72,8 +72,9 @@ impl Arranger<'_> {
     }
 
     fn planned(&self, blueprint: &Blueprint) -> Vec<Range<u64>> {
-        let leaders = self.map.chunks().iter().filter(|chunk| chunk.column == 0);
-        let is_large = leaders.map(|chunk| chunk.size()).sum::<u64>() > self.budget / LEADER_SHARE;
+        let row_group_starts = self.map.chunks().iter().filter(|chunk| chunk.column == 0);
+        let is_large =
+            row_group_starts.map(|chunk| chunk.size()).sum::<u64>() > self.budget / LEADER_SHARE;
         let index = |id| (self.index)(id).filter(|&column| column > 0 || !is_large);
         arrange(blueprint, self.map, index, metadata_to_copy(self.map, self.tail_probe), u64::MAX)
     }
@@ -82,26 +83,31 @@ impl Arranger<'_> {
     /// closest to its old offset without passing it.
     fn complete(&self, planned: Vec<Range<u64>>) -> Vec<Range<u64>> {
         let held = PageMap::new(planned.clone(), LayoutOffset(0));
-        let (mut leaders, mut rest) = (Vec::new(), Vec::new());
-        for (block, leads) in self.relocation.blocks().iter().zip(self.relocation.leaders()) {
+        let (mut row_group_starts, mut rest) = (Vec::new(), Vec::new());
+        for (block, leads) in
+            self.relocation.blocks().iter().zip(self.relocation.row_group_starts())
+        {
             if leads {
-                leaders.push(whole_pages(block));
+                row_group_starts.push(whole_pages(block));
             } else if copies(&held, block).is_empty() {
                 rest.push(whole_pages(block));
             }
         }
-        let (mut leaders, mut extents, mut at) = (leaders.into_iter().peekable(), Vec::new(), 0);
+        let (mut row_group_starts, mut extents, mut at) =
+            (row_group_starts.into_iter().peekable(), Vec::new(), 0);
         for extent in planned.into_iter().chain(joined(rest)) {
             let size = extent.end - extent.start;
             // The tail stays first.
-            while let Some(leader) = leaders.next_if(|leader| at > 0 && at + size > leader.start) {
+            while let Some(leader) =
+                row_group_starts.next_if(|leader| at > 0 && at + size > leader.start)
+            {
                 at += leader.end - leader.start;
                 extents.push(leader);
             }
             at += size;
             extents.push(extent);
         }
-        joined(extents.into_iter().chain(leaders))
+        joined(extents.into_iter().chain(row_group_starts))
     }
 }
 

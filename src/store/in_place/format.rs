@@ -16,15 +16,15 @@ use crate::source::{FileVersion, Time, xattr};
 use crate::store::header::HEADER_BYTES;
 use crate::store::{Header, Layout, PlanId, damaged};
 
-pub const XATTR: &str = "user.colfs";
+pub(crate) const XATTR: &str = "user.colfs";
 /// No Parquet page starts with the second part.
 const MAGIC: &[u8; 12] = b"PAR1COLFSREP";
 const VERSION: u32 = 1;
-pub const PROLOGUE_BYTES: u64 = 40;
+pub(crate) const PROLOGUE_BYTES: u64 = 40;
 const MARKER_BYTES: usize = 44;
 /// How every Parquet file starts and ends.
 const PARQUET_MAGIC: &[u8; 4] = b"PAR1";
-pub const CUT_SHORT: &str = "it was cut short after it was reordered";
+pub(crate) const CUT_SHORT: &str = "it was cut short after it was reordered";
 
 /// What comes before a replacement's layout.
 #[derive(Clone, Copy, Debug)]
@@ -37,7 +37,7 @@ pub struct Prologue {
 }
 
 impl Prologue {
-    pub fn encode(&self) -> Vec<u8> {
+    pub(crate) fn encode(&self) -> Vec<u8> {
         let mut bytes = MAGIC.to_vec();
         bytes.put_u32_le(VERSION);
         bytes.put_u64_le(self.size);
@@ -75,7 +75,7 @@ pub fn decode_prologue(bytes: &[u8]) -> io::Result<Option<Prologue>> {
 
 /// The value of [`XATTR`]. A copy without it is an ordinary Parquet file to the mount.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Marker {
+pub(crate) struct Marker {
     pub original_size: u64,
     pub plan: PlanId,
     /// The replacement's own. The attribute outlasts a rewrite behind the mount, and these do not.
@@ -92,13 +92,13 @@ impl Marker {
     }
 
     /// A replacement is whole pages long, which spares nearly every other file a system call.
-    pub fn is_possible(version: &FileVersion) -> bool {
+    pub(crate) fn is_possible(version: &FileVersion) -> bool {
         version.size > 0 && version.size.is_multiple_of(PAGE)
     }
 
     /// That of the regular file behind `fd`, which may be an `O_PATH` descriptor.
     /// It finds only a whole replacement, and is cheap enough for every `stat`.
-    pub fn of(fd: impl AsFd, version: &FileVersion) -> io::Result<Option<Self>> {
+    pub(crate) fn of(fd: impl AsFd, version: &FileVersion) -> io::Result<Option<Self>> {
         if !Self::is_possible(version) {
             return Ok(None);
         }
@@ -113,7 +113,7 @@ impl Marker {
 
     /// That of a file that is about to be read. It takes no descriptor, and fails for a
     /// replacement that was cut short, whose bytes are no version of the file.
-    pub fn of_open(file: &File, version: &FileVersion) -> io::Result<Option<Self>> {
+    pub(crate) fn of_open(file: &File, version: &FileVersion) -> io::Result<Option<Self>> {
         let is_cut_short = || {
             let size = version.size;
             // A program that edits footers leaves a whole Parquet file.
@@ -164,7 +164,7 @@ impl Marker {
         bytes
     }
 
-    pub fn extra_bytes(&self) -> u64 {
+    pub(crate) fn extra_bytes(&self) -> u64 {
         self.size.saturating_sub(self.original_size)
     }
 
@@ -182,7 +182,7 @@ fn seal(file: &File) -> io::Result<u64> {
 }
 
 /// Whether the file behind `fd` has the attribute, which may have outlasted a rewrite.
-pub fn is_marked(fd: impl AsFd) -> io::Result<bool> {
+pub(crate) fn is_marked(fd: impl AsFd) -> io::Result<bool> {
     match xattr::names(fd) {
         Err(Errno::NOTSUP) => Ok(false),
         names => Ok(names?.contains(&XATTR.into())),
@@ -190,13 +190,13 @@ pub fn is_marked(fd: impl AsFd) -> io::Result<bool> {
 }
 
 /// Whether a file of `size` bytes, however few, agrees with the start of a replacement.
-pub fn starts_as_replacement(file: &File, size: u64) -> io::Result<bool> {
+pub(crate) fn starts_as_replacement(file: &File, size: u64) -> io::Result<bool> {
     Ok(MAGIC.starts_with(&read_range(file, 0..size.min(MAGIC.len() as u64))?))
 }
 
 /// The layout of a file that starts as a replacement does, if its length and its footer are still
 /// as they were written. Otherwise it may hold rows that its original lacks.
-pub fn check(file: &File) -> io::Result<Option<(Prologue, Layout)>> {
+pub(crate) fn check(file: &File) -> io::Result<Option<(Prologue, Layout)>> {
     let Some(prologue) = Prologue::read(file)? else { return Ok(None) };
     let changed = || damaged("it was changed or damaged after it was reordered");
     if prologue.size != file.metadata()?.len() {

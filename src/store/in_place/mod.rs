@@ -18,18 +18,18 @@ mod tests;
 
 use std::fs::File;
 
+pub use format::decode_prologue;
 pub(super) use format::{CUT_SHORT, PROLOGUE_BYTES, check, starts_as_replacement};
-pub use format::{Marker, XATTR, decode_prologue, is_marked};
-pub use names::{has_leftover, is_reserved, left_beside, name_key, shown_name, stash_of};
-pub use replace::ReplaceSpec;
-pub use restore::Restored;
-pub use safety::examine;
+pub(crate) use format::{Marker, XATTR, is_marked};
+pub(crate) use names::{has_leftover, is_reserved, left_beside, name_key, shown_name, stash_of};
+pub(crate) use replace::ReplaceSpec;
+pub(crate) use safety::examine;
 
 use super::Store;
 use crate::source::{LockKey, Source};
 
 /// Swaps the files of one source.
-pub struct Swapper<'a> {
+pub(crate) struct Swapper<'a> {
     pub source: &'a Source,
     /// Where a swap under way is noted, so that the next mount can clear up after a crash.
     pub store: Option<&'a Store>,
@@ -38,13 +38,13 @@ pub struct Swapper<'a> {
 }
 
 /// A mount, whose inode and open handles have to follow a file from one version to the other.
-pub trait Follower {
+pub(crate) trait Follower {
     /// Takes all that following needs, so that nothing can fail once the files are exchanged.
     fn prepare(&self, old: &File, new: &File) -> std::io::Result<Box<dyn Handover + '_>>;
 }
 
 /// A [`Follower`] that is ready for one swap.
-pub trait Handover {
+pub(crate) trait Handover {
     /// What must be locked while the files are exchanged, beside their name.
     fn key(&self) -> LockKey;
     /// The files have been exchanged, or exchanged back.

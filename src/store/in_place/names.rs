@@ -34,32 +34,32 @@ pub(super) fn owner<'a>(name: &'a OsStr, suffix: &str) -> Option<&'a OsStr> {
 }
 
 /// Where a sidecar of this name is while it is stashed, unless that would be too long a name.
-pub fn stash_of(name: &OsStr) -> Option<OsString> {
+pub(crate) fn stash_of(name: &OsStr) -> Option<OsString> {
     Some(beside(sidecar_owner(name)?, STASH)).filter(|stash| stash.len() <= NAME_MAX)
 }
 
 /// The inverse of [`stash_of`].
-pub fn shown_name(name: &OsStr) -> Option<OsString> {
+pub(crate) fn shown_name(name: &OsStr) -> Option<OsString> {
     owner(name, STASH).map(sidecar_name)
 }
 
 /// Whether the mount keeps a name to itself.
-pub fn is_reserved(name: &OsStr) -> bool {
+pub(crate) fn is_reserved(name: &OsStr) -> bool {
     RESERVED.iter().any(|suffix| owner(name, suffix).is_some())
 }
 
 /// The file that `name` is the other version or the draft of, during a swap or after a crash.
-pub fn left_beside(name: &OsStr) -> Option<&OsStr> {
+pub(crate) fn left_beside(name: &OsStr) -> Option<&OsStr> {
     owner(name, SWAP).or_else(|| owner(name, DRAFT))
 }
 
 /// Whether a swap has left its other file beside `name`, or is under way.
-pub fn has_leftover(dir: impl AsFd, name: &OsStr) -> io::Result<bool> {
+pub(crate) fn has_leftover(dir: impl AsFd, name: &OsStr) -> io::Result<bool> {
     Ok(stat_entry(dir, beside(name, SWAP))?.is_some())
 }
 
 /// What an operation on `name` locks, to keep out a swap of that file or of its sidecar.
-pub fn name_key(name: &OsStr) -> LockKey {
+pub(crate) fn name_key(name: &OsStr) -> LockKey {
     LockKey::Name(XxHash3_64::oneshot(sidecar_owner(name).unwrap_or(name).as_bytes()))
 }
 

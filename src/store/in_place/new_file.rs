@@ -18,7 +18,7 @@ use crate::store::BuildError;
 
 const ACL: &str = "system.posix_acl_access";
 
-pub struct NewFile<'a> {
+pub(super) struct NewFile<'a> {
     target: &'a SwapTarget<'a>,
     pub file: File,
     /// Only where the filesystem has no nameless files.
@@ -27,7 +27,7 @@ pub struct NewFile<'a> {
 
 impl<'a> NewFile<'a> {
     /// An empty file with the owner of `old`, and room for `size` bytes.
-    pub fn new(target: &'a SwapTarget, old: &File, size: u64) -> Result<Self, BuildError> {
+    pub(super) fn new(target: &'a SwapTarget, old: &File, size: u64) -> Result<Self, BuildError> {
         let create = |name: &OsStr, flags| {
             fs::openat(
                 &target.dir,
@@ -58,13 +58,13 @@ impl<'a> NewFile<'a> {
         }
     }
 
-    pub fn write(&self, bytes: &[u8], offset: u64) -> io::Result<()> {
+    pub(crate) fn write(&self, bytes: &[u8], offset: u64) -> io::Result<()> {
         step()?;
         self.file.write_all_at(bytes, offset)
     }
 
     /// With no marker, only finds out whether one can be set.
-    pub fn mark(&self, marker: Option<Marker>) -> Result<(), BuildError> {
+    pub(crate) fn mark(&self, marker: Option<Marker>) -> Result<(), BuildError> {
         let value = marker.map(|marker| marker.encode()).unwrap_or_default();
         step()?;
         fs::fsetxattr(&self.file, XATTR, &value, XattrFlags::empty())
@@ -72,7 +72,7 @@ impl<'a> NewFile<'a> {
     }
 
     /// Takes on the other attributes of `old`, and syncs. It can no longer be written.
-    pub fn finish(&mut self, old: &File) -> Result<(), BuildError> {
+    pub(crate) fn finish(&mut self, old: &File) -> Result<(), BuildError> {
         // This comes first, since the mode may forbid it.
         let readable = reopen(&self.file, OFlags::RDONLY | OFlags::NOATIME)?;
         step()?;
@@ -108,7 +108,7 @@ impl<'a> NewFile<'a> {
         Ok(())
     }
 
-    pub fn link(&self, name: &OsStr) -> io::Result<()> {
+    pub(crate) fn link(&self, name: &OsStr) -> io::Result<()> {
         step()?;
         Ok(fs::linkat(CWD, path_of(&self.file), &self.target.dir, name, AtFlags::SYMLINK_FOLLOW)?)
     }
@@ -123,7 +123,7 @@ impl Drop for NewFile<'_> {
 }
 
 /// An error that would repeat makes a file unsafe to replace.
-pub fn refused(error: io::Error, reason: &str) -> BuildError {
+pub(super) fn refused(error: io::Error, reason: &str) -> BuildError {
     match error.raw_os_error() {
         Some(libc::EPERM | libc::EACCES | libc::EROFS | libc::ENOTSUP | libc::EINVAL) => {
             BuildError::Unsafe(reason.into())

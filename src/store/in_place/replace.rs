@@ -27,7 +27,7 @@ use crate::store::{
 const RESERVE: (u64, u64) = (256 << 20, 100);
 
 /// What to make of a file.
-pub struct ReplaceSpec<'a> {
+pub(crate) struct ReplaceSpec<'a> {
     pub original: FileContent<'a>,
     pub map: &'a ColumnMap,
     pub blueprint: &'a Blueprint,
@@ -43,7 +43,7 @@ pub struct ReplaceSpec<'a> {
 impl Swapper<'_> {
     /// Replaces a settled file, and returns the extra bytes that it takes. `approve` sees the
     /// finished layout, and if it objects, nothing is swapped.
-    pub fn replace(
+    pub(crate) fn replace(
         &self,
         (file, found): (&File, &SourceFile),
         spec: &ReplaceSpec,

@@ -22,7 +22,7 @@ use crate::store::{BuildError, DeviceWork, FileContent, damaged};
 
 /// What `colfs restore` did.
 #[derive(Debug, Default, Serialize)]
-pub struct Restored {
+pub(crate) struct Restored {
     pub files_restored: usize,
     /// Each with its path.
     pub failures: Vec<String>,
@@ -30,7 +30,7 @@ pub struct Restored {
 
 impl Swapper<'_> {
     /// Returns whether the file was a replacement.
-    pub fn restore(
+    pub(crate) fn restore(
         &self,
         file: (&File, &SourceFile),
         throttle: impl FnMut(DeviceWork) -> io::Result<()>,
@@ -77,7 +77,7 @@ impl Swapper<'_> {
 
     /// Restores every replacement in the source, or `only` the one at that path, and clears up
     /// after interrupted swaps. `progress` is told how many files are done, of how many.
-    pub fn restore_all(
+    pub(crate) fn restore_all(
         &self,
         only: Option<&Path>,
         mut progress: impl FnMut(usize, usize),

@@ -17,7 +17,7 @@ const MAX_NAME_BYTES: usize = 255;
 const MEMORY_PER_FOOTER_BYTE: usize = 8;
 
 /// How the file's footer can be patched, unless something speaks against replacing it.
-pub fn examine(
+pub(crate) fn examine(
     source: &Source,
     (file, found): (&File, &SourceFile),
     original: FileContent,

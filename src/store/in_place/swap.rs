@@ -28,7 +28,7 @@ const GRACE: Duration = Duration::from_millis(if cfg!(test) { 0 } else { 30 });
 const NOTE: &str = "swap-";
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Direction {
+pub(super) enum Direction {
     Replace,
     /// This must work wherever a file was copied to, so it does without what a filesystem lacks.
     Restore,
@@ -153,14 +153,14 @@ impl Swapper<'_> {
     }
 
     /// Deals with whatever a swap left beside the file at `path`, once a swap under way is over.
-    pub fn clear_up(&self, path: &Path) -> io::Result<()> {
+    pub(crate) fn clear_up(&self, path: &Path) -> io::Result<()> {
         let target = SwapTarget::new(self.source, path)?;
         let _swapping = target.lock_for_swap();
         self.finish(&target)
     }
 
     /// Clears up after the swaps that an earlier mount did not finish.
-    pub fn recover(&self) -> io::Result<()> {
+    pub(crate) fn recover(&self) -> io::Result<()> {
         let Some(store) = self.store else { return Ok(()) };
         for path in store.load_all::<Vec<u8>>(NOTE)? {
             let (note, path) = (note_of(&path), OsString::from_vec(path));

@@ -18,7 +18,7 @@ use crate::store::{FileContent, is_damage};
 
 const COMPARE_BYTES: u64 = 4 << 20;
 
-pub struct SwapTarget<'a> {
+pub(super) struct SwapTarget<'a> {
     source: &'a Source,
     pub path: PathBuf,
     pub dir: File,
@@ -29,7 +29,7 @@ pub struct SwapTarget<'a> {
 }
 
 impl<'a> SwapTarget<'a> {
-    pub fn new(source: &'a Source, path: &Path) -> io::Result<Self> {
+    pub(super) fn new(source: &'a Source, path: &Path) -> io::Result<Self> {
         let (dir, name) = path.parent().zip(path.file_name()).ok_or(io::ErrorKind::InvalidInput)?;
         let dir = reopen(source.resolve(dir)?, OFlags::RDONLY | OFlags::DIRECTORY)?;
         let dir_id = source.id(&fs::fstat(&dir)?);
@@ -44,23 +44,23 @@ impl<'a> SwapTarget<'a> {
     }
 
     /// To be held from the first step of a swap to its last, and for clearing up after one.
-    pub fn lock_for_swap(&self) -> Locked<'a> {
+    pub(crate) fn lock_for_swap(&self) -> Locked<'a> {
         self.source.locks.exclusive(&[swap_key(&self.name)])
     }
 
     /// Holds back the mount's operations on the name, and on `node`. Also says whether the
     /// directory is free of listings.
-    pub fn lock_for_renaming(&self, node: Option<LockKey>) -> (Locked<'a>, bool) {
+    pub(crate) fn lock_for_renaming(&self, node: Option<LockKey>) -> (Locked<'a>, bool) {
         let keys = Vec::from_iter(node.into_iter().chain([name_key(&self.name)]));
         self.source.lock_for_renaming(self.dir_id, &keys)
     }
 
-    pub fn beside(&self, suffix: &str) -> OsString {
+    pub(crate) fn beside(&self, suffix: &str) -> OsString {
         beside(&self.name, suffix)
     }
 
     /// The regular file of this name, if there is one.
-    pub fn open(&self, name: &OsStr) -> io::Result<Option<File>> {
+    pub(super) fn open(&self, name: &OsStr) -> io::Result<Option<File>> {
         let entry = match open_entry(&self.dir, name) {
             Err(Errno::NOENT | Errno::NAMETOOLONG) => return Ok(None),
             entry => entry?,
@@ -69,23 +69,23 @@ impl<'a> SwapTarget<'a> {
         is_file.then(|| reopen(&entry, OFlags::RDONLY | OFlags::NONBLOCK)).transpose()
     }
 
-    pub fn has(&self, name: &OsStr) -> io::Result<bool> {
+    pub(crate) fn has(&self, name: &OsStr) -> io::Result<bool> {
         Ok(stat_entry(&self.dir, name)?.is_some())
     }
 
     /// Whether `name` leads to `file`.
-    pub fn is(&self, name: &OsStr, file: &File) -> io::Result<bool> {
+    pub(crate) fn is(&self, name: &OsStr, file: &File) -> io::Result<bool> {
         let (named, open) = (stat_entry(&self.dir, name)?, fs::fstat(file)?);
         Ok(named.is_some_and(|named| (named.st_dev, named.st_ino) == (open.st_dev, open.st_ino)))
     }
 
-    pub fn rename(&self, from: &OsStr, to: &OsStr, flags: RenameFlags) -> io::Result<()> {
+    pub(crate) fn rename(&self, from: &OsStr, to: &OsStr, flags: RenameFlags) -> io::Result<()> {
         step()?;
         Ok(fs::renameat_with(&self.dir, from, &self.dir, to, flags)?)
     }
 
     /// Removes a name, if it is still there.
-    pub fn remove(&self, name: &OsStr) -> io::Result<()> {
+    pub(super) fn remove(&self, name: &OsStr) -> io::Result<()> {
         step()?;
         match fs::unlinkat(&self.dir, name, AtFlags::empty()) {
             Err(Errno::NOENT) => Ok(()),
@@ -93,14 +93,14 @@ impl<'a> SwapTarget<'a> {
         }
     }
 
-    pub fn sync(&self) -> io::Result<()> {
+    pub(crate) fn sync(&self) -> io::Result<()> {
         step()?;
         self.dir.sync_all()
     }
 
     /// Durably takes the sidecar, if there is one, out of the sight of readers beneath the mount.
     /// While the directory is being listed it does nothing, and then neither does the swap.
-    pub fn stash_sidecar(&self) -> io::Result<()> {
+    pub(crate) fn stash_sidecar(&self) -> io::Result<()> {
         let (locked, is_quiet) = self.lock_for_renaming(None);
         if !is_quiet || !self.has(&self.sidecar)? {
             return Ok(());
@@ -111,7 +111,7 @@ impl<'a> SwapTarget<'a> {
     }
 
     /// Deals with whatever a swap left beside the file, at whichever step it ended.
-    pub fn clear_up(&self) -> io::Result<()> {
+    pub(crate) fn clear_up(&self) -> io::Result<()> {
         if self.has(&self.beside(DRAFT))? {
             self.remove(&self.beside(DRAFT))?;
         }
@@ -130,7 +130,7 @@ impl<'a> SwapTarget<'a> {
     }
 
     /// Deletes the other file of a swap if it is a mere copy, and otherwise gives it to the user.
-    pub fn clear_swap(&self) -> io::Result<()> {
+    pub(crate) fn clear_swap(&self) -> io::Result<()> {
         let swap = self.beside(SWAP);
         if !self.has(&swap)? {
             return Ok(());

@@ -7,7 +7,7 @@ use std::thread;
 use std::time::Duration;
 
 use colfs_format::map_bytes;
-use colfs_maintenance::{Generated, write_table};
+use colfs_maintenance::{GenerateOptions, write_table};
 use colfs_plan::{Blueprint, Piece};
 use colfs_workload::rainbow::Column;
 use tempfile::TempDir;
@@ -24,7 +24,7 @@ type Hook = Box<dyn FnMut() -> io::Result<()>>;
 
 thread_local!(static HOOK: RefCell<Option<Hook>> = const { RefCell::new(None) });
 
-pub fn step() -> io::Result<()> {
+pub(super) fn step() -> io::Result<()> {
     HOOK.with_borrow_mut(|hook| hook.as_mut().map_or(Ok(()), |hook| hook()))
 }
 
@@ -58,7 +58,7 @@ impl Fixture {
     fn new(replaced: bool) -> Self {
         let dir = tempfile::tempdir().unwrap();
         let column = |n| Column { name: format!("c{n}"), kind: String::new(), bytes: 9000.0 };
-        let generated = Generated { files: 1, row_groups: 2, crc: true, seed: 1 };
+        let generated = GenerateOptions { files: 1, row_groups: 2, crc: true, seed: 1 };
         write_table(dir.path(), &Vec::from_iter((0..5).map(column)), &generated, |_| Ok(()))
             .unwrap();
         let source = Source::open(dir.path()).unwrap();

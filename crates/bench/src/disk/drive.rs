@@ -12,7 +12,7 @@ use crossbeam_channel::{Receiver, Sender, unbounded};
 use fuser::{ReplyData, ReplyWrite};
 use parking_lot::Mutex;
 
-use crate::meter::Reading;
+use crate::meter::MeterReading;
 
 /// The sequential transfer rate.
 const BYTES_PER_SECOND: f64 = 180e6;
@@ -30,7 +30,7 @@ const QUEUE_DEPTH: usize = 32;
 const STARVED: Duration = Duration::from_millis(500);
 
 /// A read of so many bytes or a write of these bytes, with the FUSE reply to send when it is done.
-pub enum Transfer {
+pub(super) enum Transfer {
     Read(u32, ReplyData),
     Write(Vec<u8>, ReplyWrite),
 }
@@ -43,17 +43,17 @@ struct Command {
 }
 
 /// A handle to the thread that serves requests from an image file, as slowly as a disk would.
-pub struct Drive {
+pub(super) struct Drive {
     commands: Sender<Command>,
     /// The drive's totals. Busy time is modelled, and counts even while delays are off.
-    pub counters: Arc<Mutex<Reading>>,
+    pub counters: Arc<Mutex<MeterReading>>,
     /// Whether requests really wait for their modelled time.
     pub delays: Arc<AtomicBool>,
 }
 
 impl Drive {
     /// Starts the drive's thread on `image`, with delays on.
-    pub fn start(image: File) -> Self {
+    pub(super) fn start(image: File) -> Self {
         let (commands, inbox) = unbounded();
         let drive = Self { commands, counters: Arc::default(), delays: Arc::new(true.into()) };
         let (counters, delays) = (drive.counters.clone(), drive.delays.clone());
@@ -62,7 +62,7 @@ impl Drive {
     }
 
     /// Queues a request at byte `offset`. The drive's thread sends the reply.
-    pub fn submit(&self, offset: u64, transfer: Transfer) {
+    pub(super) fn submit(&self, offset: u64, transfer: Transfer) {
         let _ = self.commands.send(Command { offset, transfer, arrived: Instant::now() });
     }
 }
@@ -75,7 +75,12 @@ fn approach(head: u64, offset: u64) -> f64 {
     if offset >= head { seek.min(distance / BYTES_PER_SECOND) } else { seek }
 }
 
-fn work(image: &File, inbox: &Receiver<Command>, counters: &Mutex<Reading>, delays: &AtomicBool) {
+fn work(
+    image: &File,
+    inbox: &Receiver<Command>,
+    counters: &Mutex<MeterReading>,
+    delays: &AtomicBool,
+) {
     let _ = rustix::thread::set_current_timer_slack(std::num::NonZeroU64::new(1));
     let (mut queue, mut buffer) = (VecDeque::new(), Vec::new());
     let (mut head, mut idle_from) = (0, Instant::now());

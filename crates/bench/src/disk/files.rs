@@ -14,14 +14,14 @@ const STATS: INodeNo = INodeNo(3);
 const FOREVER: Duration = Duration::from_secs(1 << 30);
 
 /// The FUSE filesystem that exposes the drive's contents as `disk` and its counters as `stats`.
-pub struct DriveFiles {
+pub(super) struct DriveFiles {
     drive: Drive,
     bytes: u64,
 }
 
 impl DriveFiles {
     /// Exposes `drive` as a file of `bytes` bytes.
-    pub fn new(drive: Drive, bytes: u64) -> Self {
+    pub(super) fn new(drive: Drive, bytes: u64) -> Self {
         Self { drive, bytes }
     }
 

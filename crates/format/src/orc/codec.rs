@@ -16,7 +16,7 @@ const MIN_CHARGE: u64 = 256;
 type Codec = fn(input: &[u8], output: &mut [u8]) -> Option<usize>;
 
 /// Decompresses the footers of one ORC file, and fails once they exceed `MAX_FOOTER_BYTES` in all.
-pub struct Decompressor {
+pub(super) struct Decompressor {
     codec: Option<Codec>,
     block: Vec<u8>,
     allowance: u64,
@@ -24,7 +24,7 @@ pub struct Decompressor {
 
 impl Decompressor {
     /// Takes the postscript's `CompressionKind` and compression block size.
-    pub fn new(kind: u64, block_bytes: u64) -> Result<Self> {
+    pub(super) fn new(kind: u64, block_bytes: u64) -> Result<Self> {
         let codec: Option<Codec> = match kind {
             0 => None,
             1 => Some(|input, output| drain(flate2::bufread::DeflateDecoder::new(input), output)),
@@ -44,7 +44,7 @@ impl Decompressor {
     }
 
     /// Decompresses one footer, which is stored as a series of blocks with 3-byte headers.
-    pub fn decompress(&mut self, stored: Vec<u8>) -> Result<Vec<u8>> {
+    pub(crate) fn decompress(&mut self, stored: Vec<u8>) -> Result<Vec<u8>> {
         let Some(codec) = self.codec else { return Ok(stored) };
         let (mut rest, mut plain) = (&stored[..], Vec::new());
         while !rest.is_empty() {

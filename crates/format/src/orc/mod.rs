@@ -24,7 +24,7 @@ const MAGIC: &[u8] = b"ORC";
 const TRAILER_BYTES: u64 = 256;
 
 /// The parsed end of an ORC file: its schema and the positions of its stripes.
-pub struct Tail {
+pub(crate) struct Tail {
     schema: Schema,
     /// Ascending and disjoint.
     stripes: Vec<GroupMetadata>,
@@ -34,7 +34,7 @@ pub struct Tail {
 
 impl Tail {
     /// Reads and parses the postscript and the footer of a file of `size` bytes.
-    pub fn read(size: u64, read: Read) -> Result<Self> {
+    pub(crate) fn read(size: u64, read: Read) -> Result<Self> {
         let trailer = read(size.saturating_sub(TRAILER_BYTES)..size)?;
         let postscript = trailer
             .split_last()
@@ -86,12 +86,12 @@ impl Tail {
     }
 
     /// The byte range of each stripe's footer, in file order.
-    pub fn stripe_footers(&self) -> impl Iterator<Item = Range<u64>> {
+    pub(crate) fn stripe_footers(&self) -> impl Iterator<Item = Range<u64>> {
         self.stripes.iter().map(|stripe| stripe.footer.clone())
     }
 
     /// Reads every stripe footer and builds the map. Stripes without data are left out.
-    pub fn map_columns(mut self, read: Read) -> Result<ColumnMap> {
+    pub(crate) fn map_columns(mut self, read: Read) -> Result<ColumnMap> {
         let (mut chunks, mut groups) = (Vec::new(), Vec::new());
         for stripe in std::mem::take(&mut self.stripes) {
             let footer = self.decompressor.decompress(read(stripe.footer.clone())?)?;

@@ -6,14 +6,14 @@ use crate::{Result, Unmapped};
 
 /// The value of one field of a message.
 #[derive(Clone, Copy, Debug)]
-pub enum Value<'a> {
+pub(super) enum Value<'a> {
     Integer(u64),
     /// A string, a message or a packed list.
     Bytes(&'a [u8]),
 }
 
 /// Calls `field` with each field's number and value. Those of fixed width are skipped.
-pub fn fields<'a>(
+pub(super) fn fields<'a>(
     mut message: &'a [u8],
     mut field: impl FnMut(u64, Value<'a>) -> Result<()>,
 ) -> Result<()> {
@@ -35,7 +35,7 @@ pub fn fields<'a>(
 }
 
 /// The integer fields numbered 1 to `N`. An absent one is zero.
-pub fn integers<const N: usize>(message: &[u8]) -> Result<[u64; N]> {
+pub(super) fn integers<const N: usize>(message: &[u8]) -> Result<[u64; N]> {
     let mut values = [0; N];
     fields(message, |number, value| {
         if let (1.., Value::Integer(value)) = (number, value)

@@ -17,7 +17,7 @@ const MAX_TYPES: usize = 10 * MAX_COLUMNS;
 
 /// An ORC schema, built up from the footer's types in depth-first order.
 #[derive(Default)]
-pub struct Schema {
+pub(super) struct Schema {
     /// The dotted names of the columns so far.
     pub paths: Paths,
     /// For each type id, the column that its streams belong to. A root struct has none.
@@ -28,7 +28,7 @@ pub struct Schema {
 
 impl Schema {
     /// Adds the footer's next `Type` message.
-    pub fn add(&mut self, message: &[u8]) -> Result<()> {
+    pub(super) fn add(&mut self, message: &[u8]) -> Result<()> {
         let room = MAX_TYPES.saturating_sub(self.column_of.len() + self.names.len());
         let (mut kind, mut children, mut field_names) = (0, 0, Vec::new());
         fields(message, |number, value| {

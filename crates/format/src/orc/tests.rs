@@ -5,7 +5,7 @@ use std::io::Write;
 use proptest::prelude::*;
 
 use super::*;
-use crate::{Outline, map_bytes};
+use crate::{PartialMap, map_bytes};
 
 fn varint(mut value: u64) -> Vec<u8> {
     let mut bytes = Vec::new();
@@ -103,7 +103,7 @@ fn an_outline_reads_only_the_tail_and_names_the_rest() {
         assert!(range.start >= map.footer().start.min(file.len() as u64 - TRAILER_BYTES));
         Ok(file[range.start as usize..range.end as usize].to_vec())
     };
-    let outline = Outline::read(file.len() as u64, read).unwrap();
+    let outline = PartialMap::read(file.len() as u64, read).unwrap();
     let footers: Vec<_> = map.groups().iter().map(|group| group.footer.clone()).collect();
     assert_eq!(outline.still_needs(), footers);
 }

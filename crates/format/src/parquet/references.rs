@@ -21,7 +21,7 @@ const LAST_FIELD: i64 = 9;
 
 /// Refuses a footer that has such a sign. Otherwise returns the values of its key-value metadata
 /// that are whole numbers, any of which may be the offset of an index that a writer embedded.
-pub fn check(footer: &[u8]) -> Result<Vec<u64>> {
+pub(super) fn check(footer: &[u8]) -> Result<Vec<u64>> {
     let (mut numbers, mut has_ids) = (Vec::new(), false);
     Cursor::new(footer).fields(|cursor, id, kind| match (id, kind) {
         (2, Kind::List) => cursor.structs(|cursor| schema_element(cursor, &mut has_ids)),

@@ -8,10 +8,10 @@ use std::ops::Range;
 
 use super::{MAGIC_BYTES, TRAILER_BYTES, references};
 use crate::thrift::{Cursor, Kind, encode_integer};
-use crate::{ColumnMap, MAX_FOOTER_BYTES, Read, Result, Unmapped, explained};
+use crate::{ColumnMap, MAX_FOOTER_BYTES, Read, Result, Unmapped, with_read_errors};
 
 /// The error for offsets that are missing, overlap or point outside their bounds.
-const ODD: Unmapped = Unmapped::Immovable("its footer has odd offsets");
+const BAD_OFFSETS: Unmapped = Unmapped::Immovable("its footer has odd offsets");
 
 /// A Thrift integer and the bytes that encode it, so that it can be patched.
 #[derive(Clone, Debug)]
@@ -56,7 +56,7 @@ impl Relocation {
         map: &ColumnMap,
         read: impl FnMut(Range<u64>) -> io::Result<Vec<u8>>,
     ) -> Result<Self> {
-        let read = &mut explained(read);
+        let read = &mut with_read_errors(read);
         let mut footer = read(map.footer())?;
         if !footer.ends_with(b"PAR1") {
             return Err(Unmapped::Immovable("it is ORC"));
@@ -72,7 +72,7 @@ impl Relocation {
         this.parts.extend([0..MAGIC_BYTES, map.footer()]);
         this.parts.sort_by_key(|part| part.start);
         if !this.parts.is_sorted_by(|a, b| a.end <= b.start) {
-            return Err(ODD);
+            return Err(BAD_OFFSETS);
         }
         // A number in the key-value metadata that points between the known parts may locate an
         // embedded index. One that points into a chunk is of no use, so it is a coincidence.
@@ -114,13 +114,13 @@ impl Relocation {
             }
             _ => cursor.skip(kind),
         })?;
-        let mut inner = metadata.ok_or(ODD)?;
+        let mut inner = metadata.ok_or(BAD_OFFSETS)?;
 
         // Writers put 0 for a page that is absent.
         let pages = [9, 11].map(|id| value(&inner[id])).into_iter().filter(|&at| at != 0);
         let chunk = self.part(pages.clone().min().unwrap_or(0), value(&inner[7]))?;
         if !chunk.is_empty() && pages.into_iter().any(|at| !chunk.contains(&(at as u64))) {
-            return Err(ODD);
+            return Err(BAD_OFFSETS);
         }
         if let bloom_filter @ 1.. = value(&inner[14]) {
             self.part(bloom_filter, value(&inner[15]).max(1))?;
@@ -133,7 +133,7 @@ impl Relocation {
                 (Some(offset), Some(length)) if offset.value > 0 && length.value > 0 => {
                     self.add_index(offset, length, has_pages.then_some(&chunk), read)?;
                 }
-                (Some(Number { value: 1.., .. }), None) => return Err(ODD),
+                (Some(Number { value: 1.., .. }), None) => return Err(BAD_OFFSETS),
                 _ => {}
             }
         }
@@ -158,8 +158,10 @@ impl Relocation {
             Cursor::new(&bytes).fields(|cursor, id, kind| match (id, kind) {
                 (1, Kind::List) => cursor.structs(|cursor| {
                     let page = numbers(cursor, |c, _, kind| c.skip(kind))?[1].take();
-                    pages
-                        .push(page.filter(|page| chunk.contains(&(page.value as u64))).ok_or(ODD)?);
+                    pages.push(
+                        page.filter(|page| chunk.contains(&(page.value as u64)))
+                            .ok_or(BAD_OFFSETS)?,
+                    );
                     Ok(())
                 }),
                 _ => cursor.skip(kind),
@@ -171,12 +173,12 @@ impl Relocation {
 
     fn part(&mut self, start: i64, length: i64) -> Result<Range<u64>> {
         let (Ok(start), Ok(length)) = (u64::try_from(start), u64::try_from(length)) else {
-            return Err(ODD);
+            return Err(BAD_OFFSETS);
         };
         match start + length {
             _ if length == 0 => {}
             end if end <= self.data_end => self.parts.push(start..end),
-            _ => return Err(ODD),
+            _ => return Err(BAD_OFFSETS),
         }
         Ok(start..start + length)
     }
@@ -189,13 +191,13 @@ impl Relocation {
 
     /// For each block, whether a row group starts in it. Spark assigns a row group to a task by its
     /// offset.
-    pub fn leaders(&self) -> Vec<bool> {
-        let mut leaders = vec![false; self.blocks.len()];
+    pub fn row_group_starts(&self) -> Vec<bool> {
+        let mut row_group_starts = vec![false; self.blocks.len()];
         let starts = self.groups.iter().filter(|&&(start, _)| start >= MAGIC_BYTES);
         starts
             .filter_map(|&(start, _)| self.block_of(start))
-            .for_each(|block| leaders[block] = true);
-        leaders
+            .for_each(|block| row_group_starts[block] = true);
+        row_group_starts
     }
 
     fn block_of(&self, offset: u64) -> Option<usize> {
@@ -246,7 +248,7 @@ fn numbers(
         (0..16, Kind::Integer) => {
             let (start, value) = (cursor.position(), cursor.integer()?);
             let number = Number { at: start..cursor.position(), value };
-            numbers[id as usize].replace(number).map_or(Ok(()), |_| Err(ODD))
+            numbers[id as usize].replace(number).map_or(Ok(()), |_| Err(BAD_OFFSETS))
         }
         _ => other(cursor, id, kind),
     })?;

@@ -11,7 +11,7 @@ use rand::rngs::Xoshiro256PlusPlus;
 use rand::{RngExt, SeedableRng};
 use rayon::prelude::*;
 
-use super::Survey;
+use super::InputScan;
 use super::values::{comparable, encode};
 use crate::rows::TableSchema;
 
@@ -26,7 +26,7 @@ const KEY_BYTES: usize = 96;
 const TILE_FILL: f64 = 0.9;
 
 /// Maps rows to positions on a Z-order curve, by their values' ranks in a sample.
-pub struct Curve {
+pub(super) struct Curve {
     columns: Vec<usize>,
     /// For each column, the sampled keys in order.
     ranks: Vec<Vec<Box<[u8]>>>,
@@ -53,11 +53,11 @@ fn cut(key: &[u8]) -> &[u8] {
 impl Curve {
     /// Samples `columns` in one pass over the input. With `tile_bytes`, also cuts the curve into
     /// tiles of about that size.
-    pub fn new(
+    pub(super) fn new(
         schema: &TableSchema,
         columns: Vec<usize>,
         tile_bytes: Option<u64>,
-        survey: Survey,
+        survey: InputScan,
     ) -> Result<Self> {
         ensure!(
             columns.len() <= MAX_COLUMNS,
@@ -135,7 +135,7 @@ impl Curve {
     }
 
     /// Each row's position on the curve: its Z-value.
-    pub fn places(&self, batch: &RecordBatch, fields: &[TypePtr]) -> Result<UInt64Array> {
+    pub(super) fn places(&self, batch: &RecordBatch, fields: &[TypePtr]) -> Result<UInt64Array> {
         let keys = self
             .columns
             .iter()
@@ -148,7 +148,7 @@ impl Curve {
     }
 
     /// The number of the tile that each position is in, or `None` if the curve has no tiles.
-    pub fn tiles(&self, places: &UInt64Array) -> Option<ArrayRef> {
+    pub(crate) fn tiles(&self, places: &UInt64Array) -> Option<ArrayRef> {
         let starts = self.tiles.as_ref()?;
         let tile = |&place: &u64| starts.partition_point(|&start| start <= place).max(1) as i32;
         Some(Arc::new(Int32Array::from_iter_values(places.values().iter().map(tile))))

@@ -6,7 +6,7 @@ use arrow_array::{Array, RecordBatch};
 use arrow_schema::{DataType, Field};
 
 /// For each leaf, its definition level in each row.
-pub fn levels(batch: &RecordBatch) -> Vec<Vec<u8>> {
+pub(super) fn levels(batch: &RecordBatch) -> Vec<Vec<u8>> {
     let (mut leaves, top) = (Vec::new(), vec![0; batch.num_rows()]);
     for (field, array) in batch.schema_ref().fields().iter().zip(batch.columns()) {
         descend(field, array, Reached { levels: top.clone(), depth: 0, items: None }, &mut leaves);
@@ -72,7 +72,7 @@ fn descend(field: &Field, array: &dyn Array, mut reached: Reached, leaves: &mut 
 
 /// Counts runs of equal levels, over all leaves.
 #[derive(Default)]
-pub struct Runs {
+pub(crate) struct Runs {
     /// The runs in all batches so far.
     pub count: u64,
     last: Vec<Option<u8>>,
@@ -80,7 +80,7 @@ pub struct Runs {
 
 impl Runs {
     /// Counts the runs in the next batch. A run that continues from the last batch counts once.
-    pub fn add(&mut self, batch: &RecordBatch) {
+    pub(crate) fn add(&mut self, batch: &RecordBatch) {
         let leaves = levels(batch);
         self.last.resize(leaves.len(), None);
         for (levels, last) in

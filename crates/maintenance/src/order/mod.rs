@@ -12,11 +12,11 @@ use std::sync::Arc;
 use anyhow::Result;
 use arrow_array::{ArrayRef, RecordBatch};
 use arrow_schema::SortOptions;
-pub use levels::Runs;
+pub(crate) use levels::Runs;
 pub use nested::NestedOrder;
 use parquet::file::metadata::SortingColumn;
 use parquet::schema::types::TypePtr;
-pub use sort::Sorter;
+pub(crate) use sort::Sorter;
 
 use self::curve::Curve;
 use self::nested::Nested;
@@ -39,11 +39,11 @@ pub enum RowOrder {
 
 /// Makes an extra pass over the input, for orders that must see the data first. It passes each
 /// batch to a callback, with only the given columns or else all.
-pub type Survey<'a> =
+pub(crate) type InputScan<'a> =
     &'a dyn Fn(Option<&[usize]>, &mut (dyn FnMut(RecordBatch) -> Result<()> + Send)) -> Result<()>;
 
 /// Computes each row's sort key: its partition values, then its position in the `RowOrder`.
-pub struct Keys {
+pub(crate) struct Keys {
     fields: Vec<TypePtr>,
     /// The partition columns, followed by the sort columns.
     columns: Vec<(usize, SortOptions)>,
@@ -54,12 +54,12 @@ pub struct Keys {
 
 impl Keys {
     /// Prepares the keys, which may take a pass over the input. `None` if no sort is needed.
-    pub fn new(
+    pub(crate) fn new(
         schema: &TableSchema,
         partition_by: &[usize],
         order: Option<&RowOrder>,
         tile_bytes: u64,
-        survey: Survey,
+        survey: InputScan,
     ) -> Result<Option<Self>> {
         let options = |descending| SortOptions { descending, nulls_first: false };
         let columns = partition_by.iter().map(|&column| (column, options(false))).collect();
@@ -90,7 +90,7 @@ impl Keys {
     }
 
     /// Appends columns to the batch: each row's tile if there are tiles, then its sort key.
-    pub fn attach(&self, batch: &RecordBatch) -> Result<RecordBatch> {
+    pub(crate) fn attach(&self, batch: &RecordBatch) -> Result<RecordBatch> {
         let by_value = |&(column, options): &(usize, _)| {
             Ok((comparable(batch.column(column), &self.fields[column])?, options))
         };
@@ -115,13 +115,13 @@ impl Keys {
     }
 
     /// The column of tile numbers that `attach` added to a batch, if it added one.
-    pub fn tiles(&self, batch: &RecordBatch) -> Option<ArrayRef> {
+    pub(crate) fn tiles(&self, batch: &RecordBatch) -> Option<ArrayRef> {
         (batch.num_columns() == self.fields.len() + 2)
             .then(|| batch.column(self.fields.len()).clone())
     }
 
     /// The sort order to record in the footers of files with the schema `written`, if any.
-    pub fn sorting_columns(
+    pub(crate) fn sorting_columns(
         &self,
         schema: &TableSchema,
         written: &TableSchema,

@@ -9,7 +9,7 @@ use arrow_array::{ArrayRef, BinaryArray, RecordBatch};
 use parquet::basic::Repetition;
 use parquet::schema::types::{SchemaDescriptor, Type};
 
-use super::Survey;
+use super::InputScan;
 use super::levels::levels;
 
 /// For this many leading blocks, the Gray order uses the combinations of present blocks that really
@@ -29,14 +29,14 @@ pub enum NestedOrder {
 /// An optional or repeated schema node. It is present in a row if one of its leaves reaches its
 /// definition level.
 #[derive(Clone, Copy)]
-pub struct Block {
+pub(super) struct Block {
     leaf: usize,
     level: u8,
     leaves: usize,
 }
 
 /// A `NestedOrder` prepared for one schema, which computes the rows' sort keys.
-pub enum Nested {
+pub(super) enum Nested {
     /// The leaf columns to sort by, those with the fewest distinct levels first.
     Cardinality(Vec<usize>),
     /// The blocks to sort by, those with the most leaves first.
@@ -47,7 +47,11 @@ pub enum Nested {
 
 impl Nested {
     /// Prepares `order` for a schema. The cardinality and Gray orders take a pass over the input.
-    pub fn new(schema: &SchemaDescriptor, order: NestedOrder, survey: Survey) -> Result<Self> {
+    pub(super) fn new(
+        schema: &SchemaDescriptor,
+        order: NestedOrder,
+        survey: InputScan,
+    ) -> Result<Self> {
         let (mut blocks, mut leaves) = (Vec::new(), 0);
         schema
             .root_schema()
@@ -85,7 +89,7 @@ impl Nested {
     }
 
     /// The binary sort key of each row.
-    pub fn keys(&self, batch: &RecordBatch) -> ArrayRef {
+    pub(super) fn keys(&self, batch: &RecordBatch) -> ArrayRef {
         let levels = levels(batch);
         let key = |row: usize| match self {
             Self::Cardinality(leaves) => leaves.iter().map(|&leaf| levels[leaf][row]).collect(),

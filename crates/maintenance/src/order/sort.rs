@@ -33,7 +33,7 @@ struct Entry {
 
 /// An external merge sort: it buffers batches, spills them as sorted runs when its memory is full,
 /// and merges the runs at the end.
-pub struct Sorter<'a> {
+pub(crate) struct Sorter<'a> {
     spill_dir: &'a Path,
     memory: usize,
     batch_bytes: usize,
@@ -53,7 +53,7 @@ fn keys(batch: &RecordBatch) -> &BinaryArray {
 impl<'a> Sorter<'a> {
     /// A sorter that spills to `spill_dir` once it holds `memory` bytes, and yields batches of
     /// about `batch_bytes`.
-    pub fn new(spill_dir: &'a Path, memory: usize, batch_bytes: usize) -> Self {
+    pub(crate) fn new(spill_dir: &'a Path, memory: usize, batch_bytes: usize) -> Self {
         let (held, runs) = Default::default();
         Self {
             spill_dir,
@@ -68,7 +68,7 @@ impl<'a> Sorter<'a> {
     }
 
     /// Adds a batch, whose last column is its binary sort key.
-    pub fn add(&mut self, batch: RecordBatch) -> Result<()> {
+    pub(crate) fn add(&mut self, batch: RecordBatch) -> Result<()> {
         let bytes = batch.get_array_memory_size();
         (self.total_bytes, self.total_rows) =
             (self.total_bytes + bytes, self.total_rows + batch.num_rows());
@@ -78,7 +78,7 @@ impl<'a> Sorter<'a> {
     }
 
     /// Returns all the rows in key order.
-    pub fn finish(mut self) -> Result<Batches> {
+    pub(crate) fn finish(mut self) -> Result<Batches> {
         let rows = self.rows_in(self.batch_bytes);
         if self.runs.is_empty() {
             return Ok(sorted(self.held, rows));

@@ -16,7 +16,7 @@ const DECIMAL_BYTES: usize = 32;
 
 /// Converts physical values to an array that sorts as the logical type of `field` does. NaN comes
 /// after every number, whatever its sign.
-pub fn comparable(array: &ArrayRef, field: &Type) -> Result<ArrayRef> {
+pub(super) fn comparable(array: &ArrayRef, field: &Type) -> Result<ArrayRef> {
     let info = field.get_basic_info();
     let is_half = info.logical_type_ref() == Some(&LogicalType::Float16);
     Ok(match (array.data_type(), info.converted_type()) {
@@ -69,7 +69,7 @@ fn signed<'a>(values: impl Iterator<Item = Option<&'a [u8]>>) -> Result<ArrayRef
 }
 
 /// Encodes each row as one key, whose bytes compare as the row's values in `parts` do.
-pub fn encode(parts: &[(ArrayRef, SortOptions)]) -> Result<BinaryArray> {
+pub(super) fn encode(parts: &[(ArrayRef, SortOptions)]) -> Result<BinaryArray> {
     let fields = parts
         .iter()
         .map(|(array, options)| SortField::new_with_options(array.data_type().clone(), *options));

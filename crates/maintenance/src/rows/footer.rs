@@ -20,7 +20,7 @@ const JULIAN_DAY_OF_1900: i128 = 2_415_021;
 const NANOS_IN_A_DAY: i128 = 86_400_000_000_000;
 
 /// An open Parquet input file and its parsed footer.
-pub struct Footer {
+pub(crate) struct Footer {
     file: Arc<File>,
     bytes: u64,
     pub metadata: ParquetMetaData,
@@ -28,14 +28,14 @@ pub struct Footer {
 
 /// Which units of an INT64 timestamp can hold all the INT96 values seen so far exactly.
 #[derive(Clone, Copy)]
-pub struct Fits {
+pub(crate) struct TimestampUnits {
     pub micros: bool,
     pub nanos: bool,
 }
 
 impl Footer {
     /// Opens a file and parses its footer. Refuses ORC, and Parquet with columns in other files.
-    pub fn read(data: &DataFile) -> Result<Self> {
+    pub(crate) fn read(data: &DataFile) -> Result<Self> {
         let read = || {
             let file = File::open(&data.path)?;
             // Run colfs's parser first: it is bounded in time and memory, and has clearer errors.
@@ -58,7 +58,7 @@ impl Footer {
     }
 
     /// The file's size and its counts of rows and row groups.
-    pub fn totals(&self) -> Totals {
+    pub(crate) fn totals(&self) -> Totals {
         let groups = self.metadata.row_groups();
         let rows =
             groups.iter().map(|group| group.num_rows().max(0) as u64).fold(0, u64::saturating_add);
@@ -66,14 +66,14 @@ impl Footer {
     }
 
     /// The value of `key` in the footer's key-value metadata. A key without a value gives `""`.
-    pub fn value_of(&self, key: &str) -> Option<&str> {
+    pub(crate) fn value_of(&self, key: &str) -> Option<&str> {
         let mut pairs = self.metadata.file_metadata().key_value_metadata()?.iter();
         Some(pairs.find(|pair| pair.key == key)?.value.as_deref().unwrap_or_default())
     }
 
     /// Whether Spark reads the file's old dates by the Julian calendar. `None` if it has no date or
     /// timestamp column.
-    pub fn is_julian(&self) -> Option<bool> {
+    pub(crate) fn is_julian(&self) -> Option<bool> {
         let has_dates = self.metadata.file_metadata().schema_descr().columns().iter().any(|leaf| {
             leaf.physical_type() == Physical::INT96
                 || matches!(
@@ -91,7 +91,7 @@ impl Footer {
 
     /// Reads every INT96 value, and clears the units in `fits` that cannot hold it. Fails if no
     /// unit is left, or if converting a value would change the calendar that Spark reads it by.
-    pub fn check_int96(&self, fits: &mut Fits) -> Result<()> {
+    pub(crate) fn check_int96(&self, fits: &mut TimestampUnits) -> Result<()> {
         let shifts =
             Some(self.is_legacy("org.apache.spark.legacyINT96", "3.1")) != self.is_julian();
         for group in self.metadata.row_groups() {

@@ -10,8 +10,8 @@ mod tune;
 mod types;
 mod write;
 
-pub use footer::Footer;
-pub use read::read;
-pub use schema::TableSchema;
+pub(crate) use footer::Footer;
+pub(crate) use read::read;
+pub(crate) use schema::TableSchema;
 pub use tune::Codec;
-pub use write::Output;
+pub(crate) use write::Output;

@@ -28,7 +28,7 @@ const PROBED_FROM_ROWS: usize = 1024;
 
 /// Reads `files` in order, as batches of about `batch_bytes`, with only the given `columns` or else
 /// all.
-pub fn read<'a>(
+pub(crate) fn read<'a>(
     schema: &'a TableSchema,
     files: &'a [&'a DataFile],
     columns: Option<&[usize]>,

@@ -10,7 +10,7 @@ use parquet::basic::{Compression, Repetition, TimeUnit, Type as Physical};
 use parquet::file::metadata::KeyValue;
 use parquet::schema::types::{ColumnPath, SchemaDescPtr, SchemaDescriptor, Type, TypePtr};
 
-use super::footer::{Fits, Footer};
+use super::footer::{Footer, TimestampUnits};
 use super::types::{agree, bare, written};
 use crate::{DataFile, Totals};
 
@@ -25,7 +25,7 @@ const SCHEMA_KEYS: [&str; 4] = [
 
 /// The merged schema of the input files, with the properties that the output inherits from them.
 #[derive(Clone)]
-pub struct TableSchema {
+pub(crate) struct TableSchema {
     /// The schema that the output files are written with.
     pub parquet: SchemaDescPtr,
     /// The schema of the batches in memory.
@@ -45,9 +45,9 @@ pub struct TableSchema {
 impl TableSchema {
     /// Merges the files' schemas, matching top-level columns by name. A column that a file lacks is
     /// null in that file's rows.
-    pub fn merge<'a>(files: impl Iterator<Item = &'a DataFile>) -> Result<Self> {
+    pub(crate) fn merge<'a>(files: impl Iterator<Item = &'a DataFile>) -> Result<Self> {
         let (mut roots, mut fits) =
-            (Vec::<(TypePtr, &DataFile)>::new(), Fits { micros: true, nanos: true });
+            (Vec::<(TypePtr, &DataFile)>::new(), TimestampUnits { micros: true, nanos: true });
         let (mut codecs, mut bloom_filters, mut totals, mut notices): (
             HashMap<_, _>,
             HashSet<_>,
@@ -131,13 +131,13 @@ impl TableSchema {
     }
 
     /// The top-level columns.
-    pub fn fields(&self) -> &[TypePtr] {
+    pub(crate) fn fields(&self) -> &[TypePtr] {
         self.parquet.root_schema().get_fields()
     }
 
     /// The indexes of the top-level columns with these names, ignoring case if that is unambiguous.
     /// Fails on a name that is unknown, nested or given twice.
-    pub fn find_all<'a>(&self, names: impl Iterator<Item = &'a str>) -> Result<Vec<usize>> {
+    pub(crate) fn find_all<'a>(&self, names: impl Iterator<Item = &'a str>) -> Result<Vec<usize>> {
         let mut found = Vec::new();
         for name in names {
             let all = |matches: &dyn Fn(&str) -> bool| -> Vec<usize> {
@@ -162,7 +162,7 @@ impl TableSchema {
     }
 
     /// A copy of the schema without the top-level columns at these indexes.
-    pub fn without(&self, columns: &[usize]) -> Result<Self> {
+    pub(crate) fn without(&self, columns: &[usize]) -> Result<Self> {
         let mut rest = self.clone();
         if !columns.is_empty() {
             let kept =

@@ -61,7 +61,7 @@ fn choose(
 }
 
 /// How to write files whose row groups have about `rows` rows, and which start with `sample`.
-pub fn properties(
+pub(super) fn properties(
     schema: &TableSchema,
     codec: Codec,
     rows: u64,

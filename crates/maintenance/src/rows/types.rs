@@ -38,7 +38,11 @@ fn length(leaf: &Type) -> i32 {
 
 /// The type to write a field with: INT96 becomes an INT64 timestamp in `unit`, and `repetition`, if
 /// given, replaces the field's own.
-pub fn written(node: &Type, repetition: Option<Repetition>, unit: TimeUnit) -> Result<TypePtr> {
+pub(super) fn written(
+    node: &Type,
+    repetition: Option<Repetition>,
+    unit: TimeUnit,
+) -> Result<TypePtr> {
     rebuilt(node, repetition, true, &|leaf, repetition| {
         let info = leaf.get_basic_info();
         let builder = match leaf.get_physical_type() {
@@ -57,7 +61,7 @@ pub fn written(node: &Type, repetition: Option<Repetition>, unit: TimeUnit) -> R
 
 /// The type to read a field with. Its leaves lose their logical types, so that values stay
 /// physical. Timestamps keep theirs, since INT96 columns have to be read as the same type.
-pub fn bare(node: &Type) -> Result<TypePtr> {
+pub(super) fn bare(node: &Type) -> Result<TypePtr> {
     rebuilt(node, None, false, &|leaf, repetition| {
         let info = leaf.get_basic_info();
         let unit = match (info.logical_type_ref(), info.converted_type()) {
@@ -75,7 +79,7 @@ pub fn bare(node: &Type) -> Result<TypePtr> {
 }
 
 /// Whether two fields hold the same values, apart from whether they themselves may be null.
-pub fn agree(a: &Type, b: &Type) -> bool {
+pub(super) fn agree(a: &Type, b: &Type) -> bool {
     let (ours, theirs) = (a.get_basic_info(), b.get_basic_info());
     let is_repeated = |node: &Type| node.get_basic_info().repetition() == Repetition::REPEATED;
     // Older writers give only a converted type, and plain integers may be annotated or not.

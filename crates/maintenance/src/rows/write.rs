@@ -23,7 +23,7 @@ use super::{TableSchema, tune};
 use crate::{DataFile, Settings, Totals};
 
 /// Writes one job's rows as Parquet files, with row groups and files of the target sizes.
-pub struct Output<'a> {
+pub(crate) struct Output<'a> {
     schema: &'a TableSchema,
     settings: &'a Settings,
     sorting: Option<Vec<SortingColumn>>,
@@ -58,7 +58,7 @@ impl OpenFile {
 impl<'a> Output<'a> {
     /// A writer whose files get the permissions of the file `like`, and record `sorting` as their
     /// order.
-    pub fn new(
+    pub(crate) fn new(
         schema: &'a TableSchema,
         settings: &'a Settings,
         sorting: Option<Vec<SortingColumn>>,
@@ -82,7 +82,7 @@ impl<'a> Output<'a> {
 
     /// Appends rows to a file in `dir`. A change of `dir` starts a new file, and a change of `tile`
     /// a new row group.
-    pub fn write(&mut self, dir: &Path, tile: u32, batch: &RecordBatch) -> Result<()> {
+    pub(crate) fn write(&mut self, dir: &Path, tile: u32, batch: &RecordBatch) -> Result<()> {
         match &self.file {
             Some(file) if file.dir != dir => self.end_file()?,
             Some(file) if file.tile != tile => self.end_row_group()?,
@@ -220,7 +220,7 @@ impl<'a> Output<'a> {
 
     /// Closes the last file and returns the totals. If there were no rows, writes a file with only
     /// the schema to `dir_if_empty`.
-    pub fn finish(
+    pub(crate) fn finish(
         mut self,
         dir_if_empty: Option<&PathBuf>,
         notices: &mut BTreeSet<String>,

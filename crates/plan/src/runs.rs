@@ -15,7 +15,7 @@ pub struct Want {
 
 /// Picks the ranges to read, ascending, so that reading time plus the regret of skipped ranges is
 /// least. Gaps are read through where that is about as fast as skipping them.
-pub fn sweep(mut wants: Vec<Want>, model: &SeekModel) -> Vec<Range<u64>> {
+pub fn plan_runs(mut wants: Vec<Want>, model: &SeekModel) -> Vec<Range<u64>> {
     wants.sort_by_key(|want| want.bytes.start);
     wants.dedup_by(|next, kept| {
         let overlaps = next.bytes.start < kept.bytes.end;
@@ -73,7 +73,7 @@ mod tests {
 
     fn swept(wants: &[(u64, u64, f64)]) -> Vec<(u64, u64)> {
         let want = |&(start, end, regret)| Want { bytes: start * KB..end * KB, regret };
-        let runs = sweep(wants.iter().map(want).collect(), &SeekModel::hdd());
+        let runs = plan_runs(wants.iter().map(want).collect(), &SeekModel::hdd());
         runs.into_iter().map(|run| (run.start / KB, run.end / KB)).collect()
     }
 

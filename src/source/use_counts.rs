@@ -8,20 +8,20 @@ use super::FileId;
 
 /// How many uses of each file are in progress. Clones share the counts.
 #[derive(Clone, Default)]
-pub struct UseCounts(Arc<DashMap<FileId, usize>>);
+pub(super) struct UseCounts(Arc<DashMap<FileId, usize>>);
 
 /// One use of a file, which is counted until this is dropped.
-pub struct UseGuard(UseCounts, FileId);
+pub(crate) struct UseGuard(UseCounts, FileId);
 
 impl UseCounts {
     /// Counts a use of the file until the guard is dropped.
-    pub fn add(&self, id: FileId) -> UseGuard {
+    pub(crate) fn add(&self, id: FileId) -> UseGuard {
         *self.0.entry(id).or_default() += 1;
         UseGuard(self.clone(), id)
     }
 
     /// Whether any use of the file is in progress.
-    pub fn has(&self, id: FileId) -> bool {
+    pub(crate) fn has(&self, id: FileId) -> bool {
         self.0.contains_key(&id)
     }
 }
