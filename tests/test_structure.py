@@ -38,7 +38,9 @@ def imports(folder):
         if parts[0] in graph:
             relative = "::".join(["super"] * (len(parts) - (parts[-1] == "mod")))
             uses = rf"(?<!:)(?:{absolute}|{relative})::(\w+|\{{[^}}]*)"
-            names = re.findall(r"\w+", " ".join(re.findall(uses, code_of(path))))
+            names = re.findall(
+                r"\w+", " ".join(re.findall(uses, re.sub("//.*", "", code_of(path))))
+            )
             graph[parts[0]] |= {homes.get(name) for name in names} & graph.keys() - {parts[0]}
     return graph
 

@@ -19,7 +19,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, to_value};
 
-use super::mount::Daemon;
+use super::Daemon;
 use super::mounts::{self, Mounted};
 use crate::optimizer::{Progress, Task};
 use crate::store;

@@ -13,11 +13,63 @@ mod status;
 mod systemd;
 mod web;
 
+use std::io;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use anyhow::{Result, ensure};
+use colfs_plan::Placement;
+use crossbeam_channel::{Sender, bounded};
 pub(crate) use mount::run;
 pub(crate) use overview::Overview;
 pub(crate) use settings::Settings;
 pub(crate) use status::{DeviceStatus, Status, TableStatus};
 pub(crate) use web::page;
+
+use crate::fs::Filesystem;
+use crate::optimizer;
+use crate::serve::Server;
+
+/// What the threads of a mount share.
+struct Daemon {
+    settings: Settings,
+    store_path: PathBuf,
+    server: Arc<Server>,
+    fs: Arc<Filesystem>,
+    optimizer: Arc<optimizer::Context>,
+    events: Sender<Event>,
+}
+
+/// What the main thread waits for.
+enum Event {
+    Signal,
+    /// Asks the daemon to let go of the store, and is dropped once it has.
+    Release(Sender<()>),
+    Unmounted(io::Result<()>),
+}
+
+impl Daemon {
+    /// If MNT is no longer this daemon's `mount`, saves and unlocks the store, so that MNT can be
+    /// mounted again while bind mounts keep this daemon serving. Returns whether it did.
+    fn release(&self, mount: &mounts::Mounted) -> Result<bool> {
+        if mounts::find_canonical(&mount.path)?.is_some_and(|there| there.device == mount.device) {
+            return Ok(false);
+        }
+        // Two daemons would each swap files under the other's open handles.
+        ensure!(
+            self.settings.optimizer.placement == Placement::Store
+                && self.status().files_in_place == 0,
+            "a bind mount or a container still has it, and files are reordered in place; \
+             unmount that too before mounting again"
+        );
+        self.server.store.linger()?;
+        let (done, released) = bounded(0);
+        // Either fails only once there is no more to wait for.
+        let _ = self.events.send(Event::Release(done));
+        let _ = released.recv();
+        Ok(true)
+    }
+}
 
 /// Names come from files, and must not be able to steer a terminal or turn the text around.
 pub(crate) fn printable(text: &str) -> String {

@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::io;
 use std::os::fd::AsFd;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
@@ -14,7 +14,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use colfs_plan::Placement;
 use colfs_system::{catch_panic, cause};
 use colfs_workload::Workload;
-use crossbeam_channel::{Receiver, RecvTimeoutError, Sender, bounded, unbounded};
+use crossbeam_channel::{Receiver, RecvTimeoutError, Sender, unbounded};
 use fuser::{MountOption, Session, SessionACL};
 use rustix::fs::CWD;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
@@ -23,7 +23,7 @@ use tracing::{error, info, warn};
 
 use super::control::Socket;
 use super::preflight::{check_fuse, check_paths, listen};
-use super::{Settings, logging, mounts, process, systemd, web};
+use super::{Daemon, Event, Settings, logging, mounts, process, systemd, web};
 use crate::fs::{self, Adapter, Filesystem, WorkerPool};
 use crate::optimizer::{self, calibrate};
 use crate::serve::Server;
@@ -36,23 +36,6 @@ const SAVE_INTERVAL: Duration = Duration::from_secs(60);
 /// After a signal, open files are served for this long.
 const GRACE: Duration = Duration::from_secs(5);
 const LOCK_PATIENCE: Duration = Duration::from_secs(3);
-
-/// What the threads of a mount share.
-pub(super) struct Daemon {
-    pub settings: Settings,
-    pub store_path: PathBuf,
-    pub server: Arc<Server>,
-    pub fs: Arc<Filesystem>,
-    pub optimizer: Arc<optimizer::Context>,
-    events: Sender<Event>,
-}
-
-enum Event {
-    Signal,
-    /// Asks the daemon to let go of the store, and is dropped once it has.
-    Release(Sender<()>),
-    Unmounted(io::Result<()>),
-}
 
 /// Mounts, calls `ready`, and serves until it is unmounted or signalled. `ready` is given the file
 /// for a detached daemon's standard error. The process must exit soon after: that is what ends the
@@ -154,27 +137,6 @@ fn wait_for_threads(
 }
 
 impl Daemon {
-    /// If MNT is no longer this daemon's `mount`, saves and unlocks the store, so that MNT can be
-    /// mounted again while bind mounts keep this daemon serving. Returns whether it did.
-    pub(crate) fn release(&self, mount: &mounts::Mounted) -> Result<bool> {
-        if mounts::find_canonical(&mount.path)?.is_some_and(|there| there.device == mount.device) {
-            return Ok(false);
-        }
-        // Two daemons would each swap files under the other's open handles.
-        ensure!(
-            self.settings.optimizer.placement == Placement::Store
-                && self.status().files_in_place == 0,
-            "a bind mount or a container still has it, and files are reordered in place; \
-             unmount that too before mounting again"
-        );
-        self.server.store.linger()?;
-        let (done, released) = bounded(0);
-        // Either fails only once there is no more to wait for.
-        let _ = self.events.send(Event::Release(done));
-        let _ = released.recv();
-        Ok(true)
-    }
-
     /// Stops the `optimizer`, saves what was learned and unlocks the store, unless that is done.
     fn let_go_of_store(&self, optimizer: Option<JoinHandle<()>>) {
         let Some(optimizer) = optimizer else { return };

@@ -4,8 +4,7 @@ use colfs_plan::{Costs, Shape, Trace};
 use colfs_workload::{ColumnId, Table};
 use serde::{Deserialize, Serialize};
 
-use super::Status;
-use super::mount::Daemon;
+use super::{Daemon, Status};
 use crate::optimizer::Swap;
 use crate::serve::access;
 

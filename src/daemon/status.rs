@@ -7,7 +7,7 @@ use colfs_plan::{CostModels, Placement, SeekModel};
 use colfs_system::{BlockCounters, BlockDevice};
 use serde::{Deserialize, Serialize};
 
-use super::mount::Daemon;
+use super::Daemon;
 use crate::device::LiveLatencies;
 use crate::optimizer::{Building, Phase};
 use crate::serve::access::AccessLog;

@@ -1,7 +1,5 @@
 //! One device, as the read path uses it.
 
-use std::fs::File;
-use std::ops::Range;
 use std::os::fd::BorrowedFd;
 
 use colfs_plan::SeekModel;
@@ -9,10 +7,7 @@ use colfs_system::BlockDevice;
 use parking_lot::Mutex;
 
 use super::sampler::LatencySampler;
-use super::{arm, fetch};
-
-/// Whole pages of a file that are read as one.
-pub(crate) type Run<'a> = (&'a File, Range<u64>);
+use super::{Run, arm, fetch};
 
 /// Issues prefetches to one device in the way that suits it, and times some of them.
 pub struct Drive {

@@ -19,12 +19,18 @@ mod latencies;
 mod probe;
 mod sampler;
 
+use std::fs::File;
+use std::ops::Range;
+
 pub(crate) use cache::{PageCache, fetch};
 pub(crate) use direct::DirectReader;
-pub(crate) use drive::{Drive, Run};
+pub(crate) use drive::Drive;
 pub(crate) use io_gate::IoGate;
 pub(crate) use latencies::{LiveLatencies, Seek};
 pub(crate) use probe::{Probe, ProbeError, probe};
+
+/// Whole pages of a file that are read as one.
+pub(crate) type Run<'a> = (&'a File, Range<u64>);
 
 /// The largest read that is taken to reach a device as one request. A larger one may be split, and
 /// the pieces reordered.

@@ -14,10 +14,10 @@ use rustix::io::Errno;
 
 use super::creator::Creator;
 use super::nodes::NodeFd;
-use super::swaps::{name_on_disk, stash_if_paired, visible_stat};
+use super::swaps::{stash_if_paired, visible_stat};
 use super::{Filesystem, HandleId, NodeId, OpenDir};
 use crate::source::LockKey;
-use crate::store::in_place::{is_reserved, shown_name, stash_of};
+use crate::store::in_place::{is_reserved, name_on_disk, shown_name, stash_of};
 
 /// A name in a directory.
 pub(super) type NameIn<'a> = (NodeId, &'a OsStr);

@@ -19,7 +19,7 @@ use rustix::io::Errno;
 
 use super::NodeId;
 use super::number::{Numbers, ROOT};
-use super::swaps::name_on_disk;
+use crate::store::in_place::name_on_disk;
 
 /// Each of the two generations of recently used descriptors holds at most this many.
 const RECENT: usize = 256;

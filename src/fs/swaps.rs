@@ -3,7 +3,6 @@
 //! A swap gives a name another inode. Its node and its open handles move over to that, and an
 //! operation that relies on a name or a node locks it against swaps meanwhile.
 
-use std::borrow::Cow;
 use std::ffi::OsStr;
 use std::fs::File;
 use std::io;
@@ -35,15 +34,6 @@ impl Deref for NamespaceLock<'_> {
     fn deref(&self) -> &Filesystem {
         self.fs
     }
-}
-
-/// The name that an entry has in the source, where a sidecar may be stashed.
-pub(super) fn name_on_disk<'a>(dir: impl AsFd, name: &'a OsStr) -> io::Result<Cow<'a, OsStr>> {
-    let has = |name: &OsStr| stat_entry(&dir, name).map(|stat| stat.is_some());
-    Ok(match stash_of(name) {
-        Some(stash) if !has(name)? && has(&stash)? => stash.into(),
-        _ => name.into(),
-    })
 }
 
 /// The attributes of the file behind `fd`, with the size of its original.

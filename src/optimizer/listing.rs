@@ -265,7 +265,9 @@ impl Lister {
         let (file, found) = source.open_file(&listed.path)?;
         let file = Arc::new(file);
         let embedded = Marker::of_open(&file, &found.version)?
-            .map(|marker| self.cx.server.store.embedded(&file, (found.id, found.version), &marker))
+            .map(|marker| {
+                self.cx.server.store.embedded((found.id, found.version), || marker.open(&file))
+            })
             .transpose()?;
         let original = FileContent::of(&file, found.version.size, embedded.as_deref());
         let shown = SourceFile {

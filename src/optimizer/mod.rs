@@ -46,11 +46,11 @@ use self::forget::{MissingTables, forget_coldest};
 use self::garbage::GarbageCollector;
 use self::listing::{FileListing, Lister};
 use self::models::Calibrator;
-use self::policy::Mode;
+use self::policy::{Mode, Wait};
 use self::restore::{Restorer, abandon_if_cold};
 use self::review::{Review, typical_file};
 use self::schedule::Schedules;
-use self::state::{Event, Wait};
+use self::state::Event;
 use crate::serve::Role;
 use crate::source::FileId;
 

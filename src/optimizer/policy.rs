@@ -1,8 +1,7 @@
 //! Decides whether a plan is worth building. Pure arithmetic, with the constants that steer it.
 
 use colfs_plan::{CostModels, Costs};
-
-use super::state::Wait;
+use serde::{Deserialize, Serialize};
 
 /// A plan whose gain has fallen by this factor is made again, and one with less gain than this is
 /// not worth its space.
@@ -36,6 +35,20 @@ pub(crate) enum Mode {
     Requested,
     /// `colfs optimize --force`: everything, now.
     Forced,
+}
+
+/// Why nothing is being built for a table. `Phase::detail` explains each reason.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Wait {
+    Learning,
+    NoModel,
+    NoGain,
+    NotRepaid,
+    Observed,
+    Rejected,
+    Cold,
+    Dropped,
 }
 
 /// What is known of a drafted plan when it is judged.

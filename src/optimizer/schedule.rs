@@ -6,8 +6,8 @@ use std::time::{Duration, Instant};
 use colfs_workload::Table;
 
 use super::context::Context;
-use super::policy::SAME_BUDGET;
-use super::state::{Phase, Plan, Wait};
+use super::policy::{SAME_BUDGET, Wait};
+use super::state::{Phase, Plan};
 
 /// The visits that make a first plan worth drafting.
 pub(super) const FIRST_VISITS: f64 = 8.0;

@@ -9,7 +9,7 @@ use std::time::SystemTime;
 use colfs_plan::{Blueprint, CostModels, Costs, Placement};
 use serde::{Deserialize, Serialize};
 
-use super::policy;
+use super::policy::{self, Wait};
 use crate::store::PlanId;
 
 /// A column order that was adopted for a table. Each of its files gets a layout built to it.
@@ -68,20 +68,6 @@ pub(crate) enum TableState {
         phase: Phase,
         trial: Trial,
     },
-}
-
-/// Why nothing is being built for a table. [`Phase::detail`] explains each reason.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub(crate) enum Wait {
-    Learning,
-    NoModel,
-    NoGain,
-    NotRepaid,
-    Observed,
-    Rejected,
-    Cold,
-    Dropped,
 }
 
 /// How far a table's files have come. `status` shows it as the table's state.

@@ -11,7 +11,8 @@ use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 use serde::{Deserialize, Serialize};
 use tracing::warn;
 
-use super::state::{Action, Event, Phase, Plan, TableState, Trial, Wait, step};
+use super::policy::Wait;
+use super::state::{Action, Event, Phase, Plan, TableState, Trial, step};
 use crate::serve::Server;
 use crate::store::in_place::Marker;
 use crate::store::{Summary, TableId};

@@ -12,8 +12,8 @@ use super::catalog::name_of;
 use super::disk::SET_ASIDE;
 use super::header::{encode_index, page_checksum};
 use super::{
-    BuildError, FileContent, Header, Layout, LayoutOffset, PageMap, PlanId, Segment, Store,
-    TableId, is_damage,
+    BuildError, DeviceWork, FileContent, Header, Layout, LayoutOffset, PageMap, PlanId, Segment,
+    Store, TableId, is_damage,
 };
 use crate::device::{self};
 use crate::source::{FileVersion, Source, SourceFile};
@@ -28,13 +28,6 @@ pub struct LayoutSpec {
     pub span: u32,
     pub table: TableId,
     pub plan: PlanId,
-}
-
-/// What a step asked of the device.
-#[derive(Clone, Copy, Debug)]
-pub struct DeviceWork {
-    pub bytes: u64,
-    pub seeks: u64,
 }
 
 impl Store {

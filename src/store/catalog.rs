@@ -21,7 +21,6 @@ use rustix::fs::OFlags;
 use tracing::warn;
 
 use super::disk::{SET_ASIDE, StoreDir, TempFile};
-use super::in_place::Marker;
 use super::layout::read_header;
 use super::{Header, Layout, OpenError, is_damage};
 use crate::cache::{BoundedCache, bounded};
@@ -149,12 +148,10 @@ impl Store {
     /// The layout inside a file that has this `marker`.
     pub(crate) fn embedded(
         &self,
-        file: &Arc<File>,
         (id, version): (FileId, FileVersion),
-        marker: &Marker,
+        open: impl FnOnce() -> io::Result<Layout>,
     ) -> io::Result<Arc<Layout>> {
-        self.open
-            .get_or_insert_with(&Key::Embedded(id, version), || marker.open(file).map(Arc::new))
+        self.open.get_or_insert_with(&Key::Embedded(id, version), || open().map(Arc::new))
     }
 
     /// Lets go of deleted replacements, and so of their space. To be called about once a second.

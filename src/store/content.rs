@@ -10,11 +10,18 @@ use colfs_format::whole_pages;
 use colfs_plan::Placement;
 use colfs_system::{bytes_requested, read_range};
 
-use super::{DeviceWork, Layout, LayoutOffset, damaged};
+use super::{Layout, LayoutOffset, damaged};
 use crate::device;
 
 /// The most that is compared at a time.
 const COMPARE_BYTES: u64 = 1 << 20;
+
+/// What one step of a build or a comparison asked of the device.
+#[derive(Clone, Copy, Debug)]
+pub struct DeviceWork {
+    pub bytes: u64,
+    pub seeks: u64,
+}
 
 /// The places that hold one version of a file.
 #[derive(Clone, Copy)]

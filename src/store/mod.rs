@@ -22,11 +22,10 @@ mod tests;
 mod verify;
 
 pub(crate) use arrange::{arrange, metadata_to_copy, tail_to_copy};
-pub(crate) use build::DeviceWork;
 pub use build::LayoutSpec;
 pub use catalog::Store;
 pub(crate) use catalog::Summary;
-pub(crate) use content::FileContent;
+pub(crate) use content::{DeviceWork, FileContent};
 pub(crate) use disk::OpenError;
 use error::damaged;
 pub(crate) use error::{BuildError, is_damage};

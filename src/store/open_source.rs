@@ -64,7 +64,7 @@ impl OpenSource {
         let layout = match held {
             Some((_, layout)) => layout,
             None => {
-                let layout = store.embedded(&self.file, (self.id, version), &marker)?;
+                let layout = store.embedded((self.id, version), || marker.open(&self.file))?;
                 *self.embedded.lock() = Some((marker, layout.clone()));
                 layout
             }

@@ -3,6 +3,7 @@
 //! Mounts and disks run as child processes. A process that served its own reads could not be
 //! killed while one was in flight.
 
+mod benchmark;
 mod child;
 mod demo;
 mod disk;
@@ -15,11 +16,12 @@ mod report;
 mod run;
 mod variant;
 
+pub use benchmark::{Benchmark, Data};
 pub use child::check_interrupted;
 pub use demo::demo;
 pub use disk::serve_disk;
 pub use plot::plot;
 pub use reader::Engine;
 pub use report::{Report, Row};
-pub use run::{Benchmark, Data, run};
+pub use run::run;
 pub use variant::Variant;

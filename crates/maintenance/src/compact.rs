@@ -7,10 +7,10 @@ use anyhow::{Context, Result};
 use colfs_format::sidecar_name;
 
 use super::advise::is_small;
-use super::rewrite::{Arrangement, Job, Outcome, Progress, Settings, run_jobs};
+use super::rewrite::{Arrangement, Job, Outcome, Progress, run_jobs};
 use super::rows::{Footer, TableSchema};
 use super::staging::Staging;
-use super::{DataFile, Listing};
+use super::{DataFile, Listing, Settings};
 
 /// Tiered compaction merges files only if the largest is at most this many times the smallest. Each
 /// merge then grows a file by at least a third, so a byte is rewritten a logarithmic number of

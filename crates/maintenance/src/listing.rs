@@ -8,6 +8,7 @@ use std::time::SystemTime;
 use anyhow::{Context, Result, bail, ensure};
 use colfs_system::Ancestors;
 use colfs_workload::is_hidden;
+use serde::Serialize;
 
 /// A data file, with the size and modification time that it had when listed.
 #[derive(Clone, Debug, PartialEq)]
@@ -89,5 +90,27 @@ impl Listing {
     /// The files of all partitions.
     pub fn files(&self) -> impl Iterator<Item = &DataFile> {
         self.partitions.values().flatten()
+    }
+}
+
+/// Counts that describe a set of files, before or after a rewrite.
+#[derive(Clone, Copy, Debug, Default, Serialize)]
+pub struct Totals {
+    pub files: u64,
+    pub bytes: u64,
+    pub rows: u64,
+    pub row_groups: u64,
+    /// The runs of equal definition levels, counted only in the files that were rewritten.
+    pub runs: u64,
+}
+
+impl Totals {
+    /// Adds the counts of `other` to these.
+    pub(super) fn add(&mut self, other: &Self) {
+        self.files += other.files;
+        self.bytes += other.bytes;
+        self.rows += other.rows;
+        self.row_groups += other.row_groups;
+        self.runs += other.runs;
     }
 }

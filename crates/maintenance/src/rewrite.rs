@@ -14,27 +14,15 @@ use serde::Serialize;
 
 use super::order::{Keys, RowOrder, Runs, Sorter};
 use super::partition::Partitioner;
-use super::rows::{Codec, Output, TableSchema, read};
+use super::rows::{Output, Settings, TableSchema, pipe, read};
 use super::staging::Staging;
-use super::{DataFile, Listing};
+use super::{DataFile, Listing, Totals};
 
 /// The least memory that each job must get for several to run at once.
 const JOB_BYTES: u64 = 128 << 20;
 
 /// A callback that gets the rows done and the total. It stops the work by returning an error.
 pub type Progress<'a> = &'a (dyn Fn(u64, u64) -> Result<()> + Sync);
-
-/// The memory limit and the output options of a rewrite or compaction.
-#[derive(Clone, Copy, Debug)]
-pub struct Settings {
-    /// The bytes of memory that all jobs together may use.
-    pub memory: u64,
-    /// The target size of an output file.
-    pub file_bytes: u64,
-    /// The target size of a row group, after compression.
-    pub row_group_bytes: u64,
-    pub codec: Codec,
-}
 
 impl Settings {
     /// The target size of a batch. A few are in flight at once, and must fit beside the sorter's
@@ -51,28 +39,6 @@ pub struct Arrangement {
     pub partition_by: Vec<String>,
     /// The order within each partition. `None` keeps the input's order.
     pub order: Option<RowOrder>,
-}
-
-/// Counts that describe a set of files, before or after a rewrite.
-#[derive(Clone, Copy, Debug, Default, Serialize)]
-pub struct Totals {
-    pub files: u64,
-    pub bytes: u64,
-    pub rows: u64,
-    pub row_groups: u64,
-    /// The runs of equal definition levels, counted only in the files that were rewritten.
-    pub runs: u64,
-}
-
-impl Totals {
-    /// Adds the counts of `other` to these.
-    pub(super) fn add(&mut self, other: &Self) {
-        self.files += other.files;
-        self.bytes += other.bytes;
-        self.rows += other.rows;
-        self.row_groups += other.row_groups;
-        self.runs += other.runs;
-    }
 }
 
 /// What a rewrite or compaction did, for its report.
@@ -237,18 +203,4 @@ fn run_job(
         files_linked: 0,
         notices,
     })
-}
-
-/// Passes every batch to `each`, producing the next batch in parallel.
-pub(super) fn pipe(
-    mut batches: impl Iterator<Item = Result<RecordBatch>> + Send,
-    mut each: impl FnMut(RecordBatch) -> Result<()> + Send,
-) -> Result<()> {
-    let mut next = batches.next();
-    while let Some(batch) = next.transpose()? {
-        let used;
-        (next, used) = rayon::join(|| batches.next(), || each(batch));
-        used?;
-    }
-    Ok(())
 }

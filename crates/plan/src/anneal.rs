@@ -6,16 +6,13 @@
 
 use std::time::Instant;
 
-use rand::rngs::Xoshiro256PlusPlus;
 use rand::{RngExt, SeedableRng};
 
 use super::duplicate::Duplicator;
+use super::options::Random;
 use super::sift::EditableOrder;
 use super::{Effort, Options, Problem, Solution};
 use crate::SeekModel;
-
-/// The solver's random number generator, seeded so that runs repeat.
-pub(super) type Random = Xoshiro256PlusPlus;
 
 /// Steps between changes of temperature, and between rounds of duplication.
 const ROUND: u64 = 64;

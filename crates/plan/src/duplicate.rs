@@ -9,7 +9,7 @@
 
 use rand::RngExt;
 
-use super::anneal::Random;
+use super::options::Random;
 use super::problem::{route, route_cost};
 use super::{Problem, Solution};
 use crate::SeekModel;

@@ -4,8 +4,9 @@ use colfs_workload::ColumnSet;
 use proptest::prelude::*;
 use rand::SeedableRng;
 
-use super::anneal::{Random, step};
+use super::anneal::step;
 use super::duplicate::IndexedSolution;
+use super::options::Random;
 use super::sift::EditableOrder;
 use super::*;
 use crate::{CostModels, Curve, SeekModel};

@@ -6,7 +6,7 @@
 use colfs_workload::{ColumnId, ColumnSet};
 
 use super::Shape;
-use super::cost::with_margins;
+use super::shape::with_margins;
 
 /// The price of space against reading: storing a byte costs as much as reading one in this share of
 /// all visits.

@@ -13,8 +13,7 @@ use std::time::{Duration, Instant};
 
 use colfs_system::catch_panic;
 
-use super::Overview;
-use super::mount::Daemon;
+use super::{Daemon, Overview};
 
 /// Enough that a browser's idle connections do not hold up a scrape.
 const THREADS: usize = 8;

@@ -3,7 +3,6 @@
 use std::fs::File;
 use std::io;
 use std::os::fd::AsFd;
-use std::sync::Arc;
 
 use bytes::{Buf, BufMut};
 use colfs_format::PAGE;
@@ -169,7 +168,7 @@ impl Marker {
     }
 
     /// The layout of the file that this is on.
-    pub(in crate::store) fn open(&self, file: &Arc<File>) -> io::Result<Layout> {
+    pub(crate) fn open(&self, file: &Arc<File>) -> io::Result<Layout> {
         match seal(file)? == self.seal {
             true => Layout::open_whole(file.clone(), PROLOGUE_BYTES),
             false => Err(damaged("its first bytes have changed")),

@@ -21,7 +21,9 @@ use std::fs::File;
 pub use format::decode_prologue;
 pub(super) use format::{CUT_SHORT, PROLOGUE_BYTES, check, starts_as_replacement};
 pub(crate) use format::{Marker, XATTR, is_marked};
-pub(crate) use names::{has_leftover, is_reserved, left_beside, name_key, shown_name, stash_of};
+pub(crate) use names::{
+    has_leftover, is_reserved, left_beside, name_key, name_on_disk, shown_name, stash_of,
+};
 pub(crate) use replace::ReplaceSpec;
 pub(crate) use safety::examine;
 

@@ -3,6 +3,7 @@
 //! Hadoop's checksums do not fit a replacement, and Spark fails on a pair that does not match. So
 //! the sidecar is stashed under another name, which the mount shows as the old one.
 
+use std::borrow::Cow;
 use std::ffi::{OsStr, OsString};
 use std::io;
 use std::os::fd::AsFd;
@@ -65,4 +66,13 @@ pub(crate) fn name_key(name: &OsStr) -> LockKey {
 
 pub(super) fn swap_key(name: &OsStr) -> LockKey {
     LockKey::Swap(XxHash3_64::oneshot(name.as_bytes()))
+}
+
+/// The name that an entry has in the source, where a sidecar may be stashed.
+pub(crate) fn name_on_disk<'a>(dir: impl AsFd, name: &'a OsStr) -> io::Result<Cow<'a, OsStr>> {
+    let has = |name: &OsStr| stat_entry(&dir, name).map(|stat| stat.is_some());
+    Ok(match stash_of(name) {
+        Some(stash) if !has(name)? && has(&stash)? => stash.into(),
+        _ => name.into(),
+    })
 }

@@ -11,7 +11,8 @@ mod types;
 mod write;
 
 pub(crate) use footer::Footer;
-pub(crate) use read::read;
+pub(crate) use read::{pipe, read};
 pub(crate) use schema::TableSchema;
 pub use tune::Codec;
 pub(crate) use write::Output;
+pub use write::Settings;

@@ -162,3 +162,17 @@ fn root_sizes(footer: &ParquetMetaData) -> Vec<usize> {
     }
     sizes
 }
+
+/// Passes every batch to `each`, producing the next batch in parallel.
+pub(crate) fn pipe(
+    mut batches: impl Iterator<Item = Result<RecordBatch>> + Send,
+    mut each: impl FnMut(RecordBatch) -> Result<()> + Send,
+) -> Result<()> {
+    let mut next = batches.next();
+    while let Some(batch) = next.transpose()? {
+        let used;
+        (next, used) = rayon::join(|| batches.next(), || each(batch));
+        used?;
+    }
+    Ok(())
+}

@@ -19,8 +19,20 @@ use parquet::file::properties::WriterPropertiesPtr;
 use parquet::file::writer::SerializedFileWriter;
 use rayon::prelude::*;
 
-use super::{TableSchema, tune};
-use crate::{DataFile, Settings, Totals};
+use super::{Codec, TableSchema, tune};
+use crate::{DataFile, Totals};
+
+/// The memory limit and the output options of a rewrite or compaction.
+#[derive(Clone, Copy, Debug)]
+pub struct Settings {
+    /// The bytes of memory that all jobs together may use.
+    pub memory: u64,
+    /// The target size of an output file.
+    pub file_bytes: u64,
+    /// The target size of a row group, after compression.
+    pub row_group_bytes: u64,
+    pub codec: Codec,
+}
 
 /// Writes one job's rows as Parquet files, with row groups and files of the target sizes.
 pub(crate) struct Output<'a> {
