@@ -1,3 +1,5 @@
+//! `colfs advise`: ranks tables and partitions by how much compacting them would gain.
+
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
@@ -10,8 +12,9 @@ use super::{at_least, non_negative, positive};
 use crate::daemon::control::{Client, Request};
 use crate::daemon::{Status, mounts};
 
+/// The default `--target-size` of `advise`, `compact` and `rewrite`.
 pub(super) const TARGET: &str = "502MiB";
-/// More small files than this are better merged by a cluster.
+/// Above this many bytes of small files in a table, Spark SQL for a cluster is suggested too.
 const ONE_MACHINE_BYTES: u64 = 100 << 30;
 
 /// Rank the tables and partitions under DIR by what compacting them gains and costs
@@ -34,13 +37,14 @@ pub(super) struct Args {
     output: Output,
 }
 
+/// One line of the report: a table or a partition, and how to compact it.
 #[derive(Serialize)]
 struct Row {
     #[serde(flatten)]
     advice: Advice,
-    /// Modelled, for the reads that the mount has seen.
+    /// The modelled time that compacting would save, for the reads that the mount has seen.
     read_seconds_saved: Option<f64>,
-    /// Its format's name with an article, if that has its own means of compacting.
+    /// The name of its table format, with "a" or "an", if that format has its own compaction.
     table_format: Option<&'static str>,
     command: Option<String>,
     sql: Option<String>,
@@ -54,6 +58,7 @@ struct Learned {
 }
 
 impl Args {
+    /// Lists DIR and prints the ranking, with the commands that would compact it.
     pub(super) fn run(self) -> Result<()> {
         let listing = Listing::of(&self.dir)?;
         let (budget, limit) =
@@ -93,11 +98,13 @@ impl Args {
                 status,
             })
         };
-        // Another user's mount is no reason to give no advice.
+        // A mount that was not asked for may be another user's, so go on without it if it cannot be
+        // reached.
         if self.mount.is_some() { ask().map(Some) } else { Ok(ask().ok()) }
     }
 
-    /// The command, and for what is one directory, the same in Spark SQL. Both write beside the table.
+    /// The `colfs compact` command, and for a single directory, the same in Spark SQL. Both write
+    /// beside the table.
     fn remedies(&self, root: &Path, advice: &Advice) -> Option<(String, Option<String>)> {
         let input: PathBuf = root.join(&advice.path).components().collect();
         let is_table = |dir: &&Path| !dir.iter().any(is_partition);
@@ -126,8 +133,9 @@ impl Args {
 }
 
 impl Learned {
-    /// A small file costs a scan one seek for its footer, and one for each column unless reading
-    /// it whole is quicker. Each of a table's `files` is taken to have had its share of the visits.
+    /// Estimates the read time that compacting saves. A small file costs a scan one seek for its
+    /// footer, and one for each column unless reading it whole is quicker. Visits are assumed to be
+    /// spread evenly over the table's `files`.
     fn seconds_saved(&self, advice: &Advice, files: usize) -> Option<f64> {
         let model = &self.status.seek_model.as_ref()?.source;
         let path: PathBuf = self.prefix.join(&advice.table).join("file").components().collect();

@@ -1,3 +1,5 @@
+//! `colfs bench`: compares queries through a mount with queries on the raw filesystem.
+
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
@@ -68,6 +70,7 @@ pub(super) struct Args {
 }
 
 impl Args {
+    /// Runs the benchmark, prints its report and writes any plot.
     pub(super) fn run(self) -> Result<()> {
         let (schema, workload) = self.shape.load()?;
         let benchmark = Benchmark {

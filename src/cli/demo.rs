@@ -1,3 +1,5 @@
+//! `colfs demo`: shows colfs at work on a generated table.
+
 use std::io::{self, Write};
 use std::path::PathBuf;
 
@@ -16,6 +18,7 @@ pub(super) struct Args {
 }
 
 impl Args {
+    /// Runs the demo, describing each step unless JSON was asked for.
     pub(super) fn run(self) -> Result<()> {
         let mut story: Box<dyn Write> =
             if self.output.json { Box::new(io::sink()) } else { Box::new(io::stdout()) };

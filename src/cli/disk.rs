@@ -1,3 +1,5 @@
+//! `colfs disk`: a hidden command that serves an emulated hard disk.
+
 use std::path::PathBuf;
 
 use anyhow::Result;
@@ -12,6 +14,7 @@ pub(super) struct Args {
 }
 
 impl Args {
+    /// Prints `ready` once the disk is up, and serves it until signalled.
     pub(super) fn run(self) -> Result<()> {
         colfs_bench::serve_disk(&self.dir, self.size.as_u64(), || println!("ready"))
     }

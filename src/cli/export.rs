@@ -1,3 +1,5 @@
+//! `colfs export`: converts an access log for `colfs plan` or for fio.
+
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
@@ -31,6 +33,7 @@ pub(super) struct Args {
 }
 
 impl Args {
+    /// Reads the log and writes the files that were asked for.
     pub(super) fn run(self) -> Result<()> {
         let export = Export::read(&self.log)?;
         let mut files = Vec::new();

@@ -1,3 +1,5 @@
+//! `colfs gen`: writes a synthetic table and workload. `bench` shares its options.
+
 use std::fs;
 use std::path::PathBuf;
 
@@ -56,10 +58,13 @@ pub(super) struct Shape {
     pub seed: u64,
 }
 
-/// A chunk is made in memory, and a Parquet page cannot pass 2 GiB.
+/// The largest chunk to generate. A chunk is made in memory, and a Parquet page cannot exceed 2
+/// GiB.
 const MAX_CHUNK_BYTES: f64 = 1e9;
 
 impl Shape {
+    /// The schema and the queries, each read from its file if one was given, and otherwise
+    /// generated.
     pub(crate) fn load(&self) -> Result<(Vec<Column>, Vec<Query>)> {
         let given = self.schema.as_deref().map(super::input::read_schema).transpose()?;
         let synthetic = Synthetic {
@@ -89,6 +94,7 @@ impl Shape {
         Ok((schema, workload.unwrap_or_else(|| maintenance::queries(&synthetic))))
     }
 
+    /// The options for writing the table's files.
     pub(super) fn generated(&self) -> GenerateOptions {
         GenerateOptions {
             files: self.files,
@@ -99,6 +105,7 @@ impl Shape {
     }
 }
 
+/// What `gen` wrote, and where.
 #[derive(Serialize)]
 struct Report {
     table: PathBuf,
@@ -110,6 +117,7 @@ struct Report {
 }
 
 impl Args {
+    /// Writes the table, its schema and its workload. It refuses to overwrite any of them.
     pub(super) fn run(self) -> Result<()> {
         let (columns, queries) = self.shape.load()?;
         let [table, schema, workload] =

@@ -9,8 +9,9 @@ use clap::{CommandFactory, Parser};
 use super::Cli;
 use super::mount::{detach, split_options};
 
-/// What mount(8) expects of a helper that could not mount, and of one that was called wrongly.
+/// The exit code that mount(8) expects of a helper that could not mount.
 pub(super) const MOUNT_FAILURE: u8 = 32;
+/// The exit code that mount(8) expects of a helper that was called wrongly.
 pub(super) const MISTAKE: u8 = 1;
 
 /// Options that are meant for mount(8) or systemd, and reach a helper all the same.
@@ -43,6 +44,7 @@ pub(super) fn is_invoked() -> bool {
 }
 
 impl Args {
+    /// Turns the `-o` options into flags of `colfs mount`, and starts that in the background.
     pub(super) fn run(self) -> Result<()> {
         let options = self.options.iter().flat_map(|text| split_options(text));
         let options: Vec<String> = options.map(Into::into).collect();

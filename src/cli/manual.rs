@@ -22,6 +22,7 @@ pub(super) struct Man {
 }
 
 impl Completions {
+    /// Prints the completion script.
     pub(super) fn run(self) -> Result<()> {
         let mut script = Vec::new();
         clap_complete::generate(self.shell, &mut Cli::command(), "colfs", &mut script);
@@ -30,6 +31,7 @@ impl Completions {
 }
 
 impl Man {
+    /// Writes the man pages, creating DIR if necessary.
     pub(super) fn run(self) -> Result<()> {
         std::fs::create_dir_all(&self.dir)
             .and_then(|()| clap_mangen::generate_to(Cli::command(), &self.dir))

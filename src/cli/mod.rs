@@ -1,4 +1,7 @@
 //! The command line. One file for each command: parse, call, print.
+//!
+//! Each command has a struct of arguments, whose doc comments are its `--help` text, and a `run`
+//! method. SRC is the data directory, and MNT is the mount point.
 
 mod advise;
 mod bench;
@@ -42,6 +45,7 @@ struct Cli {
     command: Command,
 }
 
+// The subcommands. Each takes its help text from the struct of its arguments.
 #[derive(Subcommand)]
 enum Command {
     Mount(mount::Args),
@@ -104,6 +108,7 @@ impl Command {
     }
 }
 
+/// Runs `colfs`, or `mount.colfs` if started under that name, and returns the exit code.
 pub fn main() -> ExitCode {
     let is_helper = helper::is_invoked();
     let (failure, mistake) =
@@ -126,7 +131,7 @@ pub fn main() -> ExitCode {
     }
 }
 
-/// Like any other error, a mistake in the arguments gets one line.
+/// Prints a usage error on one line, like any other error. For `--help`, it prints that and exits.
 fn usage(error: &clap::Error) {
     if !error.use_stderr() || error.kind() == ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand {
         error.exit();

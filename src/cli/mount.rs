@@ -1,3 +1,5 @@
+//! `colfs mount`: turns its flags into a daemon's settings, and starts the daemon.
+
 use std::ffi::OsString;
 use std::fs::File;
 use std::io::{self, Write};
@@ -118,11 +120,12 @@ pub(super) struct Args {
     announce: bool,
 }
 
+/// The meaning of one `-o` option.
 #[derive(Clone, PartialEq)]
 enum Flag {
     Kernel(MountOption),
     AllowOther,
-    /// It is always so, or it is the source's mount that decides.
+    /// Accepted and ignored, because it always holds or the source's own mount decides it.
     Implied,
 }
 
@@ -149,7 +152,7 @@ fn option(text: &str) -> Option<Flag> {
         text.split_once('='),
         Some(("context" | "fscontext" | "defcontext" | "rootcontext", _))
     ) {
-        // As with mount(8), one fstab serves with SELinux and without.
+        // Like mount(8), ignore these without SELinux, so that one fstab works with and without it.
         let has_selinux = std::path::Path::new("/sys/fs/selinux/enforce").exists();
         return Some(if has_selinux {
             Flag::Kernel(MountOption::CUSTOM(text.into()))
@@ -197,7 +200,7 @@ fn rate(text: &str) -> Result<u64, &'static str> {
         .ok_or("give 100kB or more for a second, such as 20MB")
 }
 
-/// A port alone is on loopback.
+/// Parses the address of `--metrics`. A port alone means loopback.
 fn address(text: &str) -> Result<SocketAddr, &'static str> {
     let port = text.strip_prefix("localhost:").or(text.strip_prefix(':')).unwrap_or(text);
     let local = port.parse().map(|port| SocketAddr::from((Ipv4Addr::LOCALHOST, port)));
@@ -207,6 +210,7 @@ fn address(text: &str) -> Result<SocketAddr, &'static str> {
 }
 
 impl Args {
+    /// Mounts and serves until unmounted, or with `--daemon`, returns once a child has mounted.
     pub(super) fn run(self) -> Result<()> {
         if self.daemon && !self.announce {
             return detach(std::env::args_os().skip(2));

@@ -1,3 +1,5 @@
+//! `colfs optimize`: has a running mount plan and build now.
+
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow, bail};
@@ -23,6 +25,7 @@ pub(super) struct Args {
     output: Output,
 }
 
+/// What the command did, and the mount's status afterwards.
 #[derive(Serialize)]
 struct Report {
     #[serde(flatten)]
@@ -32,6 +35,7 @@ struct Report {
 }
 
 impl Args {
+    /// Sends the request, waits for it and prints the result. Fails if any build failed.
     pub(super) fn run(self) -> Result<()> {
         let patterns =
             self.workload.iter().map(|path| read_patterns(path)).collect::<Result<Vec<_>>>()?;
@@ -58,7 +62,7 @@ impl Args {
     }
 }
 
-/// The file may hold several lists, one after another.
+/// Reads the output of `colfs patterns --json`. The file may hold several lists, one after another.
 fn read_patterns(path: &Path) -> Result<Vec<NamedPattern>> {
     let shown = path.display();
     let bytes = super::input::read(path)?;

@@ -11,6 +11,7 @@ use serde::Serialize;
 use crate::daemon::printable;
 use crate::optimizer::Progress;
 
+// The `--json` flag, which every command that prints a result shares.
 #[derive(clap::Args)]
 pub(super) struct Output {
     /// Print JSON
@@ -18,7 +19,7 @@ pub(super) struct Output {
     pub json: bool,
 }
 
-/// Whoever was reading has stopped, as `head` does. That is no failure.
+/// The reader of standard output has closed it, as `head` does. The command still succeeds.
 #[derive(Debug, thiserror::Error)]
 #[error("standard output was closed")]
 pub(super) struct Closed;
@@ -38,6 +39,7 @@ impl Output {
     }
 }
 
+/// Prints lines to standard output. A broken pipe becomes the error `Closed`.
 pub(super) fn print_lines(lines: &[String]) -> Result<()> {
     let mut out = io::stdout().lock();
     match lines.iter().try_for_each(|line| writeln!(out, "{line}")) {
@@ -46,6 +48,7 @@ pub(super) fn print_lines(lines: &[String]) -> Result<()> {
     }
 }
 
+/// Writes `text` to a file, with an error that names the file.
 pub(super) fn save(path: &Path, text: String) -> Result<()> {
     std::fs::write(path, text).map_err(|error| {
         anyhow!("cannot write {}: {}; name another file", path.display(), cause(error))
@@ -58,6 +61,7 @@ pub(super) fn bar(value: f64, full: f64, width: usize) -> String {
     "█".repeat(eighths / 8) + ["", "▏", "▎", "▍", "▌", "▋", "▊", "▉"][eighths % 8]
 }
 
+/// Formats a size for people, such as `60.7 MiB`.
 pub(super) fn bytes(count: u64) -> String {
     bytesize::ByteSize(count).to_string()
 }

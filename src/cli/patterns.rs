@@ -1,3 +1,5 @@
+//! `colfs patterns`: prints the patterns that a mount has learned.
+
 use std::path::PathBuf;
 
 use anyhow::Result;
@@ -15,6 +17,7 @@ pub(super) struct Args {
 }
 
 impl Args {
+    /// Fetches the patterns and prints them by table.
     pub(super) fn run(self) -> Result<()> {
         let patterns: Vec<NamedPattern> = Client::call(&self.mnt, &Request::Patterns, |_| ())?;
         self.output.print(&patterns, |patterns| {

@@ -1,3 +1,5 @@
+//! `colfs plan`: runs the column-order planner on a schema file and a workload file.
+
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -65,6 +67,7 @@ pub(super) struct Args {
     output: Output,
 }
 
+/// The planned column order, and the workload's modelled seek cost before and after.
 #[derive(Serialize)]
 struct Report<'a> {
     algorithm: Algorithm,
@@ -77,7 +80,7 @@ struct Report<'a> {
     patterns: Vec<PatternReport<'a>>,
 }
 
-/// Costs include the weight, so they add up to the totals.
+/// One pattern's part of the report. Its costs include its weight, so they add up to the totals.
 #[derive(Serialize)]
 struct PatternReport<'a> {
     columns: Vec<&'a str>,
@@ -89,6 +92,7 @@ struct PatternReport<'a> {
 }
 
 impl Args {
+    /// Plans, and prints the report or the SQL statements.
     pub(super) fn run(self) -> Result<()> {
         let schema = super::input::read_schema(&self.schema)?;
         let queries = super::input::read_workload(&self.workload, &schema)?;

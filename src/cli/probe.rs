@@ -1,3 +1,5 @@
+//! `colfs probe`: measures a device's seek model.
+
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -28,6 +30,7 @@ pub(super) struct Args {
 }
 
 impl Args {
+    /// Probes the device, prints the model and saves it if asked.
     pub(super) fn run(self) -> Result<()> {
         let shown = self.dir.display();
         let source = Source::open(&self.dir).map_err(|error| {

@@ -1,3 +1,5 @@
+//! `colfs report`: saves a mount's web page as one HTML file.
+
 use std::io::{self, IsTerminal};
 use std::path::PathBuf;
 
@@ -21,6 +23,7 @@ pub(super) struct Args {
 }
 
 impl Args {
+    /// Fetches an overview, and prints or saves it.
     pub(super) fn run(self) -> Result<()> {
         let overview: Overview =
             Client::call(&self.mnt, &Request::Overview { layouts: true }, |_| ())?;

@@ -1,3 +1,5 @@
+//! `colfs restore`: undoes `--in-place` on a source that is not mounted.
+
 use std::io::ErrorKind::{PermissionDenied, ReadOnlyFilesystem};
 use std::path::{Path, PathBuf};
 
@@ -27,11 +29,12 @@ pub(super) struct Args {
 }
 
 impl Args {
+    /// Restores the files under SRC. It refuses while they are mounted.
     pub(super) fn run(self) -> Result<()> {
         let shown = self.src.display();
         let unopened = |error| anyhow!("cannot open SRC {shown}: {}; check the path", cause(error));
         let path = self.src.canonicalize().map_err(unopened)?;
-        // A dead mount elsewhere hides nothing, and does nothing.
+        // A dead mount does no harm, unless it covers some of these files.
         let is_in_the_way = |mount: &Mounted| !mount.is_dead() || mount.path.starts_with(&path);
         if let Some(mount) = mounts::overlapping(&path)?.filter(is_in_the_way) {
             bail!(
@@ -45,7 +48,7 @@ impl Args {
         };
         let source = Source::open(dir).map_err(unopened)?;
         let store = self.store.clone().unwrap_or_else(|| dir.join(store::DEFAULT_NAME));
-        // Holding it keeps a mount from starting meanwhile.
+        // Holding the store's lock keeps a mount from starting meanwhile.
         let store = match store.try_exists()?.then(|| Store::open(CWD, &store)) {
             Some(Err(OpenError::Locked)) => bail!("{shown} is mounted; run `colfs umount` first"),
             Some(Err(OpenError::Io(error)))

@@ -47,6 +47,7 @@ pub(super) struct Rewrite {
     common: Common,
 }
 
+// The arguments that `compact` and `rewrite` share.
 #[derive(clap::Args)]
 struct Common {
     /// A directory or one file. It is never changed
@@ -71,6 +72,7 @@ struct Common {
 }
 
 impl Compact {
+    /// Compacts IN into OUT, and prints the totals before and after.
     pub(super) fn run(self) -> Result<()> {
         let Common { input, out, .. } = &self.common;
         self.common.run(|settings, progress| {
@@ -80,6 +82,7 @@ impl Compact {
 }
 
 impl Rewrite {
+    /// Rewrites IN into OUT, and prints the totals before and after.
     pub(super) fn run(self) -> Result<()> {
         let direction = |column: &String| match column.rsplit_once([':', ' ']) {
             Some((name, way)) if way.eq_ignore_ascii_case("desc") => (name.into(), true),
@@ -106,7 +109,8 @@ impl Common {
         &self,
         work: impl FnOnce(&Settings, maintenance::Progress) -> Result<Outcome>,
     ) -> Result<()> {
-        // A decoder's panic is reported as the damaged file that caused it.
+        // Silence panics: a decoder may panic on a damaged file, which is reported as an error
+        // instead.
         std::panic::set_hook(Box::new(|_| ()));
         check_interrupted()?;
         let settings = Settings {

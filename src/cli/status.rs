@@ -1,3 +1,5 @@
+//! `colfs status`: prints the state of a mount and its tables.
+
 use std::path::PathBuf;
 
 use anyhow::Result;
@@ -19,11 +21,13 @@ pub(super) struct Args {
 }
 
 impl Args {
+    /// Fetches the status and prints it.
     pub(super) fn run(self) -> Result<()> {
         self.output.print(&Client::call(&self.mnt, &Request::Status, |_| ())?, describe)
     }
 }
 
+/// Formats a status as lines of text.
 pub(super) fn describe(status: &Status) -> Vec<String> {
     let (files, stored) = (status.files_optimized, bytes(status.store_bytes));
     let mut lines = vec![

@@ -27,18 +27,21 @@ pub(super) struct Drop {
 }
 
 impl Pause {
+    /// Pauses the mount's optimizer.
     pub(super) fn run(self) -> Result<()> {
         Client::call(&self.mnt, &Request::Pause(true), |_| ())
     }
 }
 
 impl Resume {
+    /// Resumes the mount's optimizer.
     pub(super) fn run(self) -> Result<()> {
         Client::call(&self.mnt, &Request::Pause(false), |_| ())
     }
 }
 
 impl Drop {
+    /// Asks the daemon to drop the table's layouts, and waits until it has.
     pub(super) fn run(self) -> Result<()> {
         Client::call(&self.mnt, &Request::Drop(self.table.trim_end_matches('/').into()), |_| ())
     }

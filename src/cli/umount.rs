@@ -1,3 +1,5 @@
+//! `colfs umount`: unmounts, and waits for the daemon to save its state.
+
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -6,7 +8,8 @@ use colfs_system::cause;
 
 use crate::daemon::control::Client;
 
-/// Saving is quick, but a slow disk may have a queue to get through first.
+/// How long to wait for the daemon. Saving is quick, but a slow disk may have a queue to get
+/// through first.
 const PATIENCE: Duration = Duration::from_secs(120);
 
 /// Unmount, and wait until the daemon has saved its state and let go of the store
@@ -16,6 +19,7 @@ pub(super) struct Args {
 }
 
 impl Args {
+    /// Syncs, unmounts, and waits until the store is unlocked.
     pub(super) fn run(self) -> Result<()> {
         let mount = Client::mount_at(&self.mnt)?;
         let shown = mount.path.display();

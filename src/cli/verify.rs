@@ -1,3 +1,5 @@
+//! `colfs verify`: checks layouts against their checksums and their source files.
+
 use std::io::ErrorKind;
 use std::path::PathBuf;
 
@@ -24,6 +26,7 @@ pub(super) struct Args {
     output: Output,
 }
 
+/// The finding for each file checked, and how many had each verdict.
 #[derive(Serialize)]
 struct Report {
     ok: usize,
@@ -34,6 +37,8 @@ struct Report {
 }
 
 impl Args {
+    /// Runs the checks, through the daemon if SRC is mounted over. Fails if anything is damaged or
+    /// could not be checked.
     pub(super) fn run(self) -> Result<()> {
         let findings = match mounts::find(&self.src) {
             // Only the daemon can still reach what its mount covers.

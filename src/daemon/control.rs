@@ -24,16 +24,19 @@ use super::mounts::{self, Mounted};
 use crate::optimizer::{Progress, Task};
 use crate::store;
 
-/// A request may be as long as this share of `--memory`, since parsing it takes several times that.
+/// A request may take at most `--memory` divided by this, since parsing it needs several times its
+/// size.
 const REQUEST_SHARE: u64 = 16;
-/// How long a client waits for a report that takes the daemon no work.
+/// How long a client waits for a status or an overview, which the daemon can answer at once.
 const PATIENCE: Duration = Duration::from_secs(15);
 const OTHER_VERSION: &str = "the daemon is another version; remount";
-/// The rest after a connection could not be accepted, as when descriptors have run out.
+/// The pause after a connection could not be accepted, as when descriptors have run out.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
-/// A mount appears a moment before its socket does, and its daemon ends a moment after it goes.
+/// How long a client waits for a daemon to start or exit. A mount appears a moment before its
+/// socket does, and its daemon exits a moment after it is unmounted.
 const STARTUP: Duration = Duration::from_secs(2);
 
+/// What a command asks of a running daemon.
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum Request {
     Status,
@@ -46,14 +49,17 @@ pub(crate) enum Request {
     Overview {
         layouts: bool,
     },
+    /// Pause the optimizer, or with `false`, resume it.
     Pause(bool),
+    /// Drop the layouts of the table with this name.
     Drop(String),
-    /// MNT is about to be unmounted.
+    /// Make writes durable, because MNT is about to be unmounted.
     Sync,
-    /// MNT has been unmounted, and the daemon has not ended.
+    /// Unlock the store, because MNT has been unmounted but the daemon is still running.
     Release,
 }
 
+/// One line of a daemon's answer: any number of `Progress`, and then `Done` or `Failed`.
 #[derive(Serialize, Deserialize)]
 enum Response {
     Progress(Progress),
@@ -82,6 +88,7 @@ pub(super) struct Socket {
 }
 
 impl Socket {
+    /// The private directory for this user's sockets, which is created if necessary.
     pub(super) fn runtime_dir() -> Result<PathBuf> {
         let usable = |dir: &PathBuf| {
             let _ = DirBuilder::new().mode(0o700).create(dir);
@@ -92,6 +99,7 @@ impl Socket {
         [run, tmp].into_iter().find(usable).context(advice)
     }
 
+    /// Creates the socket for `mount` in `dir`, and starts a thread that accepts connections.
     pub(super) fn listen(dir: &Path, mount: &Mounted, daemon: Arc<Daemon>) -> io::Result<Self> {
         let path = dir.join(&mount.device);
         // Device numbers are unique among live mounts, so whatever is there is left over.
@@ -198,6 +206,7 @@ impl Client {
             .with_context(|| format!("{shown} is not a colfs mount; give the MNT of `colfs mount`"))
     }
 
+    /// Connects to the daemon of `mount`, waiting briefly in case it is still starting.
     pub(crate) fn connect(mount: &Mounted) -> Result<Self> {
         let (started, shown) = (Instant::now(), mount.path.display());
         loop {
@@ -230,7 +239,7 @@ impl Client {
             .context("the daemon stopped before it answered; see its log")
     }
 
-    /// `None` if the daemon ends first.
+    /// Sends a request and waits for its result. Returns `None` if the daemon exits first.
     fn ask<T: DeserializeOwned>(
         &self,
         request: &Request,
@@ -263,7 +272,8 @@ impl Client {
         Ok(None)
     }
 
-    /// Has what was written made durable. A daemon from before this request is let off.
+    /// Asks the daemon to make writes durable. It is no error if the daemon is too old to know this
+    /// request.
     pub(crate) fn sync(self, patience: Duration) -> Result<()> {
         match self.ask::<()>(&Request::Sync, Some(patience), |_| ()) {
             Err(error) if !error.to_string().starts_with(OTHER_VERSION) => Err(error),
@@ -271,10 +281,10 @@ impl Client {
         }
     }
 
-    /// After unmounting, waits until the daemon has ended or at least let go of the store, which
-    /// may take `patience`. Returns whether it goes on serving other mounts without its store.
+    /// After unmounting, waits up to `patience` for the daemon to exit or at least unlock the
+    /// store. Returns whether it goes on serving other mounts without its store.
     pub(crate) fn wait_for_release(mut self, patience: Duration) -> Result<bool> {
-        // Ending closes a connection that has asked nothing.
+        // Send nothing at first: if the daemon exits, the connection closes and this read returns.
         self.0.set_read_timeout(Some(STARTUP))?;
         match self.0.read(&mut [0]) {
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => {

@@ -13,8 +13,8 @@ use tracing_subscriber::{EnvFilter, Layer, fmt};
 use super::Settings;
 use crate::store::Store;
 
-/// To `--log` if given. Otherwise to standard error, or when detached, to the journal or else a
-/// file in the store. `COLFS_LOG` sets the level.
+/// Starts logging to `--log` if given. Otherwise it logs to standard error, or when detached, to
+/// the journal or else a file in the store. `COLFS_LOG` sets the level.
 ///
 /// When detached, returns a file for standard error, where the runtime writes why it aborts.
 pub(super) fn start(settings: &Settings, store: &Store) -> Result<Option<File>> {

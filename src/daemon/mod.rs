@@ -1,5 +1,9 @@
 //! Wires a mount together: the FUSE session, the background threads, the control socket and
 //! the web server.
+//!
+//! A mount is *dead* if its daemon has gone. A daemon is *detached* if it runs in the background.
+//! It *lingers* if MNT has been unmounted but a bind mount still uses it, and then serves without
+//! its store.
 
 pub(crate) mod control;
 mod logging;
@@ -43,7 +47,7 @@ struct Daemon {
 /// What the main thread waits for.
 enum Event {
     Signal,
-    /// Asks the daemon to let go of the store, and is dropped once it has.
+    /// Asks the daemon to save and unlock the store. The sender is dropped once it has.
     Release(Sender<()>),
     Unmounted(io::Result<()>),
 }
@@ -64,14 +68,16 @@ impl Daemon {
         );
         self.server.store.linger()?;
         let (done, released) = bounded(0);
-        // Either fails only once there is no more to wait for.
+        // These fail only once the main thread has finished, when there is nothing left to wait
+        // for.
         let _ = self.events.send(Event::Release(done));
         let _ = released.recv();
         Ok(true)
     }
 }
 
-/// Names come from files, and must not be able to steer a terminal or turn the text around.
+/// Escapes control and bidirectional-text characters. Names come from files, and must not be able
+/// to control a terminal or reorder the text around them.
 pub(crate) fn printable(text: &str) -> String {
     let steers =
         |c: char| c.is_control() || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');

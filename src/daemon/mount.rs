@@ -35,6 +35,7 @@ const TICK: Duration = Duration::from_secs(1);
 const SAVE_INTERVAL: Duration = Duration::from_secs(60);
 /// After a signal, open files are served for this long.
 const GRACE: Duration = Duration::from_secs(5);
+/// How long a mount waits for another daemon to unlock the store.
 const LOCK_PATIENCE: Duration = Duration::from_secs(3);
 
 /// Mounts, calls `ready`, and serves until it is unmounted or signalled. `ready` is given the file
@@ -76,7 +77,7 @@ pub(crate) fn run(mut settings: Settings, ready: impl FnOnce(Option<File>)) -> R
     let session = spawn("session", move || drop(events.send(Event::Unmounted(session.run()))))?;
     wait_for_threads(threads, &session, &inbox)?;
     info!(source = ?daemon.settings.source, ?mountpoint, "mounted");
-    // The directory that it was started in may be one that somebody wants to unmount.
+    // Leave the starting directory, so that the daemon does not keep its filesystem busy.
     std::env::set_current_dir("/")?;
     ready(stderr);
     systemd::notify("READY=1");
@@ -85,7 +86,8 @@ pub(crate) fn run(mut settings: Settings, ready: impl FnOnce(Option<File>)) -> R
     let result = loop {
         match inbox.recv_timeout(TICK) {
             Ok(Event::Unmounted(result)) => break result,
-            // The path may belong to another mount by now.
+            // MNT was unmounted already and may belong to another mount by now, so do not unmount
+            // it.
             Ok(Event::Signal) if optimizer.is_none() => break Ok(()),
             Ok(Event::Signal) | Err(RecvTimeoutError::Disconnected) => {
                 is_ending.store(true, Relaxed);
@@ -115,8 +117,8 @@ pub(crate) fn run(mut settings: Settings, ready: impl FnOnce(Option<File>)) -> R
     result.context("the FUSE session failed")
 }
 
-/// A limit on threads or memory ends the session as it starts them, and whoever ran the command
-/// must hear of that.
+/// Waits until all FUSE threads have started. A limit on threads or memory can end the session
+/// during startup, and the mount command must report that.
 fn wait_for_threads(
     threads: usize,
     session: &JoinHandle<()>,
@@ -150,7 +152,8 @@ impl Daemon {
         self.server.store.close();
     }
 
-    /// Also returns the file for a detached daemon's standard error.
+    /// Opens the source and the store, and loads the saved state. Also returns the file for a
+    /// detached daemon's standard error.
     fn open(settings: Settings, events: Sender<Event>) -> Result<(Self, Option<File>)> {
         let mut source = Source::open(&settings.source).map_err(|error| {
             anyhow!(
@@ -208,7 +211,8 @@ impl Daemon {
     }
 }
 
-/// umount(8) returns while the daemon is still saving, so a lock is given a moment to go.
+/// Opens the store, retrying briefly if it is locked: umount(8) returns while the previous daemon
+/// is still saving.
 fn open_store(path: &Path) -> Result<Store, OpenError> {
     let started = Instant::now();
     loop {

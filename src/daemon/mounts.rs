@@ -1,4 +1,5 @@
-//! Finds and removes mounts without touching them, which a dead or busy one would not survive.
+//! Finds and removes mounts without accessing their files, which could fail or hang on a dead or
+//! busy mount.
 
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStringExt;
@@ -33,7 +34,8 @@ pub(crate) fn overlapping(path: &Path) -> io::Result<Option<Mounted>> {
     Ok(found.map(|(mount, _)| mount))
 }
 
-/// Like [`find`], but with no call on the path, which a mount that does not yet serve would hang.
+/// Like `find`, but for a canonical path. It makes no system call on the path, which would hang on
+/// a mount that is not serving yet.
 pub(super) fn find_canonical(path: &Path) -> io::Result<Option<Mounted>> {
     let table = fs::read("/proc/self/mountinfo")?;
     let mounts = table.split(|&byte| byte == b'\n').filter_map(parse);
@@ -58,7 +60,8 @@ impl Mounted {
         matches!(rustix::fs::statfs(&self.path), Err(Errno::NOTCONN | Errno::CONNABORTED))
     }
 
-    /// With `lazily`, it goes even while it is in use.
+    /// Unmounts it, through `fusermount3` if this user lacks the privilege. With `lazily`, it is
+    /// detached even while in use.
     pub(crate) fn unmount(&self, lazily: bool) -> io::Result<()> {
         let flags = if lazily { UnmountFlags::DETACH } else { UnmountFlags::empty() };
         match rustix::mount::unmount(&self.path, flags) {

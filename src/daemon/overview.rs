@@ -12,6 +12,7 @@ use crate::serve::access;
 const TABLES: usize = 20;
 const HOTTEST: usize = 20;
 
+/// The data for `top`, `report` and the web page: a status, with details of the busiest tables.
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct Overview {
     /// Seconds since 1970.
@@ -22,10 +23,11 @@ pub(crate) struct Overview {
     pub swaps: Vec<Swap>,
 }
 
+/// One table's hottest columns and patterns, and its column order before and after planning.
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct TableView {
     pub table: String,
-    /// Each with its heat.
+    /// The names of the hottest columns, each with its heat.
     pub hot_columns: Vec<(String, f64)>,
     pub patterns: Vec<PatternView>,
     /// Each column's name and bytes, in the order of the source. Empty unless asked for.
@@ -34,17 +36,20 @@ pub(crate) struct TableView {
     pub after: Vec<(Vec<String>, f64)>,
 }
 
+/// One pattern, and how the table's layout would serve it.
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct PatternView {
     pub columns: Vec<String>,
     pub heat: f64,
-    /// What it reads of `after`, and what the model says that costs.
+    /// The indexes of the pieces in `TableView::after` that it reads.
     pub pieces: Vec<u32>,
+    /// Its modelled cost, without and with the layout.
     pub costs: Option<Costs>,
 }
 
 impl Daemon {
-    /// With `layouts`, each table has its columns before and after, and the swaps are listed.
+    /// Takes an overview. With `layouts`, it includes each table's column orders and the recent
+    /// swaps.
     pub(crate) fn overview(&self, layouts: bool) -> Overview {
         let mut tables = self.server.workload.tables();
         tables.sort_by_cached_key(|table| {

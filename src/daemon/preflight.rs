@@ -63,6 +63,7 @@ pub(super) fn check_paths(settings: &mut Settings) -> Result<()> {
     Ok(())
 }
 
+/// Checks that `/dev/fuse` is there, and that `--passthrough` has the privilege that it needs.
 pub(super) fn check_fuse(settings: &Settings) -> Result<()> {
     ensure!(
         !settings.modes.passthrough
@@ -79,7 +80,7 @@ pub(super) fn check_fuse(settings: &Settings) -> Result<()> {
     }
 }
 
-/// Takes the address of `--metrics`, and fills in its port if that was 0.
+/// Binds the address of `--metrics`, and fills in its port if that was 0.
 pub(super) fn listen(address: &mut SocketAddr) -> Result<TcpListener> {
     let listener = TcpListener::bind(*address).map_err(|error| {
         anyhow!("cannot listen on {address}: {}; choose another --metrics", cause(error))

@@ -9,10 +9,10 @@ use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
 
 use crate::memory::MemoryLimits;
 
-/// The threads that take requests: where nothing limits them, and the fewest that will do.
+/// How many threads take FUSE requests when no limit applies, and the fewest that will do.
 const MOST_THREADS: u64 = 56;
 const FEWEST_THREADS: u64 = 12;
-/// The address space of one, nearly all untouched: fuser's buffer of 16 MiB, and a stack.
+/// The address space of one FUSE thread, nearly all untouched: fuser's 16 MiB buffer, and a stack.
 const THREAD_SPACE: u64 = 19 << 20;
 /// The address space of the program and its other threads.
 const OTHER_SPACE: u64 = 128 << 20;
@@ -20,7 +20,8 @@ const OTHER_SPACE: u64 = 128 << 20;
 #[cfg(target_env = "gnu")]
 const ARENA_SPACE: u64 = 128 << 20;
 
-/// To be called before any thread starts. Returns how many may take requests.
+/// Sets resource limits and tunes the allocator. Call it before any thread starts. Returns how many
+/// FUSE threads fit in the address space.
 pub(super) fn prepare(memory: &MemoryLimits) -> Result<usize> {
     set_limits();
     map_large_buffers();
@@ -53,8 +54,8 @@ pub(super) fn running_threads() -> io::Result<usize> {
     Ok(std::fs::read_dir("/proc/self/task")?.flatten().filter(is_fusers).count())
 }
 
-/// Takes all the descriptors allowed, and gives up root's right to exceed quotas, which every
-/// user's writes would otherwise have. Threads started later inherit both.
+/// Raises the open-file limit to its maximum, and gives up root's right to exceed quotas, which
+/// every user's writes would otherwise have. Threads started later inherit both.
 fn set_limits() {
     let limit = getrlimit(Resource::Nofile).maximum;
     let _ = setrlimit(Resource::Nofile, Rlimit { current: limit, maximum: limit });
@@ -64,8 +65,9 @@ fn set_limits() {
     }
 }
 
-/// Each FUSE thread has a zeroed buffer of 16 MiB, which costs nothing while it is a mapping of its
-/// own. Left to itself, glibc soon takes such buffers from the heap, and writes every page.
+/// Makes glibc use `mmap` for large buffers. Each FUSE thread has a zeroed 16 MiB buffer, which
+/// takes no memory as a fresh mapping. By default glibc soon takes such buffers from the heap, and
+/// writes to every page.
 fn map_large_buffers() {
     #[cfg(target_env = "gnu")]
     for parameter in [libc::M_MMAP_THRESHOLD, libc::M_TRIM_THRESHOLD] {

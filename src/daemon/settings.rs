@@ -1,4 +1,4 @@
-//! What a mount is told.
+//! The settings of a mount.
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
@@ -12,6 +12,7 @@ use crate::memory::MemoryLimits;
 use crate::optimizer;
 use crate::source::Filter;
 
+/// Everything that `colfs mount` was given, parsed and ready for the daemon.
 #[derive(Clone, Debug)]
 pub(crate) struct Settings {
     pub source: PathBuf,
@@ -20,7 +21,7 @@ pub(crate) struct Settings {
     pub memory: MemoryLimits,
     pub optimizer: optimizer::Settings,
     pub modes: Modes,
-    /// In place of probing.
+    /// The model from `--seek-model`, which is used instead of probing.
     pub seek_model: Option<SeekModel>,
     pub adaptation: Adaptation,
     pub options: Vec<MountOption>,
@@ -29,6 +30,6 @@ pub(crate) struct Settings {
     pub access_log: Option<PathBuf>,
     pub access_log_bytes: u64,
     pub log: Option<PathBuf>,
-    /// There is no terminal to log to.
+    /// The daemon runs in the background, with no terminal to log to.
     pub detached: bool,
 }

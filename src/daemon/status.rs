@@ -14,6 +14,7 @@ use crate::serve::access::AccessLog;
 use crate::serve::{Counters, Role, Volume};
 use crate::store::TableId;
 
+/// A snapshot of a mount, as `colfs status --json` prints it.
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct Status {
     pub source: String,
@@ -41,13 +42,15 @@ pub(crate) struct Status {
     pub access_log_dropped: Option<u64>,
     /// Handles that the kernel read by itself. `None` without `--passthrough`.
     pub opens_passed_through: Option<u64>,
-    /// What the daemon holds, and `--memory`.
+    /// The daemon's resident memory.
     #[serde(default)]
     pub memory_bytes: Option<u64>,
+    /// The limit set by `--memory`.
     #[serde(default)]
     pub memory_limit_bytes: u64,
 }
 
+/// One device under a mount: its seek model, its measured latencies and the kernel's counters.
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct DeviceStatus {
     /// `source`, `store` or `nested`.
@@ -80,11 +83,13 @@ impl DeviceStatus {
         }
     }
 
+    /// The kernel's name for the device, or `unnamed` if it has none.
     pub(crate) fn name(&self) -> &str {
         self.kernel.as_ref().map_or("unnamed", |kernel| &kernel.name)
     }
 }
 
+/// One table's phase, layouts, gains and read counters.
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct TableStatus {
     pub table: String,
@@ -108,6 +113,7 @@ pub(crate) struct TableStatus {
     pub counters: Counters,
 }
 
+/// A file that colfs serves unchanged, and why.
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct LeftAlone {
     pub path: String,
@@ -115,6 +121,7 @@ pub(crate) struct LeftAlone {
 }
 
 impl Daemon {
+    /// Takes a snapshot of the mount.
     pub(super) fn status(&self) -> Status {
         let server = &self.server;
         let mut stored = HashMap::<TableId, (usize, u64)>::new();
@@ -153,7 +160,7 @@ impl Daemon {
                 counters: server.stats.of_table(table.name()),
             }
         });
-        // Before the totals are taken, so that those are never less.
+        // Read the tables' counters before the totals, so that the totals are never the smaller.
         let tables: Vec<_> = tables.collect();
         let files_in_place = tables.iter().map(|table| table.files_in_place).sum();
         let volumes = &server.volumes;

@@ -16,7 +16,7 @@ use super::{Filesystem, HandleId, NodeId};
 use crate::source::xattr;
 use crate::store::in_place::XATTR;
 
-/// The attributes to set.
+/// The attributes that a `setattr` request changes. `None` leaves one as it is.
 pub(super) struct Changes {
     pub mode: Option<u32>,
     pub uid: Option<u32>,
@@ -28,10 +28,12 @@ pub(super) struct Changes {
 }
 
 impl Filesystem {
+    /// A node's attributes as the mount shows them.
     pub(super) fn stat(&self, id: NodeId) -> io::Result<Stat> {
         visible_stat(self.nodes.fd(id)?)
     }
 
+    /// Applies `changes` to a node, and returns its new attributes. Truncating retires its layout.
     pub(super) fn set_attributes(&self, id: NodeId, changes: Changes) -> io::Result<Stat> {
         let fd = self.nodes.fd(id)?;
         // A change of owner clears mode bits, so it comes first.
@@ -57,15 +59,18 @@ impl Filesystem {
         visible_stat(&fd)
     }
 
+    /// Checks access to a node, as access(2) does.
     pub(super) fn access(&self, id: NodeId, access: fs::Access) -> io::Result<()> {
         let fd = self.nodes.fd(id)?;
         Ok(fs::access(path_of(&fd), access)?)
     }
 
+    /// The statistics of the filesystem that holds a node.
     pub(super) fn statfs(&self, id: NodeId) -> io::Result<StatVfs> {
         Ok(fs::fstatvfs(self.nodes.fd(id)?)?)
     }
 
+    /// The value of an extended attribute. A replacement's marker is reported as absent.
     pub(super) fn xattr(&self, id: NodeId, name: &OsStr) -> io::Result<Vec<u8>> {
         not_ours(name, Errno::NODATA)?;
         match xattr::value(self.nodes.fd(id)?, name) {
@@ -77,7 +82,8 @@ impl Filesystem {
         }
     }
 
-    /// The names, each followed by a zero byte. Only root may know of those under `trusted.`.
+    /// The names of a node's extended attributes, each followed by a zero byte. Only root sees
+    /// those under `trusted.`.
     pub(super) fn xattr_names(&self, id: NodeId, caller: Caller) -> io::Result<Vec<u8>> {
         let mut names = xattr::names(self.nodes.fd(id)?)?;
         names.retain(|name| {
@@ -86,6 +92,7 @@ impl Filesystem {
         Ok(names.iter().flat_map(|name| [name.as_bytes(), b"\0"].concat()).collect())
     }
 
+    /// Sets an extended attribute. The name of the marker is refused.
     pub(super) fn set_xattr(
         &self,
         id: NodeId,
@@ -110,6 +117,7 @@ impl Filesystem {
         Ok(fs::setxattr(path_of(&fd), name, value, flags)?)
     }
 
+    /// Removes an extended attribute. A replacement's marker is reported as absent.
     pub(super) fn remove_xattr(&self, id: NodeId, name: &OsStr) -> io::Result<()> {
         not_ours(name, Errno::NODATA)?;
         let fd = self.nodes.fd(id)?;

@@ -19,28 +19,31 @@ use crate::source::FileVersion;
 
 /// The open nodes that have filled the kernel's cache.
 pub(super) struct Watches {
-    /// It tells of most changes at once. Without it, and for changes that it misses (through a
-    /// mapping, or from another machine), the next regular look finds them.
+    /// Reports most changes at once. Polling finds those that it misses (made through a mapping, or
+    /// from another machine), and all of them if inotify is unavailable.
     inotify: Option<OwnedFd>,
     nodes: Mutex<HashMap<NodeId, Watch>>,
 }
 
+/// One watched file, and the version of it that the kernel has cached.
 struct Watch {
     reader: Arc<Reader>,
-    /// The changes through the mount that are under way, which the kernel knows of.
+    /// How many changes through the mount are under way. The kernel already knows of those.
     changing: usize,
     /// The oldest version that the kernel may have pages of.
     cached: Option<FileVersion>,
+    /// The inotify watch descriptor.
     descriptor: Option<i32>,
 }
 
 impl Watches {
+    /// An empty set of watches, which uses inotify if that is available.
     pub(super) fn new() -> Self {
         let inotify = inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK).ok();
         Self { inotify, nodes: Mutex::default() }
     }
 
-    /// To be called before a read into the kernel's cache.
+    /// Starts watching a node. Call it before serving a read that fills the kernel's cache.
     pub(crate) fn add(&self, node: NodeId, reader: &Arc<Reader>) {
         if self.nodes.lock().contains_key(&node) {
             return;
@@ -52,11 +55,12 @@ impl Watches {
         self.nodes.lock().entry(node).or_insert(Watch { reader, changing: 0, cached, descriptor });
     }
 
-    /// Has a node's watch go on through another `reader`, or with none, ends it.
+    /// Moves a node's watch to the reader that `reader` returns, or ends the watch if there is
+    /// none.
     pub(super) fn hand_over(&self, node: NodeId, reader: impl FnOnce() -> Option<Arc<Reader>>) {
         let mut nodes = self.nodes.lock();
         let Some(watch) = nodes.remove(&node) else { return };
-        // It is chosen under the lock, so that two handles that close together cannot pick each other.
+        // Choose under the lock, so that two handles that close together cannot pick each other.
         let reader = reader();
         if let Some(reader) =
             reader.clone().filter(|reader| reader.source().id == watch.reader.source().id)
@@ -66,13 +70,13 @@ impl Watches {
         }
         drop(nodes);
         if let Some((fd, descriptor)) = self.inotify.as_ref().zip(watch.descriptor) {
-            // It has gone by itself if the file has.
+            // This fails if the file is gone, since the kernel has then removed the watch itself.
             let _ = inotify::remove_watch(fd, descriptor);
         }
         reader.iter().for_each(|reader| self.add(node, reader));
     }
 
-    /// Runs a `change` that comes through the mount, and so leaves no stale pages.
+    /// Runs a `change` made through the mount, without treating it as making cached pages stale.
     pub(super) fn expecting<T>(&self, node: NodeId, change: impl FnOnce() -> T) -> T {
         let reader = self.nodes.lock().get_mut(&node).map(|watch| {
             watch.changing += 1;
@@ -108,7 +112,7 @@ impl Watches {
         if poll(&mut [PollFd::new(fd, PollFlags::IN)], Some(&timeout)).is_err() {
             std::thread::sleep(patience);
         }
-        // Which files they were about is found by looking.
+        // Discard the events. The caller finds the changed files by comparing their versions.
         while rustix::io::read(fd, &mut [0; 4096]).is_ok_and(|length| length > 0) {}
     }
 }

@@ -11,6 +11,7 @@ use rustix::fs::Mode;
 use rustix::process::{getegid, geteuid, umask};
 use rustix::thread::{CapabilitySet, UnshareFlags, capabilities, set_capabilities, unshare_unsafe};
 
+/// The owner and the umask for a file that is being created.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Creator {
     pub uid: u32,
@@ -38,7 +39,8 @@ impl Creator {
         }
         let mut kept = capabilities(None)?;
         let all = kept;
-        // Before Linux 6.0 only the source stops a set-group-id file of a group not the caller's.
+        // Drop `CAP_FSETID`. Before Linux 6.0, only the source filesystem stops a caller from
+        // creating a set-group-id file for a group that they are not in.
         kept.effective.remove(CapabilitySet::FSETID);
         set_filesystem_ids((self.uid, self.gid));
         let created = set_capabilities(None, kept).and_then(|()| create(Mode::from_raw_mode(mode)));
@@ -48,7 +50,8 @@ impl Creator {
     }
 }
 
-/// Threads share one umask until they ask for their own, which a sandbox may forbid.
+/// Gives this thread a umask of its own, and returns whether it has one. Threads share a umask by
+/// default, and a sandbox may forbid unsharing it.
 fn has_own_umask() -> bool {
     thread_local!(static UNSHARED: Cell<Option<bool>> = const { Cell::new(None) });
     // SAFETY: only unsharing the descriptor table can break what other threads assume.
@@ -71,16 +74,17 @@ fn set_filesystem_ids((uid, gid): (u32, u32)) {
 pub(super) struct Caller {
     pub uid: Option<u32>,
     pub gid: Option<u32>,
-    /// A thread that is waiting for the reply, or 0 if it is in another namespace.
+    /// The id of the calling thread, or 0 if it is in another PID namespace.
     pub pid: u32,
 }
 
 impl Caller {
+    /// Whether the caller is known to be root.
     pub(super) fn is_root(self) -> bool {
         self.uid == Some(0)
     }
 
-    /// Whether it is known to be in `group`.
+    /// Whether the caller is known to be in `group`, as its primary or a supplementary group.
     pub(super) fn is_in(self, group: u32) -> bool {
         let is_supplementary = || {
             let status =

@@ -26,7 +26,8 @@ use crate::serve::{Reader, Request};
 const PASSED_ON: OFlags =
     OFlags::RWMODE.union(OFlags::SYNC).union(OFlags::DSYNC).union(OFlags::NOATIME);
 
-/// The most that one request copies, since its answer has 32 bits and a caller must loop anyway.
+/// The most that one `copy_file_range` request copies. The reply's count has 32 bits, and a caller
+/// must loop anyway.
 const MAX_COPY_BYTES: u64 = 1 << 30;
 
 /// How a write is to be made.
@@ -39,6 +40,7 @@ pub(super) struct Write {
 }
 
 impl Filesystem {
+    /// Opens a node and returns a new handle. Truncating retires the file's layout.
     pub(super) fn open(&self, id: NodeId, flags: OFlags, caller: Caller) -> io::Result<HandleId> {
         let node = self.nodes.fd(id)?;
         let stat = fs::fstat(&node)?;
@@ -52,6 +54,7 @@ impl Filesystem {
         Ok(self.add_file((id, node), &stat, file, flags))
     }
 
+    /// Creates and opens a file that belongs to `creator`.
     pub(super) fn create(
         &self,
         at: NameIn,
@@ -62,8 +65,8 @@ impl Filesystem {
         let dir = self.nodes.fd(at.0)?;
         let exclusive = flags & PASSED_ON | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
         let file = creator.create(mode, |mode| match fs::openat(&dir, at.1, exclusive, mode) {
-            // It appeared behind the mount, and the kernel has not checked the caller's access to
-            // it. This makes the kernel start again.
+            // The file appeared behind the mount, and the kernel has not checked the caller's
+            // access to it. `ESTALE` makes the kernel look it up again.
             Err(Errno::EXIST) if !flags.contains(OFlags::EXCL) => Err(Errno::STALE),
             opened => opened,
         })?;
@@ -98,11 +101,12 @@ impl Filesystem {
         handle
     }
 
+    /// The open file for a handle, or `EBADF`.
     pub(super) fn file(&self, handle: HandleId) -> io::Result<Arc<OpenFile>> {
         Ok(self.files.get(&handle).ok_or(Errno::BADF)?.clone())
     }
 
-    /// Runs `change` on an open file, once its layout is gone.
+    /// Retires an open file's layout, and then runs `change` on the file.
     pub(super) fn change<T>(
         &self,
         handle: HandleId,
@@ -113,6 +117,7 @@ impl Filesystem {
         self.watches.expecting(open.node, || change(&open.reader().source().file))
     }
 
+    /// Reads a range of an open file into `buffer`, and returns the bytes read.
     pub(super) fn read<'a>(
         &self,
         handle: HandleId,
@@ -123,7 +128,8 @@ impl Filesystem {
         let reader = open.reader();
         if request.process.is_none() {
             if matches!(*open.serving(), Serving::PassedThrough) {
-                // This is advice to read ahead, into a cache that the handle does not read from.
+                // This is readahead into a cache that a passthrough handle never reads, so prefetch
+                // the source file instead.
                 fetch(
                     &reader.source().file,
                     &(request.offset..request.offset + u64::from(request.length)),
@@ -135,7 +141,7 @@ impl Filesystem {
         reader.read(&self.server, request, buffer)
     }
 
-    /// Has the source copy between two files, which shares their blocks where it can.
+    /// Runs `copy_file_range` on the source files, which shares their blocks where it can.
     pub(super) fn copy(
         &self,
         (from, mut from_offset): (HandleId, u64),
@@ -143,8 +149,8 @@ impl Filesystem {
         length: u64,
     ) -> io::Result<usize> {
         let reader = self.file(from)?.reader();
-        // A replacement's own bytes are not the ones to copy. At this error the kernel reads and
-        // writes them instead.
+        // A replacement's bytes on disk are not those that the mount shows. This error makes the
+        // kernel copy with reads and writes instead.
         if reader.source().size_if_replaced()?.is_some() {
             return Err(Errno::NOTSUP.into());
         }
@@ -152,13 +158,14 @@ impl Filesystem {
         let (from, to_offset) = (Some(&mut from_offset), Some(&mut to_offset));
         self.change(to, |file| {
             match fs::copy_file_range(&reader.source().file, from, file, to_offset, length) {
-                // The kernel would never ask again after this one.
+                // After `ENOSYS`, the kernel would never send this request again.
                 Err(Errno::NOSYS) => Err(Errno::NOTSUP.into()),
                 copied => Ok(copied?),
             }
         })
     }
 
+    /// Writes `data` to an open file, and returns how many bytes were written.
     pub(super) fn write(&self, handle: HandleId, data: &[u8], write: Write) -> io::Result<usize> {
         self.change(handle, |file| {
             if write.drop_privileges {
@@ -171,6 +178,7 @@ impl Filesystem {
         })
     }
 
+    /// Runs `fallocate` on an open file.
     pub(super) fn allocate(
         &self,
         handle: HandleId,
@@ -181,6 +189,7 @@ impl Filesystem {
         self.change(handle, |file| Ok(fs::fallocate(file, mode, offset, length)?))
     }
 
+    /// Finds the next data or hole in an open file, for `SEEK_DATA` and `SEEK_HOLE`.
     pub(super) fn seek(&self, handle: HandleId, to: SeekFrom) -> io::Result<u64> {
         let reader = self.file(handle)?.reader();
         let size = reader.source().size_if_replaced()?;
@@ -193,6 +202,7 @@ impl Filesystem {
         }
     }
 
+    /// Runs `fsync` on an open file, or with `data_only`, `fdatasync`.
     pub(super) fn sync(&self, handle: HandleId, data_only: bool) -> io::Result<()> {
         let open = self.file(handle)?;
         if data_only {
@@ -202,7 +212,7 @@ impl Filesystem {
         }
     }
 
-    /// A close. Unlike the release that follows the last one, the caller waits for it.
+    /// Handles a `close`. The caller waits for this, but not for the release after the last close.
     pub(super) fn flush(&self, handle: HandleId) -> io::Result<()> {
         let open = self.file(handle)?;
         if !matches!(*open.serving(), Serving::Writing(_)) {
@@ -220,8 +230,10 @@ impl Filesystem {
         }
     }
 
+    /// Frees a handle after its last close, and records its visits.
     pub(super) fn release(&self, handle: HandleId) {
-        // In this order, so that whoever asks for patterns finds the visits in one place or the other.
+        // Record the visits before removing the handle, so that a request for patterns cannot miss
+        // them.
         if let Ok(open) = self.file(handle) {
             open.reader().finish(&self.server);
         }
@@ -233,7 +245,8 @@ impl Filesystem {
     }
 }
 
-/// The source does this for a daemon without privileges, but not for root.
+/// Clears set-user-id and set-group-id, as a write must. The source filesystem does this itself for
+/// an unprivileged daemon, but not for root.
 fn drop_privileges(file: impl AsFd) -> io::Result<()> {
     let mode = Mode::from_raw_mode(fs::fstat(&file)?.st_mode);
     let privileges = if mode.contains(Mode::XGRP) { Mode::SUID | Mode::SGID } else { Mode::SUID };

@@ -4,6 +4,14 @@
 //! acts with its own rights, and where other users may come, the kernel checks theirs first. Each
 //! system call is relative to a descriptor and follows no symlink. `docs/semantics.md` states the
 //! resulting behaviour.
+//!
+//! Terms used in this module:
+//! - A *node* is an inode that the kernel has looked up. A *handle* is an open file or directory.
+//! - A *replacement* is a file that was reordered in place, and so has taken the place of its
+//!   *original*. Its *marker* is the extended attribute that identifies it.
+//! - A *sidecar* is Hadoop's `.crc` checksum file. It does not match a replacement's bytes, so it
+//!   is *stashed*: renamed to a reserved name, while the mount shows it under its old one.
+//! - A *leftover* is a temporary file that a swap left beside the file that it swapped.
 
 mod adapter;
 mod attributes;
@@ -42,13 +50,13 @@ type NodeId = fuser::INodeNo;
 /// The number of an open file or directory.
 type HandleId = fuser::FileHandle;
 
-/// What the mount was told about serving.
+/// The mount options that change how requests are served.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Modes {
-    /// Reads go through the kernel's cache rather than arriving exact.
+    /// Reads go through the kernel's page cache, so the daemon does not see their exact ranges.
     pub page_cache: bool,
-    /// Other users may come, so the kernel must check their access. Otherwise every caller has
-    /// the daemon's own ids and the source's checks suffice, which halves the cost of an open.
+    /// Other users may use the mount, so the kernel must check their access. Otherwise every caller
+    /// has the daemon's own ids and the source's checks suffice, which halves the cost of an open.
     pub shared: bool,
     /// The kernel reads the source by itself where the daemon has nothing to add.
     pub passthrough: bool,
@@ -58,10 +66,11 @@ pub(crate) struct Modes {
 struct OpenDir {
     _node: NodeFd,
     id: FileId,
-    /// With a claim while it is being read.
+    /// The open directory, and while it is being read, a guard that tells swaps so.
     listing: Mutex<(File, Option<UseGuard>)>,
 }
 
+/// The state of one mount: its nodes and handles. Its methods are the POSIX operations.
 pub(crate) struct Filesystem {
     server: Arc<Server>,
     modes: Modes,
@@ -78,6 +87,7 @@ pub(crate) struct Filesystem {
 }
 
 impl Filesystem {
+    /// A filesystem that serves the source of `server`, with nothing open yet.
     pub(crate) fn new(server: Arc<Server>, modes: Modes) -> io::Result<Self> {
         let nodes = Nodes::new(server.source.root().try_clone_to_owned()?);
         let (files, dirs) = Default::default();
@@ -95,7 +105,7 @@ impl Filesystem {
         })
     }
 
-    /// Ends idle visits and lets go of descriptors. To be called about once a second.
+    /// Ends idle visits and closes unused descriptors. Call it about once a second.
     pub(crate) fn tick(&self) {
         self.nodes.age();
         self.server.stats.tick();
@@ -103,7 +113,7 @@ impl Filesystem {
         self.open_files().iter().for_each(|file| file.reader().finish_if_idle(&self.server));
     }
 
-    /// Brings the patterns up to date for every closed handle, whose release may still be on its way.
+    /// Records the visits of handles that are closed, but whose FUSE release has not arrived yet.
     pub(crate) fn catch_up(&self) {
         self.open_files().iter().for_each(|file| file.reader().finish_if_closed(&self.server));
     }

@@ -22,21 +22,24 @@ use crate::store::in_place::{is_reserved, name_on_disk, shown_name, stash_of};
 /// A name in a directory.
 pub(super) type NameIn<'a> = (NodeId, &'a OsStr);
 
+/// The result of a lookup: a node, its attributes and a descriptor that keeps it reachable.
 pub(super) struct Entry {
     pub id: NodeId,
     pub stat: Stat,
     pub fd: NodeFd,
 }
 
-/// What a name stood for just before an operation on it.
+/// The file that a name referred to just before it was removed or renamed.
 struct Occupant {
     id: NodeId,
     stat: Stat,
 }
 
 impl Filesystem {
+    /// Looks up a name. A stashed sidecar is found under its usual name.
     pub(super) fn lookup(&self, at: NameIn) -> io::Result<Entry> {
-        // The kernel looks a name up before it creates it, so this refuses that too.
+        // The kernel looks a name up before creating it, so this also stops reserved names from
+        // being created.
         if is_reserved(at.1) {
             return Err(Errno::INVAL.into());
         }
@@ -52,6 +55,7 @@ impl Filesystem {
         self.enter(at, entry?)
     }
 
+    /// Registers the file behind `fd` as a node with this name, unless the mount hides it.
     pub(super) fn enter(&self, (parent, name): NameIn, fd: OwnedFd) -> io::Result<Entry> {
         let stat = visible_stat(&fd)?;
         if self.server.source.is_hidden(&stat) || name == "." || name == ".." {
@@ -66,12 +70,14 @@ impl Filesystem {
         Ok(Entry { id, stat, fd })
     }
 
+    /// Creates a directory that belongs to `creator`.
     pub(super) fn mkdir(&self, at: NameIn, mode: u32, creator: Creator) -> io::Result<Entry> {
         let dir = self.nodes.fd(at.0)?;
         creator.create(mode, |mode| fs::mkdirat(&dir, at.1, mode))?;
         self.lookup(at)
     }
 
+    /// Creates a file of the type given in `mode`, such as a FIFO or a device.
     pub(super) fn mknod(
         &self,
         at: NameIn,
@@ -84,18 +90,21 @@ impl Filesystem {
         self.lookup(at)
     }
 
+    /// Creates a symbolic link to `target`.
     pub(super) fn symlink(&self, at: NameIn, target: &Path, creator: Creator) -> io::Result<Entry> {
         let dir = self.nodes.fd(at.0)?;
         creator.create(0, |_| fs::symlinkat(target, &dir, at.1))?;
         self.lookup(at)
     }
 
+    /// Creates a hard link to a node.
     pub(super) fn link(&self, id: NodeId, at: NameIn) -> io::Result<Entry> {
         let (file, dir) = (self.nodes.fd(id)?, self.nodes.fd(at.0)?);
         fs::linkat(CWD, path_of(&file), &dir, at.1, AtFlags::SYMLINK_FOLLOW)?;
         self.lookup(at)
     }
 
+    /// The target of a symbolic link.
     pub(super) fn readlink(&self, id: NodeId) -> io::Result<CString> {
         Ok(fs::readlinkat(self.nodes.fd(id)?, "", Vec::new())?)
     }
@@ -114,6 +123,7 @@ impl Filesystem {
         Ok(())
     }
 
+    /// Renames or exchanges entries, and updates the names of their nodes and any stashed sidecar.
     pub(super) fn rename(&self, from: NameIn, to: NameIn, flags: RenameFlags) -> io::Result<()> {
         let (from_dir, to_dir) = (self.nodes.fd(from.0)?, self.nodes.fd(to.0)?);
         let (from_name, taken) = (name_on_disk(&from_dir, from.1)?, name_on_disk(&to_dir, to.1)?);
@@ -138,11 +148,13 @@ impl Filesystem {
         drop(renaming);
         displaced.iter().filter(|_| !is_exchange).for_each(|other| self.lost_a_name(other));
 
-        // The old sidecar under the other of its two names would be shown, or could be later.
+        // Remove the overwritten sidecar if it is under its other name (stashed or not), or the
+        // mount would show it, now or later.
         if let Some(twin) = stash_of(&to_name).or_else(|| shown_name(&to_name)) {
             remove_if_there(&to_dir, &twin)?;
         }
-        // The rename is done and shows rightly. Only readers beneath the mount are affected.
+        // The rename has succeeded and the mount shows it correctly. A failure here affects only
+        // programs that read the source directly.
         let other = is_exchange.then(|| stash_if_paired(&from_dir, from.1));
         if let Err(error) = stash_if_paired(&to_dir, to.1).and(other.unwrap_or(Ok(()))) {
             tracing::warn!(name = ?to.1, %error, "a .crc may be left beside a reordered file");
@@ -162,7 +174,7 @@ impl Filesystem {
         Ok(Some(Occupant { id: self.nodes.number_at(&fd, c"")?, stat }))
     }
 
-    /// A deleted file's copy is deleted too.
+    /// If that was the file's last link, retires its layout and forgets its visits.
     fn lost_a_name(&self, occupant: &Occupant) {
         if occupant.stat.st_nlink == 1 {
             let id = self.server.source.id(&occupant.stat);
@@ -171,6 +183,7 @@ impl Filesystem {
         }
     }
 
+    /// Opens a directory for listing, and returns a new handle.
     pub(super) fn open_dir(&self, id: NodeId) -> io::Result<HandleId> {
         let node = self.nodes.fd(id)?;
         let listing = (reopen(&node, OFlags::RDONLY | OFlags::DIRECTORY)?, None).into();
@@ -228,22 +241,25 @@ impl Filesystem {
             }
             is_over = false;
         }
-        // Only an empty reply tells the reader that there is no more.
+        // Only an empty reply tells the reader that the listing is over, so keep the guard until
+        // then.
         under_way.take_if(|_| is_over);
         Ok(())
     }
 
+    /// Runs `fsync` on an open directory.
     pub(super) fn sync_dir(&self, handle: HandleId) -> io::Result<()> {
         self.dir(handle)?.listing.lock().0.sync_all()
     }
 
+    /// Frees a directory handle.
     pub(super) fn release_dir(&self, handle: HandleId) {
         self.dirs.remove(&handle);
     }
 }
 
-/// A stash that has a sidecar of the same name beside it is out of date, and would come into sight
-/// once the sidecar has gone.
+/// Removes the stashed copy of the sidecar `name`, if any. When both exist the stash is out of
+/// date, and it would become visible once the sidecar is gone.
 fn remove_hidden_twin(dir: &OwnedFd, name: &OsStr) -> io::Result<()> {
     stash_of(name).map_or(Ok(()), |stash| remove_if_there(dir, &stash))
 }

@@ -25,7 +25,7 @@ use crate::store::in_place::name_on_disk;
 const RECENT: usize = 256;
 /// The most names remembered for a file with hard links.
 const MAX_NAMES: usize = 8;
-/// Moves behind the mount can make the remembered parents a cycle.
+/// The most parents that are followed, since moves behind the mount can make them form a cycle.
 const MAX_DEPTH: usize = 2048;
 /// About what a node takes, with its name and its place in the table.
 const NODE_BYTES: usize = 256;
@@ -33,17 +33,21 @@ const NODE_BYTES: usize = 256;
 /// An `O_PATH` descriptor. While one is held, its node can be reached without a name.
 pub(super) type NodeFd = Arc<OwnedFd>;
 
+/// A parent directory, and a name in it.
 type Name = (NodeId, OsString);
 
+/// An inode that the kernel has looked up and not yet forgotten.
 #[derive(Default)]
 struct Node {
+    /// The kernel's lookup count. The node is removed when it reaches zero.
     lookups: u64,
-    /// The latest last.
+    /// The names that it was reached by, the latest last.
     names: Vec<Name>,
     fd: Weak<OwnedFd>,
     is_dir: bool,
 }
 
+/// All nodes, and two generations of recently used descriptors that are kept open.
 #[derive(Default)]
 struct Table {
     nodes: HashMap<NodeId, Node>,
@@ -52,7 +56,8 @@ struct Table {
 }
 
 impl Table {
-    /// Returns the descriptors to close, which may take long if they were a file's last link.
+    /// Keeps `fd` open as recently used. Returns the descriptors that this evicts, to be closed
+    /// outside the lock: closing a deleted file may be slow.
     #[must_use]
     fn keep(&mut self, id: NodeId, fd: &NodeFd) -> HashMap<NodeId, NodeFd> {
         self.young.insert(id, fd.clone());
@@ -68,15 +73,18 @@ impl Table {
     }
 }
 
+/// The mount's inode table, which maps each node to a file in the source.
 pub(super) struct Nodes {
     root: NodeFd,
     pub numbers: Numbers,
     table: Mutex<Table>,
-    /// Written while a rename makes the remembered names wrong; read while names are relied on.
+    /// Locked for writing during a rename, when remembered names are wrong, and for reading while a
+    /// node is reopened by name.
     renames: RwLock<()>,
 }
 
 impl Nodes {
+    /// A table that knows only the source's `root` directory.
     pub(super) fn new(root: OwnedFd) -> Self {
         Self {
             root: Arc::new(root),
@@ -86,6 +94,7 @@ impl Nodes {
         }
     }
 
+    /// The inode number of the entry `name` of `dir`, or with an empty name, of `dir` itself.
     pub(super) fn number_at(&self, dir: impl AsFd, name: &CStr) -> io::Result<NodeId> {
         self.numbers.at(dir, name)
     }
@@ -131,6 +140,7 @@ impl Nodes {
         Ok((id, fd))
     }
 
+    /// Subtracts from a node's lookup count, and removes the node when that reaches zero.
     pub(crate) fn forget(&self, id: NodeId, lookups: u64) {
         let mut table = self.table.lock();
         let Some(node) = table.nodes.get_mut(&id) else { return };
@@ -167,7 +177,7 @@ impl Nodes {
         }
     }
 
-    /// Climbs to the nearest ancestor that is open, and comes down again name by name.
+    /// Reopens a node name by name from its nearest open ancestor, checking each inode number.
     fn reopen(&self, id: NodeId, (mut parent, name): Name) -> io::Result<NodeFd> {
         let mut steps = vec![(id, name)];
         let mut fd = loop {
@@ -198,6 +208,7 @@ impl Nodes {
         self.table.lock().nodes.get(&id)?.names.last().cloned()
     }
 
+    /// The directory through which a node was last reached, or the root if that is unknown.
     pub(crate) fn parent(&self, id: NodeId) -> NodeId {
         self.name(id).map_or(ROOT, |(parent, _)| parent)
     }
@@ -215,11 +226,12 @@ impl Nodes {
         Some(names.into_iter().rev().collect())
     }
 
-    /// To be held across a rename and the [`Self::moved`] calls that follow it.
+    /// Blocks reopening by name. Hold it across a rename and the `moved` calls that follow it.
     pub(super) fn renaming(&self) -> RwLockWriteGuard<'_, ()> {
         self.renames.write()
     }
 
+    /// Records that a node was renamed.
     pub(super) fn moved(&self, id: NodeId, from: (NodeId, &OsStr), to: (NodeId, &OsStr)) {
         if let Some(node) = self.table.lock().nodes.get_mut(&id) {
             node.remove_name(from.0, from.1);
@@ -227,7 +239,8 @@ impl Nodes {
         }
     }
 
-    /// Lets go of a file that is about to lose a name. NFS cannot delete what is held open.
+    /// Closes the cached descriptor of a file that is about to be unlinked, because NFS cannot
+    /// delete an open file.
     pub(crate) fn release(&self, id: NodeId) {
         let closing = self.table.lock().release(id);
         drop(closing);

@@ -16,10 +16,13 @@ use twox_hash::XxHash3_64;
 use super::NodeId;
 use crate::source::handle_hash;
 
+/// The inode number of the mount's root, which FUSE fixes.
 pub(super) const ROOT: NodeId = NodeId::ROOT;
 
+/// Assigns inode numbers, and keeps a file's number the same across in-place swaps.
 #[derive(Default)]
 pub(super) struct Numbers {
+    /// For each swapped file, its own number and the number that it shows instead.
     inherited: DashMap<NodeId, NodeId>,
 }
 
@@ -53,6 +56,6 @@ pub(super) fn own_number(dir: impl AsFd, name: &CStr) -> io::Result<NodeId> {
             XxHash3_64::oneshot_with_seed(stat.st_dev, &stat.st_ino.to_le_bytes())
         }
     };
-    // Some programs take an inode number to be signed.
+    // Clear the top bit, because some programs treat inode numbers as signed.
     Ok(fuser::INodeNo((hash >> 1).max(ROOT.0 + 1)))
 }

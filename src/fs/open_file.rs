@@ -9,7 +9,7 @@ use super::nodes::NodeFd;
 use crate::serve::Reader;
 use crate::source::UseGuard;
 
-/// How a handle is served. It is settled by the time that the open is answered.
+/// How a handle's reads are served. This is decided before the open is answered.
 pub(super) enum Serving {
     /// Every read comes to the daemon, exactly as it was made.
     Direct,
@@ -17,11 +17,11 @@ pub(super) enum Serving {
     Cached,
     /// The kernel reads the source by itself.
     PassedThrough,
-    /// It is open for writing, which keeps its file from being built or swapped.
+    /// It is open for writing, which blocks layout builds and swaps of its file.
     Writing(#[expect(dead_code, reason = "it counts a writer until it is dropped")] UseGuard),
 }
 
-/// One handle.
+/// The state behind one file handle.
 pub(super) struct OpenFile {
     /// The node that it was opened on.
     pub node: NodeId,
@@ -33,7 +33,8 @@ pub(super) struct OpenFile {
 }
 
 impl OpenFile {
-    /// A handle on a node, which stays within reach through its descriptor while this lasts.
+    /// A handle on a node. It holds the node's descriptor, so the node stays reachable while it is
+    /// open.
     pub(super) fn new(
         (node, fd): (NodeId, NodeFd),
         reader: Arc<Reader>,
@@ -43,12 +44,12 @@ impl OpenFile {
         Self { node, has_o_direct, serving: serving.into(), file: (fd, reader).into() }
     }
 
-    /// What answers its reads now.
+    /// The reader that currently serves this handle.
     pub(super) fn reader(&self) -> Arc<Reader> {
         self.file.read().1.clone()
     }
 
-    /// Moves it over to the file that has taken its file's place. Returns the reader before.
+    /// Points the handle at the file that a swap put in its file's place. Returns the old reader.
     pub(super) fn move_to(&self, node: NodeFd, reader: Arc<Reader>) -> Arc<Reader> {
         std::mem::replace(&mut *self.file.write(), (node, reader)).1
     }
@@ -58,7 +59,7 @@ impl OpenFile {
         self.serving.read()
     }
 
-    /// Leaves it to the kernel.
+    /// Marks the handle as read by the kernel directly, through FUSE passthrough.
     pub(super) fn pass_through(&self) {
         *self.serving.write() = Serving::PassedThrough;
     }

@@ -20,7 +20,7 @@ use crate::source::{FileVersion, LockKey};
 use crate::store::BuildError;
 use crate::store::in_place::{Marker, XATTR, has_leftover, is_marked, left_beside};
 
-/// How often a restore is started again after losing a race with another change to the file.
+/// How many times a restore is tried, since it may lose a race with another change to the file.
 const TRIES: usize = 10;
 
 /// What an operation does with a file's bytes.
@@ -28,15 +28,16 @@ const TRIES: usize = 10;
 pub(super) enum Change {
     /// It leaves them alone.
     None,
-    /// It writes among them, or gives them a second name, so it needs the original. The caller
-    /// must have this access.
+    /// It changes some of them or adds a hard link, so the original must be restored first. The
+    /// caller must have this access.
     Keeps(Access),
     /// It truncates the file to nothing, so the original need not be brought back.
     Discards,
 }
 
 impl Filesystem {
-    /// Locks `keys` for a change to a node, unless the node needs [`Self::change_replacement`].
+    /// Locks `keys` for a change to a node. Returns `None` if the node is a replacement that needs
+    /// `change_replacement` instead.
     pub(super) fn lock_if_original(
         &self,
         id: NodeId,
@@ -58,10 +59,12 @@ impl Filesystem {
                 fs::access(path_of(&fd), access)?;
                 true
             }
-            // A filesystem whose attributes fail must still be able to change ordinary files.
+            // Ordinary files must stay writable on a filesystem where reading extended attributes
+            // fails.
             _ if !Marker::is_possible(&version) && !is_marked(&fd).unwrap_or(false) => false,
             Change::Discards => is_marked(&fd)?,
-            // This fails for a replacement that was cut short, which a write would pass off as data.
+            // This fails for a truncated replacement, since a write would make its bytes look like
+            // ordinary data.
             _ => {
                 is_marked(&fd)?
                     && Marker::of_open(&reopen(&fd, OFlags::RDONLY)?, &version)?.is_some()
@@ -70,7 +73,8 @@ impl Filesystem {
         Ok((!is_replaced).then_some(locked))
     }
 
-    /// Runs `operation` with `keys` locked, on a node that may be a replacement.
+    /// Runs `operation` with `keys` locked, first restoring the node's original unless the
+    /// operation discards its contents.
     pub(super) fn change_replacement<T>(
         &self,
         id: NodeId,
@@ -99,7 +103,8 @@ impl Filesystem {
         let locked = self.lock(keys);
         let (fd, path) = (self.nodes.fd(id)?, self.nodes.path(id));
         let result = truncate(&locked)?;
-        // The file is ordinary by now. A mark or a stash that stays changes nothing that is shown.
+        // The file is an ordinary one now. A marker or a stash that cannot be removed does not
+        // change what the mount shows.
         match fs::removexattr(path_of(&fd), XATTR) {
             Ok(()) | Err(Errno::NODATA) => {}
             Err(error) => warn!(?path, %error, "cannot remove the mark of a truncated file"),
@@ -129,8 +134,8 @@ impl Filesystem {
         Ok(())
     }
 
-    /// The paths of those `entries` that have the other file of a swap beside them. It can be shown
-    /// to be a mere copy only while the entry is still there.
+    /// The paths of those `entries` that have a leftover beside them. It must be cleared up first,
+    /// since only the entry can prove that the leftover is just a copy.
     pub(super) fn with_leftovers(&self, entries: &[NameIn]) -> io::Result<Vec<PathBuf>> {
         let mut paths = Vec::new();
         for &(parent, name) in entries {
@@ -141,7 +146,7 @@ impl Filesystem {
         Ok(paths)
     }
 
-    /// If a directory holds nothing but what swaps left, the paths of the files that those were of.
+    /// If a directory holds nothing but leftovers, the paths of the files that they belonged to.
     pub(super) fn leftovers_in(&self, (parent, name): NameIn) -> io::Result<Vec<PathBuf>> {
         let dir = open_entry(self.nodes.fd(parent)?, name)?;
         let path = self.nodes.path(parent).ok_or(Errno::STALE)?.join(name);
@@ -158,7 +163,7 @@ impl Filesystem {
         Ok(owners.iter().map(|owner| path.join(owner)).collect())
     }
 
-    /// Clears up beside each of `paths`, after any swap of it that is under way.
+    /// Clears up the leftovers of each of `paths`, waiting for any swap of it that is under way.
     pub(super) fn clear_up(&self, paths: impl IntoIterator<Item = PathBuf>) {
         for path in paths {
             if let Err(error) = self.swapper().clear_up(&path) {

@@ -1,4 +1,4 @@
-//! Brings files up to their table's plan, the best gain per byte first.
+//! Builds the layouts that tables' plans call for, those that repay best first.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
@@ -22,8 +22,9 @@ use crate::serve::access;
 use crate::source::{FileId, FileVersion, SourceFile};
 use crate::store::{BuildError, PlanId, TableId};
 
-/// Building makes way for reviews this often.
+/// Background building stops after this long, so that reviews get a turn.
 const STINT: Duration = Duration::from_secs(60);
+/// How long to wait before retrying a file that could not be opened or built.
 const RETRY: Duration = Duration::from_secs(60);
 /// `optimize` waits this long for a file that has only just changed.
 const MAX_WAIT: Duration = Duration::from_secs(3);
@@ -31,11 +32,11 @@ const MAX_WAIT: Duration = Duration::from_secs(3);
 /// A file whose device seeks this many times faster than the one planned for gets no layout.
 const FASTER_DEVICE: f64 = 4.0;
 
-/// A build that did not succeed, and need not be tried again yet.
+/// A failed build of one file version to one plan, and when to try it again.
 pub(super) struct Backoff {
     version: FileVersion,
     plan: PlanId,
-    /// `None` if it would fail the same way.
+    /// When to retry, or `None` if it would fail the same way.
     retry: Option<Instant>,
 }
 
@@ -45,8 +46,9 @@ struct Job<'a> {
     plan: Arc<Plan>,
     models: Arc<CostModels>,
     file: &'a SourceFile,
-    /// Only its ctime has moved, so its layout is compared rather than rebuilt.
+    /// Only the file's ctime has changed, so its layout is compared with it rather than rebuilt.
     recheck: bool,
+    /// How many times over the build is expected to repay its cost.
     payback: f64,
 }
 
@@ -60,7 +62,8 @@ pub(super) struct Builder<'a> {
 }
 
 impl Builder<'_> {
-    /// Returns how many layouts it built, and whether it came to the end of its work.
+    /// Runs the builds that all tables need. Returns how many layouts it built, and whether it
+    /// finished without being interrupted.
     pub(super) fn build_all(
         &mut self,
         listing: &FileListing,
@@ -90,12 +93,13 @@ impl Builder<'_> {
                 path: job.file.path.to_string_lossy().into(),
                 queued: jobs.len() - done - 1,
             }));
-            // The first layout of a plan may have measured badly and ended it.
+            // The plan may have been rejected since, if its first layout measured slower than the
+            // source.
             if self.cx.tables.plan(job.table).is_some_and(|plan| plan.id == job.plan.id) {
                 built += usize::from(self.attempt(job, share, mode));
             }
         }
-        // What is still to do decides each table's phase.
+        // Update each table's phase from the work that is left.
         if !jobs.is_empty() {
             // Replacing a file gives it a new inode, which the listing does not know.
             let listing = if may_replace(self.cx) { &self.lister.list(&[]) } else { listing };
@@ -106,7 +110,7 @@ impl Builder<'_> {
         (built, true)
     }
 
-    /// The builds that a table needs now. Also sets the table's phase by them.
+    /// The builds that a table needs now. Also updates the table's phase to match.
     fn jobs<'j>(
         &mut self,
         table: &'j Arc<Table>,
@@ -116,7 +120,8 @@ impl Builder<'_> {
     ) -> Vec<Job<'j>> {
         let Some(plan) = self.cx.tables.plan(table) else { return Vec::new() };
         self.schedules.note_share(table, &plan, share);
-        // A plan for the store is neither made nor measured for this, and is soon replaced.
+        // A plan made for the store was not designed or measured for in-place use. A review will
+        // soon replace it.
         if may_replace(self.cx) && plan.placement != self.cx.settings.placement {
             return Vec::new();
         }
@@ -135,7 +140,7 @@ impl Builder<'_> {
 
         let (mut jobs, mut phase) = (Vec::new(), Phase::Optimized);
         for &file in &files {
-            // A layout that cannot be read is as good as none, and a build takes its place.
+            // An unreadable layout counts as missing, so that it is rebuilt.
             let layout = self.cx.server.store.header(file.id).unwrap_or(None);
             let layout = layout.filter(|header| header.source.matches_but_for_ctime(&file.version));
             let marker = listing.replaced.get(&file.id);
@@ -155,7 +160,8 @@ impl Builder<'_> {
             );
             let is_new = !has_layout && SystemTime::from(file.version.ctime) > plan.made;
             let wanted = mode != Mode::Background || plan.requested || is_new || payback >= 1.0;
-            // A file with two names may be in two tables, and stays with the first.
+            // A hard-linked file may be in two tables. It keeps the layout of whichever built one
+            // first.
             let is_foreign = |table_of: TableId| {
                 table_of != TableId::of(table.name()) && listing.linked.contains(&file.id)
             };
@@ -188,7 +194,8 @@ impl Builder<'_> {
         jobs
     }
 
-    /// Prices builds to `plan`, by the space that it was last estimated to take.
+    /// The payback model for builds to `plan`, using the latest estimate of the space that it
+    /// takes.
     fn payback_model<'m>(
         &self,
         table: &Table,
@@ -217,7 +224,7 @@ impl Builder<'_> {
         })
     }
 
-    /// Returns whether it built a layout.
+    /// Runs one job, and sets a backoff if it fails. Returns whether it built a layout.
     fn attempt(&mut self, job: &Job, share: f64, mode: Mode) -> bool {
         let Job { table, plan, models, file, .. } = job;
         let backoff = |pause: Option<Duration>| {
@@ -251,7 +258,7 @@ impl Builder<'_> {
         }
         let retry = match result {
             Ok(()) => {
-                // A build leaves a note of its own.
+                // Clear the file's "left alone" reason after a recheck. A build updates it itself.
                 if self.backoffs.remove(&file.id).is_some() && job.recheck {
                     source.note_left_alone(&file.path, None);
                 }
@@ -267,7 +274,7 @@ impl Builder<'_> {
         false
     }
 
-    /// Runs a build, and tells `status` and the page of it.
+    /// Runs a build, and records it for `status` and the web page.
     fn build(&self, table: &Table, build: &Build) -> Result<(), BuildError> {
         let Some(Placed { added_bytes: bytes, note }) = build.run()? else { return Ok(()) };
         let path = &build.opened.found.path;

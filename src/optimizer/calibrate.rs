@@ -15,11 +15,12 @@ use twox_hash::XxHash3_64;
 use crate::device::{self, ProbeError};
 use crate::serve::{Role, Server, Volume};
 
+/// The name under which the seek models of the source and the store are saved.
 const KEY: &str = "devices";
-/// The device time that a mount spends on each device, once.
+/// How long a mount spends probing each device.
 const PROBE_TIME: Duration = Duration::from_millis(1500);
 
-/// The models of the source and the store.
+/// The saved seek models of the source and the store.
 #[derive(Serialize, Deserialize)]
 struct Saved {
     /// The ids of their filesystems.
@@ -47,7 +48,7 @@ fn nested_key(path: &Path) -> String {
     format!("nested-{:016x}", XxHash3_64::oneshot(path.as_os_str().as_encoded_bytes()))
 }
 
-/// Takes the models of the source and the store from an earlier mount of the same filesystems.
+/// Loads the seek models that an earlier mount saved, if the filesystems are still the same.
 pub(crate) fn load(server: &Server) -> io::Result<()> {
     if let Some(saved) = server.store.load_all::<Saved>(KEY)?.pop()
         && saved.filesystems == filesystems(server)?
@@ -58,7 +59,7 @@ pub(crate) fn load(server: &Server) -> io::Result<()> {
     Ok(())
 }
 
-/// Gives a volume a model, or the reason why it has none.
+/// Loads or probes a volume's seek model, or records why that failed.
 pub(crate) fn calibrate(server: &Server, volume: &Volume) {
     match find_model(server, volume) {
         Ok(model) => {

@@ -1,4 +1,4 @@
-//! How other threads command the optimizer, and how it keeps out of readers' way.
+//! The queue through which other threads give the optimizer commands, and pause or stop it.
 
 use std::collections::VecDeque;
 use std::io;
@@ -24,42 +24,49 @@ pub(crate) struct Outcome {
     pub files_built: usize,
     /// What could not be read, planned or built, each with its path.
     pub failures: Vec<String>,
-    /// Columns of `--workload` that were left out, each after its table.
+    /// Columns of `--workload` that no file has, each prefixed with its table's name.
     #[serde(default)]
     pub unknown_columns: Vec<String>,
 }
 
+/// A message from the optimizer to the thread that submitted a command.
 enum Update {
     Progress(Progress),
     Finished(Result<Outcome>),
 }
 
+/// What a command asks the optimizer to do.
 pub(crate) enum Task {
+    /// Plan and build now, after adding `patterns` to what has been learned.
     Optimize {
         force: bool,
         patterns: Vec<NamedPattern>,
     },
-    /// The layouts of the table with this name.
+    /// Drop the layouts of the table with this name.
     Drop(String),
-    /// Nothing. Its answer shows that the work before it is over.
+    /// Do nothing. The reply shows that all earlier work has finished.
     Report,
 }
 
+/// A task, with the channel back to the thread that waits for it.
 pub(crate) struct Command {
     pub task: Task,
     updates: Sender<Update>,
 }
 
 impl Command {
+    /// Sends progress to the thread that submitted the command.
     pub(crate) fn report(&self, progress: Progress) {
         let _ = self.updates.send(Update::Progress(progress));
     }
 
+    /// Sends the final result to the thread that submitted the command.
     pub(crate) fn finish(self, outcome: Result<Outcome>) {
         let _ = self.updates.send(Update::Finished(outcome));
     }
 }
 
+/// The waiting commands, and the flags that halt the optimizer.
 #[derive(Default)]
 struct Queue {
     commands: VecDeque<Command>,
@@ -73,6 +80,8 @@ impl Queue {
     }
 }
 
+/// Passes commands to the optimizer's thread. That thread also sleeps here, so that a command, a
+/// pause or a stop can wake it.
 #[derive(Default)]
 pub(crate) struct CommandQueue {
     queue: Mutex<Queue>,
@@ -100,6 +109,7 @@ impl CommandQueue {
         bail!("the optimizer failed; see the daemon's log")
     }
 
+    /// Tells the optimizer to exit. Commands that are still queued end without being run.
     pub(crate) fn stop(&self) {
         let mut queue = self.queue.lock();
         queue.stopping = true;
@@ -107,28 +117,30 @@ impl CommandQueue {
         self.changed.notify_all();
     }
 
-    /// Returns once a build under way has been abandoned.
+    /// Pauses or resumes the optimizer. A pause returns once any running build is abandoned.
     pub(crate) fn set_paused(&self, paused: bool) -> Result<()> {
         self.queue.lock().paused = paused;
         self.submit(Task::Report, &mut |_| ()).map(drop)
     }
 
+    /// Whether `colfs pause` is in effect.
     pub(crate) fn is_paused(&self) -> bool {
         self.queue.lock().paused
     }
 
-    /// Whether all work should be abandoned.
+    /// Whether the optimizer is paused or stopping, so that all work should be abandoned.
     pub(super) fn is_halted(&self) -> bool {
         self.queue.lock().is_halted()
     }
 
-    /// Whether background work should make way.
+    /// Whether background work should stop, because a command is queued or work is halted.
     pub(super) fn has_waiting(&self) -> bool {
         let queue = self.queue.lock();
         queue.is_halted() || !queue.commands.is_empty()
     }
 
-    /// Sleeps for `least`, and on to `most` unless an order waits. Fails once work is halted.
+    /// Sleeps for at least `least`, and up to `most` while no command is queued. Fails once work is
+    /// halted.
     pub(crate) fn rest(&self, least: Duration, most: Duration) -> io::Result<()> {
         let mut queue = self.queue.lock();
         self.changed.wait_while_for(&mut queue, |q| !q.is_halted(), least);
@@ -137,7 +149,7 @@ impl CommandQueue {
         if queue.is_halted() { Err(io::ErrorKind::Interrupted.into()) } else { Ok(()) }
     }
 
-    /// The next order, if one comes within `patience`. Fails once the mount is stopping.
+    /// The next command, if one comes within `patience`. Fails once the mount is stopping.
     pub(crate) fn next(&self, patience: Duration) -> io::Result<Option<Command>> {
         let mut queue = self.queue.lock();
         self.changed.wait_while_for(&mut queue, |q| !q.stopping && q.commands.is_empty(), patience);

@@ -1,4 +1,4 @@
-//! What the parts of the optimizer share, with each other and with the threads that ask about it.
+//! The state that the optimizer's parts share with each other and with the daemon's other threads.
 
 use std::collections::BTreeSet;
 use std::fmt::Display;
@@ -19,10 +19,10 @@ use crate::fs::Filesystem;
 use crate::serve::Server;
 use crate::source::SourceFile;
 
-/// Files are listed twice in a settle time, but within these bounds.
+/// Files are listed twice per `--settle` time, but within these bounds.
 const MIN_LISTING_INTERVAL: Duration = Duration::from_secs(1);
 const MAX_LISTING_INTERVAL: Duration = Duration::from_secs(30);
-/// The most of all time that listing may take, so that a large warehouse is listed less often.
+/// The largest fraction of time spent listing, so that a large warehouse is listed less often.
 const LISTING_SHARE: f64 = 0.02;
 
 /// The options of `colfs mount` that steer the optimizer.
@@ -57,7 +57,7 @@ pub(crate) struct Context {
 }
 
 impl Context {
-    /// Takes over the tables' states from the last mount.
+    /// Creates the context, loading the table states that the last mount saved.
     pub(crate) fn load(
         settings: Settings,
         server: Arc<Server>,
@@ -68,7 +68,7 @@ impl Context {
         Ok(Self { settings, server, fs, tables, commands, recent, failures })
     }
 
-    /// Tells whoever asked for the work under way that a file or a table could not be dealt with.
+    /// Records a failure on a file or a table, to be returned by the command under way.
     pub(super) fn add_failure(&self, subject: impl Display, error: impl Display) {
         self.failures.lock().insert(format!("{subject}: {error}"));
     }
@@ -78,7 +78,7 @@ impl Context {
         std::mem::take(&mut *self.failures.lock()).into_iter().collect()
     }
 
-    /// Tells `status`, the log and whoever asked for the work that `path` could not be dealt with.
+    /// Records a failure on `path` in `status`, the log and the result of the command under way.
     pub(crate) fn report(&self, path: &Path, error: impl Display) {
         if self.server.source.note_left_alone(path, Some(error.to_string())) {
             warn!(?path, %error, "cannot optimise");
@@ -86,8 +86,8 @@ impl Context {
         self.add_failure(path.display(), error);
     }
 
-    /// Reports a file that could not be read. A lack of rights is no failure of the work, so only
-    /// `status` hears of that.
+    /// Reports a file that could not be read. A permission error does not count as a failure, so it
+    /// appears only in `status`.
     pub(super) fn report_unreadable(&self, path: &Path, error: &io::Error) {
         if !may_pass(error) {
             self.server.source.note_left_alone(path, Some(error.to_string()));
@@ -108,7 +108,7 @@ impl Context {
     }
 }
 
-/// Whether trying again later may get past an error, as it would not past a lack of rights.
+/// Whether an error may be temporary. A permission error is taken to be permanent.
 pub(super) fn may_pass(error: &io::Error) -> bool {
     error.kind() != io::ErrorKind::PermissionDenied
 }

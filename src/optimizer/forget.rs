@@ -14,12 +14,12 @@ use super::schedule::FIRST_VISITS;
 use crate::source::Source;
 use crate::store::TableId;
 
-/// Tables are forgotten once they take this share of their limit, so that a new one always finds room.
+/// Tables are forgotten once they fill this share of their limit, so a new one always finds room.
 const CROWDED: f64 = 0.85;
 /// Forgetting goes on down to this share, so that it is not needed again at once.
 const ROOMY: f64 = 0.75;
-/// A table that has been read outlasts its directory by this many settle times, and at least by
-/// `MIN_GRACE`, since jobs drop a table and make it again.
+/// A table that has been read is kept for this many `--settle` times after its directory
+/// disappears, and at least for `MIN_GRACE`, since jobs drop a table and create it again.
 const GRACE_SETTLES: u32 = 10;
 const MIN_GRACE: Duration = Duration::from_secs(5);
 
@@ -28,7 +28,8 @@ const MIN_GRACE: Duration = Duration::from_secs(5);
 pub(super) struct MissingTables {
     /// When to look again.
     next_check: Option<Instant>,
-    /// For a table directory that is no path as it stands, such as one under a partition.
+    /// A real path for each table directory whose name is not itself a path, such as one under a
+    /// partition.
     paths: HashMap<String, PathBuf>,
     missing_since: HashMap<String, Instant>,
 }
@@ -68,7 +69,7 @@ impl MissingTables {
         tables.len()
     }
 
-    /// Those of some table directories that are known not to exist.
+    /// Those of the table directories `dirs` that are known not to exist.
     fn missing_dirs(&mut self, source: &Source, dirs: HashSet<&str>) -> HashSet<String> {
         let paths = &mut self.paths;
         paths.retain(|dir, _| dirs.contains(&**dir));
@@ -106,7 +107,7 @@ pub(super) fn forget_coldest(cx: &Context) -> usize {
     if workload.fullness() <= CROWDED {
         return 0;
     }
-    // Those that have taught next to nothing go first.
+    // Tables with too few visits to plan for go first, and then the least recently read.
     let rank = |table: &Arc<Table>| {
         let cache = &table.learned().cache;
         (cache.visits() >= FIRST_VISITS, cache.last_used().map(|time| (time * 1e3) as i64))

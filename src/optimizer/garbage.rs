@@ -33,7 +33,7 @@ impl GarbageCollector {
         let store = &cx.server.store;
         let planned: HashSet<TableId> =
             cx.tables.planned().iter().map(|table| TableId::of(table.name())).collect();
-        // One that cannot be read now has been logged, and is judged when it can be.
+        // An unreadable layout has been logged already. Skip it until it can be read.
         let mut layouts: Vec<Summary> = store.summaries().into_iter().flatten().collect();
         layouts
             .extract_if(.., |l| !planned.contains(&l.header.table))
@@ -56,7 +56,8 @@ impl GarbageCollector {
         }
     }
 
-    /// A total budget takes back only as much as it needs, to give each file its share.
+    /// Retires layouts that exceed their share of the budget. Under a total budget, it retires only
+    /// as many as it takes to leave room for every file's share.
     fn keep_to_budget(cx: &Context, mut layouts: Vec<Summary>, listing: &FileListing) {
         let (store, share) = (&cx.server.store, listing.share(cx, &[]));
         let excess =
@@ -79,9 +80,9 @@ impl GarbageCollector {
         }
     }
 
-    /// Finds files that have left their table's directories, and lets their layouts serve again.
-    /// Only one that is not where it was last seen costs a walk of the whole source. Also returns
-    /// whether those that were not found are known to be gone.
+    /// Finds files that have left their table's directories, and lets their layouts serve again. It
+    /// walks the whole source only if one is not where it was last seen. Also returns whether the
+    /// files that it did not find are known to be gone.
     fn find_strays(
         &mut self,
         cx: &Context,

@@ -23,7 +23,7 @@ pub(super) struct FileListing {
     files: HashMap<String, Vec<SourceFile>>,
     /// The bytes of those files, by table directory.
     bytes: HashMap<String, f64>,
-    /// Files that are there under several names.
+    /// Files that were listed under several names (hard links).
     pub linked: HashSet<FileId>,
     /// Files that have been reordered in place.
     pub replaced: HashMap<FileId, Marker>,
@@ -32,7 +32,7 @@ pub(super) struct FileListing {
 }
 
 impl FileListing {
-    /// The share of each file that layouts are made for, if `rivals` get plans too.
+    /// The fraction of each file's size that its layout may take, if `rivals` get plans too.
     pub(crate) fn share(&self, cx: &Context, rivals: &[Arc<Table>]) -> f64 {
         match cx.settings.budget {
             Budget::Share(share) => share,
@@ -45,14 +45,17 @@ impl FileListing {
         }
     }
 
+    /// Every listed file.
     pub(super) fn files(&self) -> impl Iterator<Item = &SourceFile> {
         self.files.values().flatten()
     }
 
+    /// The files in a table's directory, which may include those of other tables.
     pub(super) fn files_near(&self, table: &Table) -> &[SourceFile] {
         self.files_in(table.dir())
     }
 
+    /// The files in the table directory `dir`.
     pub(super) fn files_in(&self, dir: &str) -> &[SourceFile] {
         self.files.get(dir).map_or(&[], Vec::as_slice)
     }
@@ -66,7 +69,8 @@ impl FileListing {
     }
 }
 
-/// Tells whether a directory is one of some table directories, or on the way to one.
+/// Returns a test for whether a directory is one of the table directories `dirs`, or an ancestor of
+/// one.
 pub(super) fn leads_to(dirs: &HashSet<String>) -> impl Fn(&Path) -> bool + Clone {
     let ancestors = dirs.iter().flat_map(|dir| Path::new(dir).ancestors());
     let on_the_way: HashSet<_> = ancestors.filter_map(Path::to_str).chain(["."]).collect();
@@ -78,12 +82,12 @@ fn may_hide(path: &Path, dirs: &HashSet<String>, leads_there: impl Fn(&Path) -> 
     leads_there(path) || table_dir(path).is_some_and(|dir| dirs.contains(&dir))
 }
 
-/// Lists and opens the files of tables, and remembers what it need not find out again.
+/// Lists and opens the files of tables, caching each file's table and marker.
 pub(super) struct Lister {
     cx: Arc<Context>,
     /// The table of each version of a file that has been mapped, if it has one.
     tables: HashMap<FileId, (FileVersion, Option<TableId>)>,
-    /// For each version of a file that might have one.
+    /// The marker, if any, of each file version that could be a replacement.
     markers: HashMap<FileId, (FileVersion, Option<Marker>)>,
     /// What `status` lists as unreadable, until a walk has read it.
     unlisted: HashSet<PathBuf>,
@@ -100,14 +104,14 @@ pub(super) struct TableFile {
 }
 
 impl TableFile {
-    /// Where its original bytes are.
+    /// The file's original bytes, even if it has been reordered in place.
     pub(crate) fn content(&self) -> FileContent<'_> {
         FileContent::of(&self.file, self.found.version.size, self.embedded.as_deref())
     }
 }
 
 impl Lister {
-    /// One that knows no file yet.
+    /// A lister with empty caches.
     pub(super) fn new(cx: Arc<Context>) -> Self {
         let (tables, markers, unlisted) = Default::default();
         Self { cx, tables, markers, unlisted }
@@ -138,8 +142,8 @@ impl Lister {
         FileListing { files, bytes, linked, replaced, unlisted }
     }
 
-    /// The markers of those among `files` that have been replaced. Those that cannot be asked are
-    /// added to `unlisted`.
+    /// The markers of those `files` that are reordered in place. Files whose marker cannot be read
+    /// are added to `unlisted`.
     fn markers<'f>(
         &mut self,
         files: impl Iterator<Item = &'f SourceFile>,
@@ -164,8 +168,8 @@ impl Lister {
         self.markers.iter().filter_map(|(&id, &(_, marker))| Some((id, marker?))).collect()
     }
 
-    /// Gives `each` the files under the directories that `enter` accepts. Reports and returns what
-    /// could not be read, of that which `matters`.
+    /// Calls `each` on the files under the directories that `enter` accepts. Reports and returns
+    /// the unreadable paths that `matters` accepts.
     pub(crate) fn walk(
         &mut self,
         enter: impl Fn(&Path) -> bool,
@@ -222,7 +226,7 @@ impl Lister {
         }
     }
 
-    /// After tables have been forgotten, their files have to be sorted into tables again.
+    /// Clears the cache of which table each file is in. Call it after tables have been forgotten.
     pub(super) fn forget_tables_of_files(&mut self) {
         self.tables.clear();
     }

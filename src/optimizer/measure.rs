@@ -16,18 +16,20 @@ use crate::device::DirectReader;
 use crate::serve::planner::{CacheView, Location, PrefetchPlan, PrefetchPlanner, ReadPlanner};
 use crate::store::{Layout, LayoutOffset};
 
+/// How many patterns are replayed.
 const SAMPLES: usize = 6;
 /// A replay that is over this quickly is repeated, and the best time kept.
 const SHORT_MS: f64 = 30.0;
 const REPEATS: usize = 3;
-/// Readers wait for at most this many reads, and the samples end after this long.
+/// The most reads replayed while holding the device, which bounds how long readers wait.
 const READS_PER_TURN: usize = 32;
+/// No more patterns are replayed once the source's time adds up to this.
 const ENOUGH_MS: f64 = 2000.0;
 /// The most that one sample covers.
 const MAX_ROW_GROUPS: u32 = 8;
 const MAX_BYTES: u64 = 32 << 20;
 
-/// Measures a plan that has not been measured, and returns whether it stands.
+/// Measures a plan unless that has been done, and returns whether the plan is kept.
 pub(super) fn judge(
     cx: &Context,
     plan: &Plan,
@@ -100,13 +102,14 @@ fn measure(
             }
         }
         total.source_ms += best.source_ms;
-        // A query that the read path sends to the source costs the same, whatever the noise.
+        // If the pattern reads nothing from the layout, both costs are the same and any difference
+        // is noise.
         total.layout_ms += if planned.layout.is_empty() { best.source_ms } else { best.layout_ms };
     }
     Ok(total)
 }
 
-/// Patterns at evenly spaced points of the total heat, so each is drawn in proportion to its own.
+/// Picks `SAMPLES` patterns in proportion to their heat, at evenly spaced points of the total.
 fn sample(patterns: &[(ColumnSet, f64)]) -> impl Iterator<Item = &ColumnSet> {
     let total: f64 = patterns.iter().map(|(_, heat)| heat).sum();
     (0..SAMPLES).filter_map(move |index| {
@@ -119,7 +122,7 @@ fn sample(patterns: &[(ColumnSet, f64)]) -> impl Iterator<Item = &ColumnSet> {
     })
 }
 
-/// A page cache that holds nothing, as for a query that comes first.
+/// An empty page cache, for planning the reads of a cold query.
 struct ColdCache;
 
 impl CacheView for ColdCache {
@@ -128,9 +131,9 @@ impl CacheView for ColdCache {
     }
 }
 
-/// What the device is asked for when `columns` of the first span are read: without the layout,
-/// just their pages in order, and with it, what the read path would fetch. Both leave out the
-/// chunks that are too large to prefetch, which cost the same either way.
+/// The device reads needed for `columns` of the first span, without and with the layout. Without
+/// it, they are just the columns' pages in order. With it, they are what the read path would
+/// prefetch. Both leave out chunks that are too large to prefetch, which cost the same either way.
 fn reads_of(
     opened: &TableFile,
     (layout, placement): (&Layout, Placement),

@@ -7,6 +7,13 @@
 //!
 //! The decisions are pure functions: `policy` says what is worth building, and `state` how a table
 //! moves between learning and having layouts.
+//!
+//! Terms used in this module:
+//! - A *review* drafts a plan for a table, and decides whether to adopt it.
+//! - A pattern's *heat* measures its recent visits. A table's heat is the sum over its patterns.
+//! - A build *repays* if the read time that it is expected to save is at least what it costs.
+//! - A file has *settled* once it has been unchanged for the `--settle` time.
+//! - A *share* is the space budget as a fraction of each file's size.
 
 mod builder;
 pub(crate) mod calibrate;
@@ -54,9 +61,9 @@ use self::state::Event;
 use crate::serve::Role;
 use crate::source::FileId;
 
-/// How often an idle optimizer looks whether a table is due.
+/// How often an idle optimizer checks whether a table is due for review.
 const TICK: Duration = Duration::from_millis(500);
-/// The rest after a panic, so that one that repeats does not flood the log.
+/// The pause after a panic, so that one that repeats does not flood the log.
 const PAUSE_AFTER_PANIC: Duration = Duration::from_secs(30);
 const PAUSED: &str = "the mount is paused; run `colfs resume`";
 
@@ -105,7 +112,7 @@ pub(crate) fn run(cx: &Arc<Context>) {
 }
 
 impl Optimizer<'_> {
-    /// The work that nobody asked for: upkeep, and a round if a table or a listing is due.
+    /// Does the periodic upkeep, and runs a round if a review or a listing is due.
     fn background_round(&mut self) {
         let cx = self.cx;
         let gone = self.missing.forget(cx);
@@ -191,8 +198,8 @@ impl Optimizer<'_> {
             "this mount builds nothing; mount it without --observe"
         );
         self.calibrator.calibrate(server, &server.volumes.source, mode);
-        // These may be about tables that nobody has read through this mount yet. A table's name is
-        // its directory, with `#` and a number if that holds several.
+        // The patterns may name tables that nobody has read through this mount yet. A table's name
+        // is its directory, with `#` and a number if that holds several.
         let names: HashSet<&str> = patterns.iter().map(|pattern| &*pattern.table).collect();
         let unnumbered = names.iter().filter_map(|name| Some(name.rsplit_once('#')?.0));
         let dirs = names.iter().copied().chain(unnumbered).map(String::from).collect();
@@ -203,7 +210,8 @@ impl Optimizer<'_> {
         })
     }
 
-    /// Lists, reviews the tables that are `due`, cleans up and builds. Returns how many layouts.
+    /// Lists files, reviews the tables that are `due`, collects garbage and builds. Returns how
+    /// many layouts it built.
     fn round(
         &mut self,
         due: &[Arc<Table>],
@@ -216,7 +224,7 @@ impl Optimizer<'_> {
 
         for (done, table) in due.iter().enumerate().take_while(|_| !cx.commands.is_halted()) {
             progress(Progress { task: "planning".into(), done, total: due.len() });
-            // Asked to plan them all, each must leave room for the others.
+            // When `optimize` plans all tables together, each must leave budget for the others.
             let rivals = if mode == Mode::Background { &due[done..=done] } else { due };
             if let Err(wait) = self.review(table, &listing, listing.share(cx, rivals), mode) {
                 self.schedules.postpone(table);
@@ -237,7 +245,7 @@ impl Optimizer<'_> {
         built
     }
 
-    /// Gathers what a review of `table` goes by and runs it, or returns what it has to wait for.
+    /// Gathers the inputs for a review of `table` and runs it, or returns what it has to wait for.
     fn review(
         &mut self,
         table: &Table,

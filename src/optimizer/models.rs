@@ -15,8 +15,8 @@ use crate::serve::{Role, Server, Volume};
 /// A probe that failed is tried again after this long, or when someone asks.
 const PROBE_RETRY: Duration = Duration::from_secs(600);
 
-/// The models for work that goes ahead without a probe, because it was forced or is a restore.
-/// They are never a volume's own, so nothing is built unasked on their word.
+/// Hard-disk models, for forced builds and restores on a device that has not been probed. They are
+/// never stored as a volume's model, so no background build relies on them.
 pub(super) fn assumed() -> CostModels {
     CostModels::same(SeekModel::hdd())
 }

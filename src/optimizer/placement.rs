@@ -1,6 +1,7 @@
 //! Puts a layout where the mount's `Placement` says: in the store, or in its source file's place.
 //!
-//! All that the optimizer does differently for the two is here, but for undoing it (`restore`).
+//! Everything that the optimizer does differently for the two is here, except restoring originals,
+//! which is in `restore`.
 
 use colfs_plan::{CostModels, Placement};
 use colfs_workload::Table;
@@ -13,11 +14,12 @@ use super::state::Plan;
 use crate::store::in_place::{ReplaceSpec, examine};
 use crate::store::{BuildError, Layout, LayoutSpec, TableId, arrange, metadata_to_copy};
 
-/// A file that is reordered in place gets a checksum for every page: a byte for about this many.
+/// A file that is reordered in place has a checksum for every page, so its index takes about one
+/// byte for this many bytes of data.
 const BYTES_PER_INDEX_BYTE: u64 = 1000;
 
-/// The placement to plan a table for, and the bytes that it adds to a `sample` of its files whatever
-/// the plan. That is the store if most of the sample is not safe to replace.
+/// Chooses the placement to plan a table for: the store, if most of the `sample` of its files is
+/// not safe to replace. Also returns the bytes that this adds to the sample under any plan.
 pub(super) fn choose(cx: &Context, table: &Table, sample: &[TableFile]) -> (Placement, u64) {
     let objection = |opened: &TableFile| {
         let TableFile { file, found, map, .. } = opened;

@@ -6,19 +6,21 @@ use serde::{Deserialize, Serialize};
 /// A plan whose gain has fallen by this factor is made again, and one with less gain than this is
 /// not worth its space.
 pub(super) const DRIFT: f64 = 1.05;
-/// A share of the budget that has moved by more than this factor calls for a new plan.
+/// A table is planned again when its share of the budget changes by more than this factor.
 pub(super) const SAME_BUDGET: f64 = 1.15;
-/// A total budget is not handed out in full, or each new file would put every layout over its share.
+/// The fraction of a total budget that is handed out. Without this headroom, each new file would
+/// put every layout over its share.
 pub(super) const GROWTH_ROOM: f64 = 0.85;
-/// A rejected plan within this factor of a new one shows that the workload is the same.
+/// If a rejected plan costs within this factor of a new one, the workload counts as unchanged and
+/// the new plan is rejected too.
 pub(super) const SAME_WORKLOAD: f64 = 1.25;
-/// The factor that a plan must promise. A smaller one may be no more than the model's error.
+/// The smallest predicted speedup worth building. A smaller one may be just the model's error.
 const MIN_GAIN: f64 = 1.15;
-/// What a plan must save on each visit. On flash, the model promises large factors of times that
-/// are too short to notice beside FUSE's own.
+/// The least time that a plan must save on each visit. On flash, the model predicts large speedups
+/// of times that are too short to notice beside FUSE's overhead.
 const MIN_SAVED_MS: f64 = 1.0;
-/// How much cheaper than the current plan a new one must be, so that small shifts in a workload do
-/// not rebuild every file. Someone who asks gets a smaller improvement too.
+/// How many times cheaper than the current plan a new one must be, so that small changes in a
+/// workload do not rebuild every file. `colfs optimize` accepts a smaller improvement.
 const MIN_IMPROVEMENT: f64 = 1.1;
 const MIN_IMPROVEMENT_ASKED: f64 = 1.02;
 /// A layout is dropped when it takes this many times the source's time, which is beyond noise.
@@ -29,7 +31,7 @@ const BUILD_SEEKS: f64 = 20.0;
 /// Who wants the work, which decides how much it has to gain and whether it waits for readers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Mode {
-    /// Nobody asked: only what repays, and out of readers' way.
+    /// Nobody asked: build only what repays its cost, and yield to readers.
     Background,
     /// `colfs optimize`: everything that gains, now.
     Requested,
@@ -51,7 +53,7 @@ pub(crate) enum Wait {
     Dropped,
 }
 
-/// What is known of a drafted plan when it is judged.
+/// The facts that decide whether a drafted plan is adopted.
 pub(super) struct Proposal {
     /// The modelled cost of a visit, without a layout and with the draft's.
     pub costs: Costs,
@@ -99,8 +101,9 @@ pub(super) struct PaybackModel<'a> {
 }
 
 impl PaybackModel<'_> {
-    /// How many times over a file's build repays if each visit is `saved_ms` faster. A file is
-    /// expected to get as many visits again as it has had, or as its table has had on average.
+    /// The time that a file's layout is expected to save, divided by the time to build it, if each
+    /// visit is `saved_ms` faster. A file is expected to get as many visits again as it has had, or
+    /// as its table's files have had on average.
     pub(super) fn payback(&self, file_bytes: u64, past_visits: u64, saved_ms: f64) -> f64 {
         let CostModels { source, store } = self.models;
         let average = self.heat * file_bytes as f64 / self.table_bytes.max(1.0);

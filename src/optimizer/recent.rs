@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-/// As many swaps as the page lists.
+/// How many swaps are remembered for the web page.
 const MAX_SWAPS: usize = 1000;
 
 /// The layout that is being built.
@@ -52,7 +52,7 @@ impl RecentBuilds {
         swaps.push_front(swap);
     }
 
-    /// The latest first.
+    /// The remembered swaps, the latest first.
     pub(crate) fn swaps(&self) -> Vec<Swap> {
         self.swaps.lock().iter().cloned().collect()
     }

@@ -23,7 +23,7 @@ use crate::store::in_place::Marker;
 /// A restore that failed is tried again after this long, since each try may copy whole files.
 const RETRY: Duration = Duration::from_secs(600);
 
-/// Ends the plan of a table that nobody has read for a lifetime, which gives its space back.
+/// Ends the plan of a table that nobody has read for `--lifetime`, which frees its space.
 pub(super) fn abandon_if_cold(cx: &Context, table: &Table) {
     let lifetime = cx.server.workload.adaptation().lifetime;
     let is_old = |plan: Arc<Plan>| plan.made.elapsed().is_ok_and(|age| age > lifetime);
@@ -67,7 +67,8 @@ impl Restorer {
         let (_, deleted) =
             cx.tables.apply(table, Event::Abandoned(Wait::Dropped, cx.settings.placement));
         let listing = lister.list(std::slice::from_ref(table));
-        // A reordered file that was cut short is not listed as one, and must not go unmentioned.
+        // A truncated replacement is not listed as a replacement, so check the other files and
+        // report any.
         for listed in
             listing.files_near(table).iter().filter(|f| !listing.replaced.contains_key(&f.id))
         {

@@ -22,10 +22,10 @@ use crate::store::{PlanId, metadata_to_copy};
 const BUDGET_SLACK: f64 = 0.985;
 /// The files that a table's typical file is averaged from. Each costs a read of its footer.
 const SAMPLE_FILES: usize = 8;
-/// How far annealing lowers its priority when nobody waits for it.
+/// The nice value of the annealing thread in a background review.
 const BACKGROUND_NICE: i32 = 10;
 
-/// What one review of a table goes by.
+/// The inputs to one review of a table.
 pub(super) struct Review<'a> {
     pub cx: &'a Context,
     pub table: &'a Table,
@@ -36,7 +36,7 @@ pub(super) struct Review<'a> {
     pub share: f64,
     pub models: &'a CostModels,
     pub mode: Mode,
-    /// Each with its heat.
+    /// The table's patterns, each with its heat.
     pub patterns: Vec<(ColumnSet, f64)>,
 }
 
@@ -57,7 +57,7 @@ impl Review<'_> {
         schedules.reschedule(table, started.elapsed(), self.heat(), self.share, pending);
     }
 
-    /// Drafts a plan and adopts it, or returns why not. The `current` plan comes with today's costs.
+    /// Drafts a plan and adopts it, or returns why not. `current` comes with its present costs.
     fn replan(&self, current: Option<(&Plan, Costs)>) -> Option<Wait> {
         let Self { cx, table, mode, .. } = *self;
         let (blueprint, costs) = self.draft(current.map(|(plan, _)| &plan.blueprint));
@@ -65,7 +65,8 @@ impl Review<'_> {
         let bytes = (self.share_needed(&blueprint) * self.table_bytes()) as u64;
         let estimate = Some(Estimate { gain: costs.gain(), bytes });
 
-        // A plan that outgrows the budget has pieces cut from it, and is not what it was priced as.
+        // A plan that exceeds the budget has pieces left out when it is built, so its predicted
+        // cost no longer holds.
         let is_outgrown = current.is_some_and(|(plan, _)| {
             self.share_needed(&plan.blueprint).min(plan.share) > self.share * SAME_BUDGET
         });
@@ -101,7 +102,8 @@ impl Review<'_> {
                 cx.tables.record(table).estimate.iter_mut().for_each(|old| old.gain = costs.gain());
                 return objection;
             }
-            // Its layouts serve on, as far as the budget lets them, until smaller ones would repay.
+            // Keep its layouts, as far as the budget allows, until building smaller ones would
+            // repay.
             (Some(Wait::NotRepaid), _) if is_outgrown => return objection,
             (Some(wait), _) => Event::Refused(wait, cx.settings.placement),
         };
@@ -135,8 +137,8 @@ impl Review<'_> {
         })
     }
 
-    /// Searches for the best column order, at a low priority. That takes a thread of its own, since
-    /// a lowered priority cannot be raised again, and this one has reads to time.
+    /// Searches for the best column order, at a low priority. That needs a separate thread, since a
+    /// lowered priority cannot be raised again and the optimizer's thread has to time reads.
     fn draft(&self, current: Option<&Blueprint>) -> (Blueprint, Costs) {
         let budget = BUDGET_SLACK * self.share * self.shape.file_bytes();
         let strategy = &self.cx.settings.strategy;
@@ -170,7 +172,7 @@ impl Review<'_> {
     }
 }
 
-/// A table's typical file. It is the mean of a few: the most visited, and among equals the newest.
+/// A table's typical file: the mean of its most visited files, preferring the newest among equals.
 pub(super) fn typical_file(
     cx: &Context,
     lister: &mut Lister,

@@ -11,15 +11,15 @@ use super::state::{Phase, Plan};
 
 /// The visits that make a first plan worth drafting.
 pub(super) const FIRST_VISITS: f64 = 8.0;
-/// A table is looked at again once new visits amount to this share of its heat.
+/// A table is reviewed again once its new visits amount to this fraction of its heat.
 const FRESH_SHARE: f64 = 0.25;
-/// The least time between reviews of a table, and the most of all time that they may take.
+/// The least time between reviews of a table, and the largest fraction of time that they may take.
 const COOLDOWN: Duration = Duration::from_secs(3);
 const REVIEW_SHARE: f64 = 0.1;
-/// When a table is next looked at.
+/// When a table is next reviewed.
 struct Schedule {
     not_before: Instant,
-    /// The visits at which it is due even if no pattern is new.
+    /// The visit count at which it is due even if no pattern is new.
     visits: f64,
     /// A better plan was found, but did not yet repay.
     pending: bool,
@@ -61,7 +61,7 @@ impl Schedules {
         }
     }
 
-    /// Has a table that cannot be planned now looked at again when it has been read some more.
+    /// Puts off the review of a table that cannot be planned now, until it has been read some more.
     pub(super) fn postpone(&mut self, table: &Table) {
         table.cache_mut().reset_trigger();
         let visits = table.learned().cache.visits() * (1.0 + FRESH_SHARE);
@@ -69,7 +69,7 @@ impl Schedules {
         (schedule.not_before, schedule.visits) = (Instant::now() + COOLDOWN, visits);
     }
 
-    /// Has a table planned again soon if its `share` of the budget has moved.
+    /// Schedules a new plan for a table if its `share` of the budget has changed enough.
     pub(super) fn note_share(&mut self, table: &Table, plan: &Plan, share: f64) {
         let schedule = self.schedule(table);
         let before = schedule.share.replace(share).unwrap_or(plan.share);
@@ -80,7 +80,7 @@ impl Schedules {
         }
     }
 
-    /// Whether its last draft calls for another, however steady the workload has been.
+    /// Whether the next review must draft a plan even if the workload has not changed.
     pub(super) fn is_pending(&mut self, table: &Table) -> bool {
         self.schedule(table).pending
     }

@@ -37,12 +37,12 @@ pub(crate) struct Plan {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Rejected {
     pub blueprint: Blueprint,
-    /// The models that it was made by. Under others it deserves another try.
+    /// The cost models that it was planned with. If they change, it may be tried again.
     #[serde(rename = "devices")]
     pub models: CostModels,
 }
 
-/// What came of timing a table's latest plan on the device.
+/// The result of timing a table's latest plan on the device.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Trial {
     /// The times for the current plan, or for the rejected one if there is no other.
@@ -89,15 +89,15 @@ pub(crate) enum Event {
     Adopted(Arc<Plan>),
     /// A review could not or may not build. Any plan stays.
     Waits(Wait),
-    /// A review found no plan worth having, so any plan ends. The mount has this placement.
+    /// A review found no plan worth having, so any plan ends. Carries the mount's placement.
     Refused(Wait, Placement),
-    /// It went cold or was dropped, so all its layouts go. The mount has this placement.
+    /// The table went cold or was dropped, so all its layouts go. Carries the mount's placement.
     Abandoned(Wait, Placement),
     /// The first layout of its plan was timed, on a device with these models.
     Measured(Costs, CostModels),
     /// A listing showed how far its files have come.
     Progressed(Phase),
-    /// Its reordered files were put back, unless some are left.
+    /// Its reordered files were restored: all of them, if `is_complete`.
     Restored { is_complete: bool },
 }
 
@@ -161,7 +161,7 @@ pub(super) fn step(state: TableState, event: Event) -> (TableState, &'static [Ac
         (Unplanned { wait, trial, .. }, Event::Restored { is_complete }) => {
             (Unplanned { wait, is_restoring: !is_complete, trial }, &[Save])
         }
-        // News of work for a plan that has ended, or of a restore that a new plan has overtaken.
+        // Ignore late events: work on a plan that has ended, or a restore overtaken by a new plan.
         (state @ Unplanned { .. }, Event::Measured(..) | Event::Progressed(_))
         | (state @ Planned { .. }, Event::Restored { .. }) => (state, &[]),
     }
@@ -187,7 +187,7 @@ impl TableState {
         }
     }
 
-    /// What came of timing its latest plan.
+    /// The result of timing its latest plan.
     pub(crate) fn trial(&self) -> &Trial {
         let (Self::Unplanned { trial, .. } | Self::Planned { trial, .. }) = self;
         trial

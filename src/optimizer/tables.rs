@@ -1,5 +1,5 @@
-//! Keeps each table's state, carries out what a change of it calls for, and saves it along with
-//! what was learned. `docs/store.md` gives the saved form.
+//! Holds each table's state, carries out the actions of each state change, and saves the state
+//! along with what was learned. `docs/store.md` gives the saved form.
 
 use std::collections::HashMap;
 use std::io;
@@ -44,7 +44,7 @@ impl InPlaceTotals {
     }
 }
 
-/// A table's state, and what was last found out about it, which is mostly there to be shown.
+/// A table's state, and the latest figures about it, which are mostly for `status`.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct TableRecord {
     state: TableState,
@@ -52,7 +52,7 @@ pub(crate) struct TableRecord {
     /// Why `--in-place` leaves most of its files alone.
     pub not_in_place: Option<String>,
     pub in_place: InPlaceTotals,
-    /// The typical file and the cost models that its last review went by.
+    /// The typical file and the cost models that its last review used.
     pub reviewed: Option<Arc<(Shape, CostModels)>>,
     /// What `--observe` would have built.
     pub draft: Option<Arc<Blueprint>>,
@@ -146,7 +146,8 @@ pub(crate) struct TableStates {
     server: Arc<Server>,
     /// By table name.
     records: Mutex<HashMap<String, TableRecord>>,
-    /// Held from taking a table's state to writing it, so that an older one never lands last.
+    /// Held from reading a table's state until it is written, so that an older state cannot
+    /// overwrite a newer one.
     saving: Mutex<()>,
 }
 
@@ -209,7 +210,7 @@ impl TableStates {
         (actions, result)
     }
 
-    /// Applies an event for a caller that can only carry on, whatever fails.
+    /// Like `apply`, for callers that cannot act on an error. Errors are still logged.
     pub(crate) fn notify(&self, table: &Table, event: Event) {
         let _ = self.apply(table, event);
     }

@@ -11,10 +11,12 @@ use crate::store::DeviceWork;
 
 /// The share of the device's time that background work takes while readers use it.
 const BUSY_SHARE: f64 = 0.1;
+/// The longest single pause for readers.
 const LONGEST_REST_MS: f64 = 10e3;
 
 impl Context {
-    /// To be called after each step of a build.
+    /// Returns a callback for each step of a build, which sleeps to keep within `--build-rate` and
+    /// to leave the device to readers.
     pub(crate) fn throttle(
         &self,
         models: &CostModels,
@@ -33,7 +35,7 @@ impl Context {
         }
     }
 
-    /// To be called after other work that took the device this long.
+    /// Sleeps to leave the device to readers, after background work that used it for `device_ms`.
     pub(super) fn yield_to_readers(&self, device_ms: f64, mode: Mode) -> io::Result<()> {
         self.commands.rest(Duration::ZERO, self.rest_after(device_ms, mode))
     }

@@ -1,3 +1,5 @@
+//! `colfs top`: shows a mount's activity live, as lines of text or on a full screen (`screen`).
+
 mod screen;
 
 use std::io::{self, IsTerminal};
@@ -104,6 +106,7 @@ impl Rates {
 }
 
 impl Args {
+    /// Shows the full screen on a terminal, and otherwise prints one line for each interval.
     pub(super) fn run(self) -> Result<()> {
         if io::stdout().is_terminal() && self.count.is_none() && !self.output.json {
             let request = Request::Overview { layouts: false };

@@ -21,17 +21,18 @@ use super::{Rates, per_second, percent};
 use crate::cli::output::{bar, bytes};
 use crate::daemon::{DeviceStatus, Overview, Status, printable};
 
-/// The longest that a key, a signal or a new size goes unnoticed.
+/// The longest that a key, a signal or a resize goes unnoticed.
 const POLL: Duration = Duration::from_millis(100);
 const CONTROL_C: u8 = 3;
 
+/// Shows what `fetch` returns, refreshed every `interval`, until `q`, Ctrl-C or a signal.
 pub(super) fn watch(interval: Duration, fetch: impl Fn() -> Result<Overview>) -> Result<()> {
     let first = fetch()?;
     let stop = Arc::<AtomicBool>::default();
     for signal in [SIGINT, SIGTERM, SIGHUP] {
         signal_hook::flag::register(signal, Arc::clone(&stop))?;
     }
-    // Not crossterm's reader, which spins for ever once the terminal is gone.
+    // Read keys directly, because crossterm's reader spins for ever once the terminal is gone.
     let (keys, quit) = (BufReader::new(File::open("/dev/tty")?), Arc::clone(&stop));
     thread::spawn(move || {
         keys.bytes().find(|key| matches!(key, Ok(b'q' | CONTROL_C) | Err(_)));
@@ -145,7 +146,8 @@ fn table_rows(before: &Status, now: &Overview) -> Table<'static> {
     Table::new(rows, [Fill(1)].into_iter().chain(widths)).header(Row::new(headings).bold())
 }
 
-/// The distances with the most samples that fit in `height` lines.
+/// Bars of seek time by distance, for as many of the most sampled distances as fit in `height`
+/// lines.
 fn seek_lines(DeviceStatus { live, .. }: &DeviceStatus, height: usize) -> Vec<Line<'static>> {
     let mut forward = live.forward.clone();
     forward.sort_by_key(|seek| std::cmp::Reverse(seek.samples));

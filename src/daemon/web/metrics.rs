@@ -8,7 +8,8 @@ use crate::daemon::{DeviceStatus, Status, TableStatus, printable};
 use crate::device::Seek;
 use crate::serve::Counters;
 
-/// A name after `colfs_`, what it is, and where its value comes from. Counters end in `_total`.
+/// A metric's name after `colfs_`, its help text, and how to get its value. Counters end in
+/// `_total`.
 type Metric<T> = (&'static str, &'static str, fn(&T) -> Option<f64>);
 
 const MOUNT: &[Metric<Status>] = &[
@@ -95,6 +96,7 @@ const KERNEL: &[Metric<BlockCounters>] = &[
 const STATE: &[Metric<()>] =
     &[("table_state", "1, labelled with the table's state.", |()| Some(1.0))];
 
+/// The response body for `/metrics`.
 pub(super) fn render(status: &Status) -> String {
     let mut text = String::new();
     let tables = || status.tables.iter().map(|table| (label("table", &table.table), table));
@@ -155,8 +157,8 @@ fn label(name: &str, value: &str) -> String {
     format!("{name}=\"{}\"", distinct(value).replace('\\', "\\\\").replace('"', "\\\""))
 }
 
-/// `name` with its control characters as escapes. So is a backslash of its own that would read as
-/// the start of one, so that no two names give the same label.
+/// Escapes the control characters in `name`. A literal backslash that would look like such an
+/// escape is escaped too, so that no two names give the same label.
 fn distinct(name: &str) -> String {
     let escape =
         |name: String, rest| name.replace(&format!("\\{rest}"), &format!("\\u{{5c}}{rest}"));

@@ -20,7 +20,7 @@ const THREADS: usize = 8;
 const MAX_REQUEST_BYTES: usize = 16 << 10;
 const PATIENCE: Duration = Duration::from_secs(5);
 
-/// One HTML file that needs nothing else.
+/// Renders an overview as one self-contained HTML file.
 pub(crate) fn page(overview: &Overview) -> String {
     let data = serde_json::to_string(overview).expect("an overview has only strings for keys");
     // Inside a script element, only `<` can end the text.
@@ -29,6 +29,7 @@ pub(crate) fn page(overview: &Overview) -> String {
     page.replace("/*SCRIPT*/", include_str!("page.js")).replace("/*DATA*/", &data)
 }
 
+/// Starts the threads that answer HTTP requests on `listener`.
 pub(super) fn serve(listener: TcpListener, daemon: &Arc<Daemon>) -> io::Result<()> {
     for _ in 0..THREADS {
         let (listener, daemon) = (listener.try_clone()?, daemon.clone());
@@ -48,7 +49,7 @@ fn serve_connection(mut stream: TcpStream, daemon: &Daemon) -> io::Result<()> {
     let (mut bytes, mut length, started) = ([0; MAX_REQUEST_BYTES], 0, Instant::now());
     stream.set_write_timeout(Some(PATIENCE))?;
     let response = loop {
-        // A timeout of zero is an error, and so is a full buffer.
+        // This bounds the request: a timeout of zero is an error, and a full buffer reads nothing.
         stream.set_read_timeout(Some(PATIENCE.saturating_sub(started.elapsed())))?;
         match stream.read(&mut bytes[length..])? {
             0 => return Ok(()),
@@ -87,7 +88,8 @@ fn answer(request: &httparse::Request, address: IpAddr, daemon: &Daemon) -> Stri
     )
 }
 
-/// A web page elsewhere can point a name of its own at loopback, and read what a browser gets.
+/// Whether the `Host` header is `localhost` or an IP address. This stops DNS rebinding, where a
+/// remote web page points its own name at loopback to read the response.
 fn names_this_machine(request: &httparse::Request) -> bool {
     request.headers.iter().filter(|header| header.name.eq_ignore_ascii_case("Host")).all(|header| {
         let host = String::from_utf8_lossy(header.value);

@@ -1,4 +1,4 @@
-//! Has the kernel drop what it should no longer hold: stale pages, and too many inodes.
+//! Tells the kernel to drop stale cached pages, and inodes beyond the memory limit.
 
 use std::time::Duration;
 
@@ -6,15 +6,15 @@ use fuser::Notifier;
 
 use crate::fs::Filesystem;
 
-/// How long a change that raises no event may go unnoticed.
+/// How often files are polled for changes that raise no inotify event.
 const INTERVAL: Duration = Duration::from_millis(250);
-/// The rest after each round, which bounds what a busy writer behind the mount can cost.
+/// The pause after each round, which limits the CPU that a busy writer behind the mount can cost.
 const REST: Duration = Duration::from_millis(2);
 
-/// One round, for a thread of its own: the kernel may need requests answered before it complies.
-/// The nodes are kept within `node_bytes`.
+/// Runs one round of invalidation, keeping the nodes within `node_bytes`. It needs its own thread,
+/// because the kernel may wait for other requests to be answered before it complies.
 pub(crate) fn invalidate(fs: &Filesystem, kernel: &Notifier, node_bytes: usize) {
-    // These fail only if the kernel has let go of the inode already, or of the whole mount.
+    // These fail only if the kernel has already dropped the inode, or the whole mount.
     for node in fs.watches.stale(INTERVAL) {
         let _ = kernel.inval_inode(node, 0, 0);
     }

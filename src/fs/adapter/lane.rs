@@ -8,28 +8,32 @@ use std::collections::VecDeque;
 
 use parking_lot::Mutex;
 
+/// A queued request.
 type Job<C> = Box<dyn FnOnce(&C) + Send>;
 
-/// The requests of one kind. Each is given a `C` to work with.
+/// A concurrency limit and a queue for one kind of request. Each request is passed a context `C`.
 pub(super) struct Lane<C> {
+    /// The most requests that run at once.
     width: usize,
     state: Mutex<State<C>>,
 }
 
+/// How many of a lane's requests are running, and those that are queued.
 struct State<C> {
     running: usize,
     waiting: VecDeque<Job<C>>,
 }
 
-/// A place in a lane. Dropping it runs the requests that wait.
+/// A thread's slot in a lane. Dropping it runs the queued requests on that thread.
 pub(super) struct Turn<'a, C>(&'a Lane<C>, &'a C);
 
 impl<C> Lane<C> {
+    /// A lane that runs up to `width` requests at once, and at least one.
     pub(super) fn new(width: usize) -> Self {
         Self { width: width.max(1), state: State { running: 0, waiting: VecDeque::new() }.into() }
     }
 
-    /// Runs `job` now, or leaves it to a thread that is in the lane.
+    /// Runs `job` now, or if the lane is full, queues it for a thread that is already in the lane.
     pub(super) fn run(&self, context: &C, job: impl FnOnce(&C) + Send + 'static) {
         let mut state = self.state.lock();
         if state.running >= self.width {
@@ -46,7 +50,7 @@ impl<C> Lane<C> {
         self.state.lock().running >= self.width
     }
 
-    /// A place for a request that is not to be queued, even if the lane is full.
+    /// Takes a slot even if the lane is full, for a request that cannot be queued.
     pub(crate) fn enter<'a>(&'a self, context: &'a C) -> Turn<'a, C> {
         self.state.lock().running += 1;
         Turn(self, context)

@@ -1,4 +1,7 @@
 //! The FUSE side of [`Filesystem`]: each handler is one call and one reply.
+//!
+//! A pool of *workers* (threads) takes requests from the kernel. Requests that may be slow run in
+//! *lanes*, each of which limits how many workers one kind of request can occupy.
 
 mod invalidate;
 mod lane;
@@ -32,28 +35,33 @@ use super::originals::Change;
 use crate::serve;
 use crate::store::in_place::name_key;
 
+/// The largest write that the kernel may send in one request.
 const MAX_REQUEST_BYTES: u32 = 1 << 20;
 /// More readahead than this makes unwanted columns look read.
 const PAGE_CACHE_READAHEAD: u32 = 16 << 10;
+/// How many asynchronous requests, such as readahead, the kernel may have outstanding.
 const MAX_BACKGROUND_REQUESTS: u16 = 64;
 /// The kernel passes `syncfs` on to a daemon with root that asks for it. fuser has no name for it.
 const FUSE_HAS_SYNCFS: InitFlags = InitFlags::from_bits_retain(1 << 43);
 
+/// Implements fuser's callbacks by calling `Filesystem` and replying with the result.
 pub(crate) struct Adapter {
     fs: Arc<Filesystem>,
     workers: Arc<WorkerPool>,
     lanes: Lanes,
-    /// A stack hands each request the buffer that is still in the processor's cache.
+    /// Spare read buffers. They form a stack, so each request gets the one most likely to be in the
+    /// CPU cache.
     buffers: Mutex<Vec<Vec<u8>>>,
 }
 
 impl Adapter {
-    /// `threads` is how many take requests.
+    /// An adapter whose lanes are sized for `threads` worker threads.
     pub(crate) fn new(fs: Arc<Filesystem>, workers: Arc<WorkerPool>, threads: usize) -> Self {
         Self { fs, workers, lanes: Lanes::new(threads), buffers: Mutex::default() }
     }
 
-    /// Starts an `operation` on an entry of a directory. The first result must outlive the reply.
+    /// Starts an `operation` on a directory entry. Keep the returned `ActiveRequest` until the
+    /// reply is sent.
     fn begin<R>(
         &self,
         request: &Request,
@@ -95,7 +103,8 @@ impl fuser::Filesystem for Adapter {
             | InitFlags::FUSE_AUTO_INVAL_DATA
             | InitFlags::FUSE_DIRECT_IO_ALLOW_MMAP
             | InitFlags::FUSE_ATOMIC_O_TRUNC
-            // An NFS client's handle outlives the kernel's inode, and a node does not.
+            // Refuse NFS export: a client's handle can outlive the kernel's inode, but a node
+            // cannot.
             | InitFlags::FUSE_NO_EXPORT_SUPPORT
             | FUSE_HAS_SYNCFS;
         wanted.set(InitFlags::FUSE_POSIX_ACL, self.fs.modes.shared);
@@ -127,7 +136,8 @@ impl fuser::Filesystem for Adapter {
         self.fs.nodes.forget(id, lookups);
     }
 
-    /// The default would take a shift for each node, and might rest with others still to do.
+    /// Handles the batch as one active request. fuser's default would start one for each node, and
+    /// the thread might be parked with nodes still to forget.
     fn batch_forget(&self, request: &Request, nodes: &[Forget]) {
         let _active = self.workers.begin(request.pid());
         nodes.iter().for_each(|node| self.fs.nodes.forget(node.ino(), node.nlookup()));
@@ -233,7 +243,8 @@ impl fuser::Filesystem for Adapter {
         let owned = name.to_owned();
         let remove = move |fs: &Filesystem| fs.remove((parent, &owned), AtFlags::REMOVEDIR);
         match remove(&self.fs) {
-            // If it cannot be listed, that it is not empty is the better answer.
+            // The directory may hold only leftovers. If it cannot be listed, `ENOTEMPTY` is a more
+            // useful error than the listing's.
             Err(error) if error.kind() == io::ErrorKind::DirectoryNotEmpty => {
                 let leftovers = self.fs.leftovers_in((parent, name)).unwrap_or_default();
                 self.after_clearing(Ok(leftovers), reply, remove);

@@ -14,21 +14,22 @@ use crate::fs::{Filesystem, NodeId};
 use crate::memory::Pool;
 use crate::source::LockKey;
 
-/// The threads that are left when all lanes are full answer for names and attributes.
+/// One lane for each kind of slow request. Some threads are left over even when all lanes are full,
+/// to answer requests for names and attributes.
 pub(super) struct Lanes {
     pub reads: Lane<Adapter>,
     /// Writes, syncs and copies.
     pub writes: Lane<Adapter>,
-    /// Copying back files that were reordered in place.
+    /// Restoring the originals of files that were reordered in place.
     pub restores: Lane<Adapter>,
-    /// Clearing up beside such files, which must not wait behind the copies.
+    /// Clearing up after swaps, which must not wait behind a slow restore.
     pub clearing: Lane<Adapter>,
-    /// For the data of the writes that are queued. Past it, each further write takes a thread.
+    /// Memory for the data of queued writes. Once it is used up, each further write takes a thread.
     pub queued_data: Arc<Pool>,
 }
 
 impl Lanes {
-    /// Of 56 threads, they take 36, 12, 2 and 2.
+    /// Divides `threads` among the lanes. Of the usual 56, they get 36, 12, 2 and 2.
     pub(super) fn new(threads: usize) -> Self {
         let [reads, writes, restores, clearing] =
             [36, 12, 2, 2].map(|share| Lane::new(threads * share / 56));
@@ -37,7 +38,8 @@ impl Lanes {
 }
 
 impl Adapter {
-    /// Runs `operation` on a node, with it and any `name` locked, and passes its result to `done`.
+    /// Runs `operation` with a node and any `name` locked, and passes its result to `done`. If it
+    /// changes a replacement, it runs in a lane, since the file may have to be restored first.
     pub(super) fn change<T>(
         &self,
         (id, name): (NodeId, Option<LockKey>),
@@ -56,7 +58,7 @@ impl Adapter {
         }
     }
 
-    /// Runs `operation` on some names, once what swaps left beside `leftovers` is cleared up.
+    /// Runs `operation`, first clearing up what swaps left beside the paths in `leftovers`.
     pub(super) fn after_clearing(
         &self,
         leftovers: io::Result<Vec<PathBuf>>,
@@ -72,7 +74,7 @@ impl Adapter {
         }
     }
 
-    /// Runs an `operation` that waits for the device to write.
+    /// Runs an `operation` in the write lane, because it waits for the device.
     pub(super) fn writing<T>(
         &self,
         reply: Pending<impl Reply<T> + Send + 'static>,

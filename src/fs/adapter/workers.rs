@@ -1,8 +1,8 @@
-//! Keeps few threads waiting for requests, and calls in the others when those are all busy.
+//! Parks surplus FUSE threads, and wakes them when all the others are busy.
 //!
 //! A request blocks its thread while the device works, so there are many more threads than cores.
-//! The kernel wakes them in rotation, which would give every request a thread that the processor's
-//! caches have forgotten.
+//! The kernel wakes waiting threads in rotation, so with all of them waiting, every request would
+//! run on a thread that is cold in the CPU caches.
 
 use std::cell::OnceCell;
 use std::os::fd::OwnedFd;
@@ -14,38 +14,42 @@ use crossbeam_channel::{Sender, bounded};
 use parking_lot::Mutex;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
-/// After this many requests in a row, a caller is taken to be alone.
+/// After this many requests in a row from one thread, it is assumed to be the only caller.
 const LONE_STREAK: u32 = 16;
-/// A lone caller's next request is watched for this long. Waking a core that has gone to sleep
-/// takes longer than answering from the cache.
+/// How long a worker busy-polls for a lone caller's next request. Waking a sleeping core takes
+/// longer than answering from the cache.
 const WATCH: Duration = Duration::from_micros(100);
 
+/// The threads that take FUSE requests. It keeps about one per core listening, and parks the rest.
 pub(crate) struct WorkerPool {
     cores: usize,
+    /// The FUSE descriptor that requests arrive on.
     device: OnceLock<OwnedFd>,
     state: Mutex<State>,
 }
 
+/// Which workers are listening or parked, and who has been calling.
 #[derive(Default)]
 struct State {
-    /// Members that have gone back to the kernel. A thread is a member from its first shift.
+    /// Workers that are waiting for a request. A thread joins the pool with its first request.
     listening: usize,
-    /// Each wakes when its sender is dropped. The latest is last.
+    /// Parked workers, the most recent last. Dropping a sender wakes its worker.
     resting: Vec<Sender<()>>,
     stopped: bool,
-    /// The thread behind the latest requests, and how many they were.
+    /// The id of the latest calling thread, and how many requests it has made in a row.
     streak: (u32, u32),
 }
 
-/// One request. It must outlive the reply and every lock, since dropping it may put the thread to
-/// rest.
+/// Marks a worker as busy with one request. It must outlive the reply and every lock, since
+/// dropping it may park the thread.
 #[must_use]
 pub(super) struct ActiveRequest<'a> {
     workers: &'a WorkerPool,
     is_lone: bool,
 }
 
-/// A member ends with the session, which then waits for all the others.
+/// A thread's membership of the pool. A thread exits only when the FUSE session ends, which then
+/// joins all the others, so dropping this wakes every parked worker.
 struct Worker(Arc<WorkerPool>);
 
 thread_local! {
@@ -53,16 +57,18 @@ thread_local! {
 }
 
 impl WorkerPool {
+    /// An empty pool for a machine with this many `cores`.
     pub(crate) fn new(cores: usize) -> Arc<Self> {
         Arc::new(Self { cores, device: OnceLock::new(), state: Mutex::default() })
     }
 
-    /// Names the descriptor that requests arrive on.
+    /// Sets the FUSE descriptor to poll for a lone caller's next request.
     pub(crate) fn attach(&self, device: OwnedFd) {
         let _ = self.device.set(device);
     }
 
-    /// To be called by every handler that may block. `caller` is a thread id, or 0 if unknown.
+    /// Marks this thread as busy, and wakes a parked one if no other is listening. Every handler
+    /// that may block must call it. `caller` is a thread id, or 0 if unknown.
     pub(super) fn begin(self: &Arc<Self>, caller: u32) -> ActiveRequest<'_> {
         let mut state = self.state.lock();
         WORKER.with(|worker| {
@@ -83,7 +89,7 @@ impl WorkerPool {
         ActiveRequest { workers: self, is_lone: caller != 0 && state.streak.1 >= LONE_STREAK }
     }
 
-    /// Returns when a request is waiting, or soon anyway.
+    /// Busy-polls until a request is waiting, for at most `WATCH`.
     fn watch(&self) {
         let Some(device) = self.device.get().filter(|_| self.cores > 1) else { return };
         let (started, mut device) = (Instant::now(), [PollFd::new(device, PollFlags::IN)]);

@@ -1,3 +1,5 @@
+//! Tests of the table state machine.
+
 use colfs_plan::SeekModel;
 
 use super::Action::{DeleteLayouts, DiscardBuild, Save};
