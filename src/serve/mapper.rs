@@ -1,4 +1,4 @@
-//! Maps files in the background, when doing so would take many seeks.
+//! Parses a file's metadata in the background, when doing so during a read would take many seeks.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
@@ -7,15 +7,19 @@ use crossbeam_channel::{Receiver, Sender, bounded};
 
 use super::{Reader, Server};
 
-/// The most handles that wait. Nothing is learned from further ones.
+/// The most handles that may wait to be mapped. Nothing is learned from a handle that finds the
+/// queue full.
 const MAX_WAITING: usize = 512;
 
+/// An item in the mapper's queue.
 enum Job {
+    /// Map the file of this handle.
     Map(Arc<Reader>),
-    /// Dropped when its turn comes.
+    /// Dropped when its turn comes, which tells `wait` that all earlier jobs are done.
     Mark(Sender<()>),
 }
 
+/// The queue of handles whose files are waiting to be mapped in the background.
 pub struct Mapper(Sender<Job>, Receiver<Job>);
 
 impl Default for Mapper {
@@ -26,7 +30,7 @@ impl Default for Mapper {
 }
 
 impl Mapper {
-    /// Returns whether there was room.
+    /// Queues a handle to have its file mapped. Returns false if the queue is full.
     pub(super) fn enqueue(&self, reader: Arc<Reader>) -> bool {
         self.0.try_send(Job::Map(reader)).is_ok()
     }
@@ -38,7 +42,7 @@ impl Mapper {
         let _ = reached.recv();
     }
 
-    /// The body of its thread.
+    /// Runs the queued jobs forever, on the mapper's own thread.
     pub fn run(&self, server: &Server) {
         for job in &self.1 {
             match job {

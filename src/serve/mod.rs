@@ -1,8 +1,13 @@
 //! Answers one read: picks the copy to serve it from, prefetches, and reports what it saw.
 //!
-//! The backing page cache is the only record of what was prefetched. A read takes whichever copy
-//! the cache holds, and a read that finds none plans a sweep. So a warm read does no planning,
-//! handles and processes agree on replicas without sharing state, and eviction needs no handling.
+//! The page cache of the underlying files is the only record of what was prefetched. A read takes
+//! whichever copy is cached, and a read that finds none (a *miss*) plans a prefetch. So a warm read
+//! does no planning, handles and processes agree on which copy of a duplicated column to use
+//! without sharing state, and eviction needs no handling.
+//!
+//! To *map* a file is to parse its footer to learn where its column chunks are. A *sidecar* is
+//! Hadoop's checksum file, `.NAME.crc`. A *replacement* is a file that was reordered in place, so
+//! that its layout is its only copy. A *volume* is a filesystem that the mount reads from.
 
 pub(crate) mod access;
 mod mapper;
@@ -36,18 +41,21 @@ use crate::store::Store;
 pub struct Server {
     pub source: Source,
     pub store: Store,
+    /// What has been learned about how each table is read.
     pub workload: Workload,
+    /// Coordinates reads that need the device with colfs's own background I/O.
     pub io_gate: IoGate,
     pub mapper: Mapper,
     pub stats: ReadStats,
     pub access_log: Option<AccessLog>,
     pub volumes: Volumes,
-    /// Held to plan and start a sweep of a file, by its inode number.
+    /// Locks held while planning and starting a file's prefetch, picked by its inode number.
     prefetch_turns: [Mutex<()>; 251],
 }
 
 impl Server {
-    /// With a `model`, no device needs probing.
+    /// Creates the shared state of a mount. A given `model` applies to every device, so that none
+    /// needs probing.
     pub fn new(
         source: Source,
         store: Store,
@@ -67,7 +75,8 @@ impl Server {
         })
     }
 
-    /// The table of a file that is in no staging directory.
+    /// Links a file, which must not be in a staging directory, to its table. If a limit prevents
+    /// that, it records the file as left alone and returns `None`.
     pub(crate) fn bind(&self, path: &Path, map: &ColumnMap) -> Option<Arc<Binding>> {
         let binding = self.workload.bind(path, map);
         if binding.is_none() {

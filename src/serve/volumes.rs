@@ -16,10 +16,12 @@ use crate::device::{Drive, ProbeError};
 use crate::source::{FileId, Source};
 use crate::store::Store;
 
-/// Why a mount uses a filesystem. One that has several roles has the first.
+/// Why a mount uses a filesystem. If several roles apply, it gets the first listed here.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Role {
+    /// It holds the source directory.
     Source,
+    /// It holds the store.
     Store,
     /// It is mounted at this path under the source.
     Nested(PathBuf),
@@ -29,7 +31,7 @@ pub enum Role {
 #[derive(Clone)]
 enum Costs {
     NotProbed,
-    /// With why not, and whether that is because the filesystem seems to be in memory.
+    /// Probing failed. Holds the error, and whether the filesystem seems to be in memory.
     Unknown(String, bool),
     Known(SeekModel),
 }
@@ -47,24 +49,29 @@ impl Volume {
         Arc::new(Self { role, drive: Drive::under(dir), costs })
     }
 
+    /// The device's seek model, if it is known.
     pub fn model(&self) -> Option<SeekModel> {
         if let Costs::Known(model) = &*self.costs.read() { Some(model.clone()) } else { None }
     }
 
+    /// Why probing the device failed, if it did.
     pub(crate) fn probe_error(&self) -> Option<String> {
         if let Costs::Unknown(why, _) = &*self.costs.read() { Some(why.clone()) } else { None }
     }
 
+    /// Records the device's seek model, replacing any earlier model or error.
     pub(crate) fn set_model(&self, model: SeekModel) {
         *self.costs.write() = Costs::Known(model);
     }
 
+    /// Records that probing failed, which leaves the device without a model.
     pub(crate) fn set_probe_error(&self, error: &ProbeError) {
         *self.costs.write() =
             Costs::Unknown(error.to_string(), matches!(error, ProbeError::Cached));
     }
 
-    /// Its model as a place for layouts, for which memory is as good as any device.
+    /// The seek model for reading layouts from this volume. Unlike `model`, it also covers a
+    /// filesystem in memory, which cannot be probed but can hold layouts.
     pub(super) fn store_model(&self) -> Option<SeekModel> {
         let is_memory = matches!(*self.costs.read(), Costs::Unknown(_, true));
         self.model().or_else(|| is_memory.then(SeekModel::memory))
@@ -73,17 +80,19 @@ impl Volume {
 
 /// Every [`Volume`] of a mount.
 pub struct Volumes {
+    /// The volume of the source directory.
     pub source: Arc<Volume>,
-    /// The source's own, if the store is on it.
+    /// The volume of the store. It is the same as `source` if they share a filesystem.
     pub store: Arc<Volume>,
     store_device: u64,
-    /// By [`FileId::device`], once the mount has come across them.
+    /// The volumes seen so far in the source tree, by the `device` of a `FileId`.
     under_source: DashMap<u64, Arc<Volume>>,
-    /// From `--seek-model`. It stands for every device.
+    /// The model from `--seek-model`, which applies to every device.
     given: Option<SeekModel>,
 }
 
 impl Volumes {
+    /// Starts with the volumes of the source and the store. Nested ones are added as they are seen.
     pub fn new(source: &Source, store: &Store, given: Option<SeekModel>) -> io::Result<Self> {
         let store_device = source.id(&fstat(store.dir())?).device;
         let root = Volume::new(Role::Source, source.root(), given.clone());
@@ -98,7 +107,7 @@ impl Volumes {
         })
     }
 
-    /// The source's, the store's if that is another, and then the nested ones by path.
+    /// Every volume: the source's, the store's if it differs, and then the nested ones by path.
     pub fn all(&self) -> Vec<Arc<Volume>> {
         let known = self.under_source.iter().map(|volume| volume.clone());
         let mut all: Vec<_> = known.chain([self.store.clone()]).collect();
@@ -107,7 +116,8 @@ impl Volumes {
         all
     }
 
-    /// Notes the filesystem of a directory. The first to be seen is taken for its top.
+    /// The volume of a directory, added if it is new. The first directory seen on a filesystem is
+    /// taken to be its mount point.
     pub(crate) fn add(
         &self,
         device: u64,
@@ -129,8 +139,8 @@ impl Volumes {
 }
 
 impl Server {
-    /// The volume of the file at `path`. That of its directory decides, since overlayfs gives files
-    /// device numbers of their own.
+    /// The volume of the file at `path`. It goes by the file's directory, since overlayfs gives
+    /// files device numbers of their own.
     pub(crate) fn volume_of(&self, file: FileId, path: &Path) -> Arc<Volume> {
         let volumes = &self.volumes;
         let known = volumes.under_source.get(&file.device).map(|volume| volume.clone());

@@ -1,4 +1,4 @@
-//! Fits a table's blueprint to one of its files.
+//! Turns a table's blueprint into the list of page ranges that one file's layout holds.
 
 use std::ops::Range;
 
@@ -8,15 +8,17 @@ use colfs_workload::ColumnId;
 
 use super::header::file_bytes;
 
-/// More than this of page indexes and bloom filters is left to the source.
+/// The most bytes of page indexes and bloom filters to copy. The rest is read from the source.
 const MAX_INDEX_BYTES: u64 = 2 << 20;
-/// A row group's own index is copied if the row group is this many times its size.
+/// A row group's own index is copied if the row group is at least this many times its size.
 const INDEX_RATIO: u64 = 32;
 /// The largest layout, which bounds the memory of its index.
 pub(super) const MAX_LAYOUT_BYTES: u64 = 32 << 30;
+/// A file gets no layout if its pieces times its spans exceed this.
 const MAX_EXTENTS: usize = 2 * colfs_format::MAX_CHUNKS;
 
-/// The pages at the end of a file that go in its layout, given the longest tail `probe` seen.
+/// The pages at the end of a file that go in its layout. `probe` is the most bytes that a reader
+/// has been seen to read from the end to find the footer.
 pub(crate) fn tail_to_copy(map: &ColumnMap, probe: u64) -> Range<u64> {
     let footer = map.footer();
     let indexes = map.tail().start.max(footer.start.saturating_sub(MAX_INDEX_BYTES));
@@ -61,7 +63,7 @@ pub(crate) fn arrange(
         pages.sort_by_key(|pages| pages.start);
         joined(pages)
     };
-    // By piece, then by span.
+    // Indexed by piece, then by span.
     let mut extents: Vec<Vec<_>> = (pieces.iter())
         .map(|piece| spans.iter().map(|span| extents_of(piece, span)).collect())
         .collect();

@@ -18,15 +18,18 @@ use super::{
 use crate::device::{self};
 use crate::source::{FileVersion, Source, SourceFile};
 
-/// The device is given about this much at a time.
+/// About how much is read or written between calls to the throttle.
 pub(super) const STEP_BYTES: u64 = 4 << 20;
 
-/// What to build.
+/// What a new layout should hold, and what to record in its header.
 pub struct LayoutSpec {
     /// Whole pages of the source, in the order of the layout.
     pub extents: Vec<Range<u64>>,
+    /// How many consecutive row groups have a column's chunks stored together.
     pub span: u32,
+    /// The table that the file belongs to.
     pub table: TableId,
+    /// The plan that the extents follow.
     pub plan: PlanId,
 }
 
@@ -70,7 +73,7 @@ impl Store {
             |bytes, at| self.disk.write(&temp.file, bytes, at.0),
             &mut throttle,
         );
-        // A source that shrank fails the copy, and that is the better explanation.
+        // Checked before the copy's result: if the source shrank, that explains a failed copy.
         unchanged(source, file, found)?;
         let index = encode_index(map.extents(), &copied?);
         header.index_checksum = crc32fast::hash(&index);
@@ -91,8 +94,8 @@ impl Store {
         Ok(self.disk.sync(self.disk.dir())?)
     }
 
-    /// After only the ctime of a settled `file` has moved: compares it with its layout, which then
-    /// serves again or is deleted.
+    /// Compares a settled `file` with its layout after only its ctime has changed, as on a rename
+    /// or chmod. The layout is put back into use if they match, and deleted otherwise.
     pub(crate) fn recheck(
         &self,
         source: &Source,
@@ -103,7 +106,8 @@ impl Store {
         quiesce(source, file, found)?;
         let mut matches = layout.header.source.matches_but_for_ctime(&found.version);
         if matches {
-            // Comparing goes in the layout's order, so both are first fetched in their own.
+            // The comparison follows the layout's order, which would seek all over the source. So
+            // both files are first prefetched in their own order.
             let copies =
                 layout.pages.segments().iter().map(|segment| (file, segment.source.clone()));
             for (file, range) in
@@ -133,8 +137,8 @@ impl Store {
     }
 }
 
-/// Reads the source in its own order, which takes one sweep, and lets the page cache gather
-/// the scattered writes. Returns the checksum of each page.
+/// Copies the pages in `map` through `write`, and returns the checksum of each. The source is read
+/// in one ascending pass, and the page cache gathers the scattered writes.
 pub(super) fn copy_pages(
     source: FileContent,
     map: &PageMap,
@@ -175,7 +179,7 @@ pub(super) fn copy_pages(
     Ok(checksums)
 }
 
-/// Sends a file to the device a step at a time, so that the caller can pace writeback.
+/// Flushes a file to the device a step at a time, so that the caller can throttle writeback.
 pub(super) fn write_back(
     file: &File,
     size: u64,
@@ -194,7 +198,8 @@ pub(super) fn write_back(
     Ok(())
 }
 
-/// Flushing write-protects every mapped page, so that any later store to one moves the stamp.
+/// Syncs the source file and checks that it is unchanged. Syncing write-protects every mapped page,
+/// so any later write through a memory mapping changes the file version.
 pub(super) fn quiesce(source: &Source, file: &File, found: &SourceFile) -> Result<(), BuildError> {
     match file.sync_data() {
         Err(error) if !matches!(error.raw_os_error(), Some(libc::EINVAL | libc::EROFS)) => {
@@ -204,6 +209,7 @@ pub(super) fn quiesce(source: &Source, file: &File, found: &SourceFile) -> Resul
     }
 }
 
+/// Fails if `file` is open for writing, or is no longer the version in `found`.
 pub(super) fn unchanged(
     source: &Source,
     file: &File,

@@ -1,8 +1,8 @@
 //! The layouts in a store, and the atomic swap between them.
 //!
-//! A read asks here each time, so a swap reaches open handles at once. A layout serves only the
-//! exact version of the file that it names, which makes it harmless for a read to get one that was
-//! just replaced or removed.
+//! Every read looks its layout up here, so a swap reaches open handles at once. A layout serves
+//! only the exact file version in its header, so it is harmless for a read to get one that was just
+//! replaced or removed.
 
 use std::fs::File;
 use std::io;
@@ -27,23 +27,26 @@ use crate::cache::{BoundedCache, bounded};
 use crate::memory::MemoryLimits;
 use crate::source::{FileId, FileVersion};
 
-/// The least that an open layout is charged, which bounds their descriptors too.
+/// The least memory that an open layout counts for in the cache. This also bounds the number of
+/// open descriptors.
 const MIN_WEIGHT: usize = 128 << 10;
-/// A layout that could not be read rests this long, and twice as long after each further failure.
-/// A bad sector would otherwise delay every read that its source can serve.
+/// A layout that could not be read is not used for this long, and twice as long after each further
+/// failure. A bad sector would otherwise delay every read that the source could serve.
 const REST: Duration = Duration::from_secs(1);
+/// How many times `REST` may double, so that a layout is always tried again.
 const MAX_DOUBLINGS: u32 = 10;
 
-/// A layout, and the file that it belongs to.
+/// A layout's header, and the source file that the layout belongs to.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Summary {
     pub id: FileId,
     pub header: Header,
 }
 
+/// What the store keeps in memory about each layout, whether or not it is open.
 #[derive(Clone, Copy)]
 struct Entry {
-    /// New for each swap, so that an open layout is never taken for its successor.
+    /// Changes with each swap, so that a cached open layout is never mistaken for its successor.
     serial: u64,
     /// Read on first use, so that mounting costs no seek for each layout.
     header: Option<Header>,
@@ -51,21 +54,23 @@ struct Entry {
     failures: Option<(u32, Instant)>,
 }
 
-/// An open layout's place in the cache.
+/// The key of an open layout in the cache.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 enum Key {
-    /// In the store, by its [`Entry::serial`].
+    /// A layout file in the store, identified by the `serial` of its entry.
     Stored(FileId, u64),
-    /// Inside this version of a replacement.
+    /// The layout inside this version of a replacement (a file reordered in place).
     Embedded(FileId, FileVersion),
 }
 
+/// An open store: the catalog of its layouts, and its saved state.
 pub struct Store {
+    /// The store's directory.
     pub(super) disk: StoreDir,
     entries: DashMap<FileId, Entry>,
     open: BoundedCache<Key, Arc<Layout>>,
     serials: AtomicU64,
-    /// Held to change a layout's file and its entry as one.
+    /// Held while a layout's file and its entry are changed, so that the two stay in step.
     changes: Mutex<()>,
 }
 
@@ -94,22 +99,25 @@ impl Store {
         })
     }
 
+    /// Replaces the cache of open layouts with an empty one that stays within `limits`.
     pub(crate) fn limit_memory(&mut self, limits: &MemoryLimits) {
         self.open = layout_cache(limits);
     }
 
+    /// The descriptor of the store's directory.
     pub fn dir(&self) -> BorrowedFd<'_> {
         self.disk.dir()
     }
 
-    /// Lets another daemon have the store. Nothing may write to it afterwards.
+    /// Unlocks the store for another daemon. Nothing may write to it afterwards.
     pub(crate) fn close(&self) {
         let _changes = self.changes.lock();
         self.entries.clear();
         self.disk.unlock();
     }
 
-    /// To be called before [`Self::close`] by a daemon that will go on serving the source.
+    /// Signals to later daemons that this one goes on serving the source without the store. Call it
+    /// before `close`.
     pub(crate) fn linger(&self) -> io::Result<()> {
         self.disk.linger()
     }
@@ -119,7 +127,7 @@ impl Store {
         self.disk.has_lingerer()
     }
 
-    /// Whether this daemon still has it, and may write to it.
+    /// Whether this daemon still holds the store's lock, and so may write to it.
     pub(crate) fn is_open(&self) -> bool {
         self.disk.is_locked()
     }
@@ -129,6 +137,7 @@ impl Store {
         self.disk.open("colfs.log", OFlags::WRONLY | OFlags::CREATE | OFlags::APPEND)
     }
 
+    /// Whether the store has a layout for any version of this file.
     pub(crate) fn has(&self, id: FileId) -> bool {
         self.entries.contains_key(&id)
     }
@@ -141,11 +150,11 @@ impl Store {
         {
             return None;
         }
-        // The failure has been logged, and the source serves.
+        // An error here has already been logged, and the read falls back to the source.
         self.load(id, entry).ok()?.filter(|layout| layout.header.source == *version)
     }
 
-    /// The layout inside a file that has this `marker`.
+    /// The layout inside this version of a replacement, from the cache or else from `open`.
     pub(crate) fn embedded(
         &self,
         (id, version): (FileId, FileVersion),
@@ -154,7 +163,8 @@ impl Store {
         self.open.get_or_insert_with(&Key::Embedded(id, version), || open().map(Arc::new))
     }
 
-    /// Lets go of deleted replacements, and so of their space. To be called about once a second.
+    /// Closes replacements that were deleted, to free their disk space. Call it about once a
+    /// second.
     pub(crate) fn tick(&self) {
         let is_deleted =
             |layout: &Layout| layout.file.metadata().is_ok_and(|meta| meta.nlink() == 0);
@@ -217,7 +227,8 @@ impl Store {
         ids.into_iter().map(summary).filter_map(Result::transpose).collect()
     }
 
-    /// Swaps in a synced file, or with none, announces that the header was rewritten.
+    /// Puts a layout into use. `temp` is its new, synced file, or `None` if only the header of the
+    /// existing file was rewritten.
     pub(super) fn publish(
         &self,
         id: FileId,
@@ -260,15 +271,15 @@ impl Store {
         }
     }
 
-    /// Deals with a layout that could not be read, unless it has been replaced already.
+    /// Handles a failed read of `layout` as `failed` does, unless it has been replaced already.
     pub(crate) fn report_failure(&self, id: FileId, layout: &Layout, error: &io::Error) {
         if let Some(entry) = self.entry(id).filter(|entry| entry.header == Some(layout.header)) {
             self.failed(id, entry.serial, error);
         }
     }
 
-    /// Sets a layout aside if it is damaged, and rests it after any other error. Returns whether
-    /// it is gone for good.
+    /// Sets a layout aside if it is damaged, forgets it if its file is missing, and suspends it for
+    /// a while after any other error. Returns whether it is gone for good.
     fn failed(&self, id: FileId, serial: u64, error: &io::Error) -> bool {
         let (name, is_missing) = (name_of(id), error.kind() == io::ErrorKind::NotFound);
         if !is_damage(error) && !is_missing {
@@ -292,7 +303,7 @@ impl Store {
             return true;
         }
         warn!(layout = name, %error, "set a damaged layout aside; its source serves instead");
-        // Its header stays as evidence, and its space is given back.
+        // Keep the first page, with the header, as evidence, and free the rest.
         let aside = format!("{name}{SET_ASIDE}");
         let file =
             self.disk.rename(&name, &aside).and_then(|()| self.disk.open(&aside, OFlags::WRONLY));
@@ -307,10 +318,12 @@ fn layout_cache(limits: &MemoryLimits) -> BoundedCache<Key, Arc<Layout>> {
     bounded(limits.layouts, |layout| layout.heap_bytes().max(MIN_WEIGHT))
 }
 
+/// The name in the store of a source file's layout: `DEVICE-INODE.layout`, in hexadecimal.
 pub(super) fn name_of(id: FileId) -> String {
     format!("{:x}-{:x}.layout", id.device, id.inode)
 }
 
+/// The source file that a layout's name refers to, or `None` for any other name.
 pub(super) fn id_of(name: &str) -> Option<FileId> {
     let (device, inode) = name.strip_suffix(".layout")?.split_once('-')?;
     let number = |hex| u64::from_str_radix(hex, 16).ok();

@@ -1,5 +1,4 @@
-//! Where a file's bytes are. Whoever reads a file's original bytes goes through here, and need not
-//! know whether it was reordered in place.
+//! Reads a file's original bytes, so that callers need not know whether it was reordered in place.
 
 use std::fs::File;
 use std::io;
@@ -35,12 +34,13 @@ pub(crate) enum FileContent<'a> {
 }
 
 impl<'a> FileContent<'a> {
-    /// The content of `file`, which has this `size`, given the layout that is `embedded` in it.
+    /// The content of `file`, which has this `size`. `embedded` is the layout inside it, if it was
+    /// reordered in place.
     pub(crate) fn of(file: &'a File, size: u64, embedded: Option<&'a Layout>) -> Self {
         embedded.map_or(Self::Plain(file, size), Self::Replaced)
     }
 
-    /// The same, with any `layout` that the store has for a plain file.
+    /// Adds the store's `layout`, if there is one, to a plain file. Other content is unchanged.
     pub(crate) fn with_layout(self, layout: Option<&'a Layout>) -> Self {
         match (self, layout) {
             (Self::Plain(file, size), Some(layout)) => Self::WithLayout(file, size, layout),
@@ -61,7 +61,7 @@ impl<'a> FileContent<'a> {
         if let Self::Plain(file, _) | Self::WithLayout(file, ..) = self { Some(file) } else { None }
     }
 
-    /// The layout, wherever it is.
+    /// The file's layout, whether it is in the store or in place.
     pub(crate) fn layout(self) -> Option<&'a Layout> {
         if let Self::WithLayout(.., layout) | Self::Replaced(layout) = self {
             Some(layout)
@@ -70,12 +70,12 @@ impl<'a> FileContent<'a> {
         }
     }
 
-    /// Where its layout is, or would be.
+    /// Where the file's layout is kept. A file with no layout counts as `Store`.
     pub(crate) fn placement(self) -> Placement {
         if self.source().is_some() { Placement::Store } else { Placement::InPlace }
     }
 
-    /// Exactly these original bytes.
+    /// Reads exactly this range of the original file.
     pub(crate) fn read(self, bytes: Range<u64>) -> io::Result<Vec<u8>> {
         if let Some(file) = self.source() {
             return read_range(file, bytes);
@@ -87,7 +87,7 @@ impl<'a> FileContent<'a> {
         Ok(buffer.split_off((bytes.start - pages.start) as usize))
     }
 
-    /// Fills whole `pages`, with zeros past the end.
+    /// Reads whole pages of the original file from `offset`, with zeros past its end.
     pub(super) fn read_pages(self, offset: u64, mut pages: &mut [u8]) -> io::Result<()> {
         match self {
             Self::Plain(file, size) | Self::WithLayout(file, size, _) => {
@@ -120,7 +120,8 @@ impl<'a> FileContent<'a> {
 }
 
 impl Layout {
-    /// Whether every copy equals `source`. Without one, only the checksums are tested.
+    /// Whether every page of the layout equals that of `source`. Without a source, only the
+    /// checksums are tested.
     pub(crate) fn matches(
         &self,
         source: Option<FileContent>,

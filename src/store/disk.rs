@@ -1,4 +1,5 @@
-//! The store's directory. Every change to it passes through here, so tests can fail each in turn.
+//! File operations in the store's directory. Every change to it passes through here, so that tests
+//! can make each one fail in turn.
 
 use std::fs::{File, TryLockError};
 use std::io;
@@ -10,12 +11,16 @@ use rustix::fs::{self, AtFlags, Dir, FallocateFlags, FileType, FlockOperation, M
 use rustix::io::Errno;
 use rustix::process::geteuid;
 
+/// The file that a daemon locks. It also marks a directory as a store.
 const LOCK: &str = "colfs.lock";
+/// The suffix given to a damaged file when it is taken out of use.
 pub(super) const SET_ASIDE: &str = ".damaged";
+/// The suffix of a file that is still being written.
 const TEMPORARY: &str = ".tmp";
 /// Free space is kept above the lesser of 2 GiB and a twentieth of the filesystem.
 const RESERVE: (u64, u64) = (2 << 30, 20);
 
+/// Why a store could not be opened. Each message says what the operator can do.
 #[derive(Debug, thiserror::Error)]
 pub enum OpenError {
     #[error("it is locked by another colfs mount; unmount that one, or choose another --store")]
@@ -34,9 +39,11 @@ impl From<Errno> for OpenError {
     }
 }
 
+/// The store's open directory, and the lock that keeps other daemons out of it.
 pub(super) struct StoreDir {
     dir: OwnedFd,
     lock: parking_lot::Mutex<Option<File>>,
+    /// The failures that a test wants injected.
     #[cfg(test)]
     pub faults: super::tests::Faults,
 }
@@ -91,12 +98,13 @@ impl StoreDir {
         Ok(disk)
     }
 
-    /// Lets another daemon have the store.
+    /// Releases the lock, so that another daemon can use the store.
     pub(super) fn unlock(&self) {
         self.lock.lock().take();
     }
 
-    /// Marks the store as that of a daemon which goes on serving without it, until this one ends.
+    /// Takes a shared lock on the directory, held until this daemon exits, to show that it goes on
+    /// serving the source without the store.
     pub(crate) fn linger(&self) -> io::Result<()> {
         Ok(fs::flock(&self.dir, FlockOperation::NonBlockingLockShared)?)
     }
@@ -106,20 +114,23 @@ impl StoreDir {
         match fs::flock(&self.dir, FlockOperation::NonBlockingLockExclusive) {
             Ok(()) => Ok(fs::flock(&self.dir, FlockOperation::Unlock).map(|()| false)?),
             Err(Errno::WOULDBLOCK) => Ok(true),
-            // NFS locks no directory, so nobody can linger there.
+            // NFS cannot lock a directory, so no daemon can hold that lock there.
             Err(Errno::BADF) => Ok(false),
             Err(errno) => Err(errno.into()),
         }
     }
 
+    /// Whether this daemon holds the store's lock.
     pub(crate) fn is_locked(&self) -> bool {
         self.lock.lock().is_some()
     }
 
+    /// The directory's descriptor.
     pub(super) fn dir(&self) -> BorrowedFd<'_> {
         self.dir.as_fd()
     }
 
+    /// The names in the directory, without `.` and `..`.
     pub(crate) fn names(&self) -> io::Result<Vec<String>> {
         let mut names = Vec::new();
         for entry in Dir::read_from(&self.dir)? {
@@ -158,21 +169,25 @@ impl StoreDir {
         has_room_for(&self.dir, bytes, RESERVE)
     }
 
+    /// Writes all of `bytes` to `file` at `offset`.
     pub(crate) fn write(&self, file: &File, bytes: &[u8], offset: u64) -> io::Result<()> {
         self.step()?;
         file.write_all_at(bytes, offset)
     }
 
+    /// Makes a file, or the directory itself, durable with `fsync`.
     pub(crate) fn sync(&self, file: impl AsFd) -> io::Result<()> {
         self.step()?;
         Ok(fs::fsync(file)?)
     }
 
+    /// Renames a file within the store, replacing any file named `to`.
     pub(crate) fn rename(&self, from: &str, to: &str) -> io::Result<()> {
         self.step()?;
         Ok(fs::renameat(&self.dir, from, &self.dir, to)?)
     }
 
+    /// Deletes a file. It is no error if the file is already gone.
     pub(super) fn remove(&self, name: &str) -> io::Result<()> {
         self.step()?;
         match fs::unlinkat(&self.dir, name, AtFlags::empty()) {
@@ -181,6 +196,7 @@ impl StoreDir {
         }
     }
 
+    /// Called before each change, so that a test can inject a failure. Does nothing outside tests.
     pub(crate) fn step(&self) -> io::Result<()> {
         #[cfg(test)]
         self.faults.step()?;
@@ -188,7 +204,8 @@ impl StoreDir {
     }
 }
 
-/// Whether `bytes` more would leave `most` bytes free, or one of so many `parts` if that is less.
+/// Whether the filesystem of `dir` can take `bytes` more and keep a reserve free. The reserve is
+/// `most` bytes, or the filesystem's size divided by `parts` if that is less.
 pub(super) fn has_room_for(
     dir: impl AsFd,
     bytes: u64,
@@ -207,8 +224,8 @@ pub(super) struct TempFile<'a> {
 }
 
 impl TempFile<'_> {
-    /// Gives the file its name, atomically. It must have been synced, and the name is durable only
-    /// once the directory is.
+    /// Atomically renames the file to its final name. Sync the file first, and the directory
+    /// afterwards to make the name durable.
     pub(super) fn commit(&mut self) -> io::Result<()> {
         if let Some(temporary) = &self.temporary {
             self.disk.rename(temporary, self.name)?;

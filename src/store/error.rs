@@ -1,11 +1,11 @@
-//! What can go wrong with a layout, and which of it means that the file is damaged.
+//! The errors of reading and building layouts, and the test for whether a file is damaged.
 
 use std::io;
 
 use colfs_format::Unmapped;
 
-/// A file's bytes are wrong. It travels inside an [`io::Error`], since it arises in the middle of
-/// reads, and [`is_damage`] finds it there.
+/// Says that a file's bytes are wrong. It is wrapped in an `io::Error`, since it arises in the
+/// middle of reads, and `is_damage` recognizes it there.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
 struct Damage(&'static str);
@@ -15,8 +15,8 @@ pub(super) fn damaged(what: &'static str) -> io::Error {
     io::Error::new(io::ErrorKind::InvalidData, Damage(what))
 }
 
-/// Whether an error shows that a file's bytes are wrong or cut short. A failure to read them, be
-/// it `EIO` or a lack of descriptors or memory, shows nothing about them and may pass.
+/// Whether an error shows that a file's bytes are wrong or cut short. A failure to read them, such
+/// as `EIO` or a lack of descriptors or memory, says nothing about them and may be temporary.
 pub(crate) fn is_damage(error: &io::Error) -> bool {
     error.kind() == io::ErrorKind::UnexpectedEof
         || error.get_ref().is_some_and(|inner| inner.is::<Damage>())
@@ -35,7 +35,7 @@ pub enum BuildError {
     TooSmall,
     #[error("the store's disk is too full; free some space, or use --store")]
     NoRoom,
-    /// Why it cannot be swapped in place.
+    /// The file cannot safely be reordered in place, for this reason.
     #[error("{0}")]
     Unsafe(String),
     #[error(transparent)]

@@ -1,4 +1,4 @@
-//! The header and index at the start of a layout file, to and from bytes.
+//! Encodes and decodes the header and index at the start of a layout file.
 
 use std::io;
 use std::ops::Range;
@@ -11,26 +11,32 @@ use crate::source::{FileVersion, Time};
 
 const MAGIC: &[u8; 8] = b"COLFSLAY";
 const VERSION: u32 = 1;
-/// Within one sector, so that rewriting it cannot tear.
+/// The header's size. It fits in one sector, so a crash cannot leave it half rewritten.
 pub(super) const HEADER_BYTES: usize = 88;
 const EXTENT_BYTES: u64 = 12;
 const CHECKSUM_BYTES: u64 = 4;
 
+/// The fixed-size start of a layout: what it was built from, and how large it is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Header {
     /// The exact version of the file that the pages came from.
     pub source: FileVersion,
-    /// The table and plan that it was built for.
+    /// The table that it was built for.
     pub table: TableId,
+    /// The plan that it follows.
     pub plan: PlanId,
-    /// How many consecutive row groups lie together.
+    /// How many consecutive row groups have a column's chunks stored together.
     pub span: u32,
+    /// The number of extents in the index.
     pub extents: u32,
+    /// The number of pages in the layout, counting each duplicate.
     pub pages: u32,
+    /// The CRC-32 of the index, which lists the extents and the page checksums.
     pub index_checksum: u32,
 }
 
 impl Header {
+    /// The header as it is stored, ending with its checksum.
     pub(super) fn encode(&self) -> Vec<u8> {
         let mut bytes = MAGIC.to_vec();
         bytes.put_u32_le(VERSION);
@@ -49,6 +55,7 @@ impl Header {
         bytes
     }
 
+    /// Parses a stored header. A wrong magic number, version or checksum counts as damage.
     pub fn decode(bytes: &[u8; HEADER_BYTES]) -> io::Result<Self> {
         let (body, mut checksum) = bytes.split_at(HEADER_BYTES - 4);
         let mut rest = body.strip_prefix(MAGIC).ok_or_else(|| damaged("it is not a layout"))?;
@@ -68,15 +75,17 @@ impl Header {
         Ok(Self { source, table, plan, span, extents, pages, index_checksum })
     }
 
+    /// Where the index lies, in bytes from the start of the header.
     pub fn index(&self) -> Range<u64> {
         index(self.extents.into(), self.pages.into())
     }
 
+    /// The size of a layout file with this header.
     pub(crate) fn file_bytes(&self) -> u64 {
         file_bytes(self.extents.into(), self.pages.into())
     }
 
-    /// The extents, and the checksum of each page.
+    /// Checks and parses the index. Returns the extents, and the checksum of each page.
     pub fn decode_index(&self, mut bytes: &[u8]) -> io::Result<(Vec<Range<u64>>, Vec<u32>)> {
         let index = self.index();
         if bytes.len() as u64 != index.end - index.start
@@ -99,6 +108,7 @@ impl Header {
     }
 }
 
+/// The index as it is stored: the extents, then the checksum of each page.
 pub(super) fn encode_index(extents: &[Range<u64>], checksums: &[u32]) -> Vec<u8> {
     let mut bytes = Vec::new();
     for extent in extents {
@@ -123,7 +133,8 @@ fn index(extents: u64, pages: u64) -> Range<u64> {
     HEADER_BYTES as u64..HEADER_BYTES as u64 + extents * EXTENT_BYTES + pages * CHECKSUM_BYTES
 }
 
-/// It starts from the page's number in the source, so a sound page in the wrong place fails too.
+/// A page's CRC-32, seeded with its page number in the source so that an intact page in the wrong
+/// place fails too.
 pub(super) fn page_checksum(source_offset: u64, page: &[u8]) -> u32 {
     let mut hasher = crc32fast::Hasher::new_with_initial((source_offset / PAGE) as u32);
     hasher.update(page);

@@ -1,11 +1,11 @@
-//! The numbers that layouts carry, each a type of its own so that they cannot be mixed up.
+//! The ids and offsets used in layouts. Each has its own type so that they cannot be mixed up.
 
 use std::ops::{Add, Range, Sub};
 
 use serde::{Deserialize, Serialize};
 use twox_hash::XxHash3_64;
 
-/// How layouts and state files name a table.
+/// The hash of a table's name, which identifies the table in layouts and state files.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct TableId(pub u64);
 
@@ -31,7 +31,7 @@ impl LayoutOffset {
         self..self + length
     }
 
-    /// A range as a system call takes it.
+    /// The range as plain file offsets, for a system call.
     pub(crate) fn raw(range: &Range<Self>) -> Range<u64> {
         range.start.0..range.end.0
     }

@@ -14,22 +14,29 @@ use super::header::{HEADER_BYTES, data_start, page_checksum};
 use super::{Header, LayoutOffset, PageMap, damaged};
 use crate::device::PageCache;
 
+/// A layout that is open for reading, with its index in memory.
 #[derive(Debug)]
 pub struct Layout {
+    /// The file that holds it: one in the store, or a replacement.
     pub file: Arc<File>,
+    /// How to ask the page cache about `file`.
     pub cache: PageCache,
     pub header: Header,
+    /// Which source pages it holds, and where.
     pub pages: PageMap,
+    /// One for each page, in the layout's order.
     checksums: Vec<u32>,
 }
 
 impl Layout {
+    /// Opens a layout file from the store, checking its header, size and index.
     pub fn open(file: File) -> io::Result<Self> {
         let header = read_header(&file)?;
         Self::with_header(file.into(), header, 0)
     }
 
-    /// Opens the layout that starts at `origin` of a replacement.
+    /// Opens the layout at offset `origin` of a replacement, and checks that it has every page of
+    /// the original.
     pub(super) fn open_whole(file: Arc<File>, origin: u64) -> io::Result<Self> {
         let mut bytes = [0; HEADER_BYTES];
         file.read_exact_at(&mut bytes, origin)?;
@@ -45,7 +52,7 @@ impl Layout {
     }
 
     fn with_header(file: Arc<File>, header: Header, origin: u64) -> io::Result<Self> {
-        // The kernel's readahead knows nothing of the plan. Prefetch takes its place.
+        // The kernel's readahead knows nothing of the plan, so colfs turns it off and prefetches.
         let _ = fadvise(&file, 0, None, Advice::Random);
         let index = read_range(&file, origin + header.index().start..origin + header.index().end)?;
         let (extents, checksums) = header.decode_index(&index)?;
@@ -54,10 +61,10 @@ impl Layout {
         Ok(Self { cache: PageCache::of(&file), file, header, pages, checksums })
     }
 
-    /// Fills `pages` from the copy at offset `copy` of the pages at offset `source`.
+    /// Fills `pages` from offset `copy` of the layout. `source` is their offset in the source.
     ///
-    /// Every page is checked on every read. That costs less than the copy beside it, and covers
-    /// damage that arrives after the first.
+    /// Every page is checksummed on every read. That costs less than copying the page, and it
+    /// catches damage that happens after the first read.
     pub fn read(&self, copy: LayoutOffset, source: u64, pages: &mut [u8]) -> io::Result<()> {
         self.file.read_exact_at(pages, copy.0)?;
         let checksums = &self.checksums[((copy - self.pages.data().start) / PAGE) as usize..];
@@ -69,11 +76,13 @@ impl Layout {
         }
     }
 
+    /// About how much memory its index takes, for the cache of open layouts.
     pub(crate) fn heap_bytes(&self) -> usize {
         self.pages.heap_bytes() + size_of_val(&self.checksums[..])
     }
 }
 
+/// Reads the header of a layout file, and checks that the file's size agrees with it.
 pub(super) fn read_header(file: &File) -> io::Result<Header> {
     let size = file.metadata()?.len();
     let mut bytes = [0; HEADER_BYTES];

@@ -1,8 +1,14 @@
 //! Layout files and saved state, in a directory private to one daemon.
 //!
-//! Nothing in it is the only copy of anything but what was learned, so the answer to any damage is
-//! to set the file aside and carry on. Any other error may pass, and costs nothing stored. `docs/store.md` gives the formats. [`in_place`] is the
-//! exception: it keeps a layout in the source, instead of the file.
+//! The store holds the only copy of nothing except what was learned, so a damaged file is *set
+//! aside* (renamed to `*.damaged`) and colfs carries on. Any other error may be temporary, so it
+//! deletes nothing. `in_place` is the exception: it replaces a source file with its layout, which
+//! is then the only copy. `docs/store.md` gives the formats.
+//!
+//! A layout is a list of *extents*, each a run of pages copied from the source file. A *page* here
+//! is 4,096 bytes, not a Parquet page. A layout's *index* lists its extents and page checksums. A
+//! file's *tail* is its footer and the page indexes and bloom filters before it. A file has
+//! *settled* once it has gone unchanged for long enough to be copied.
 
 mod arrange;
 mod build;

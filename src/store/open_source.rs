@@ -10,28 +10,32 @@ use super::in_place::Marker;
 use super::{Layout, Store};
 use crate::source::{FileId, FileVersion};
 
-/// Remembers what an open file was last found to be, so that a read need not ask again.
+/// An open source file that remembers whether it is a replacement, so that reads need not check
+/// again until the file changes.
 pub struct OpenSource {
     /// Open for reading, writing or both, as its handle was.
     pub file: Arc<File>,
     /// Which file it is.
     pub id: FileId,
+    /// The file version that was last checked, and its marker if it was a replacement.
     marked: Mutex<Option<(FileVersion, Option<Marker>)>>,
-    /// The layout inside it, if it is a replacement. It is kept, since there is nothing else to read.
+    /// The layout inside it, if it is a replacement. It stays open here, since there is no source
+    /// to fall back to.
     embedded: Mutex<Option<(Marker, Arc<Layout>)>>,
 }
 
 impl OpenSource {
-    /// Takes a file that was just opened.
+    /// Wraps a file that was just opened.
     pub fn new(file: Arc<File>, id: FileId) -> Self {
         let open = Self { file, id, marked: None.into(), embedded: None.into() };
-        // Asking takes the right to read the file, which may be lost while it is open. If it fails
-        // now, each read asks again.
+        // Reading the marker needs read permission, which may be lost while the file is open, so
+        // read it now. If that fails, each read tries again.
         let _ = open.size_if_replaced();
         open
     }
 
-    /// The size of its original, if it is a replacement. Its own bytes are then not those to show.
+    /// The size of the original, if the file is a replacement. The mount must then show the
+    /// original's bytes, not the file's own.
     pub(crate) fn size_if_replaced(&self) -> io::Result<Option<u64>> {
         Ok(self.marker(&FileVersion::of(&self.file)?)?.map(|marker| marker.original_size))
     }

@@ -6,29 +6,33 @@ use colfs_format::PAGE;
 
 use super::LayoutOffset;
 
-/// About what passes under a head in the time of a seek.
+/// Gaps up to this size are read through, since a disk transfers about this much in one seek's
+/// time.
 const SHORT_GAP: u64 = 1 << 20;
 
 /// A range of the source whose pages all have the same copies.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Segment {
+    /// The byte range in the source.
     pub source: Range<u64>,
     /// The offset in the layout file at which each copy starts. Empty if only the source has it.
     pub copies: Vec<LayoutOffset>,
 }
 
 impl Segment {
+    /// Its length in bytes.
     pub fn size(&self) -> u64 {
         self.source.end - self.source.start
     }
 }
 
-/// All offsets are multiples of [`PAGE`].
+/// Maps offsets in a source file to the offsets of their copies in a layout. All offsets are
+/// multiples of `PAGE`.
 #[derive(Debug)]
 pub struct PageMap {
     /// Ranges of the source, in the order of the layout. They may overlap.
     extents: Vec<Range<u64>>,
-    /// Ascending and disjoint, and each with a copy.
+    /// The source ranges that have at least one copy, ascending and disjoint.
     segments: Vec<Segment>,
     data: Range<LayoutOffset>,
 }
@@ -56,6 +60,7 @@ impl PageMap {
         Self { extents, segments, data: start..at }
     }
 
+    /// The source ranges that the layout holds, in the layout's order. They may overlap.
     pub fn extents(&self) -> &[Range<u64>] {
         &self.extents
     }
@@ -67,6 +72,7 @@ impl PageMap {
         })
     }
 
+    /// The source ranges that have at least one copy, ascending and disjoint.
     pub(crate) fn segments(&self) -> &[Segment] {
         &self.segments
     }
@@ -97,7 +103,7 @@ impl PageMap {
         })
     }
 
-    /// Like [`Self::split`], but joins segments for as long as some copy runs through them all.
+    /// Like `split`, but joins neighbouring segments while one copy holds them all contiguously.
     pub fn runs(&self, pages: Range<u64>) -> Vec<Segment> {
         let mut runs: Vec<Segment> = Vec::new();
         for next in self.split(pages) {
@@ -114,7 +120,8 @@ impl PageMap {
         runs
     }
 
-    /// Ascending runs of the layout that hold `pages` of the source, with short gaps read through.
+    /// The ascending ranges of the layout to read for `pages` of the source. Ranges with only a
+    /// short gap between them are merged.
     pub(crate) fn gather(&self, pages: Range<u64>) -> Vec<Range<LayoutOffset>> {
         let first = |run: Segment| Some(run.copies.first()?.extent(run.size()));
         let mut runs: Vec<_> = self.runs(pages).into_iter().filter_map(first).collect();
@@ -132,6 +139,7 @@ impl PageMap {
         self.segments.iter().map(Segment::size).sum::<u64>() == size.next_multiple_of(PAGE)
     }
 
+    /// About how much memory the map takes.
     pub(crate) fn heap_bytes(&self) -> usize {
         self.extents.len() * size_of::<Range<u64>>()
             + self.segments.len() * (size_of::<Segment>() + 32)

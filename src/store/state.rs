@@ -12,15 +12,18 @@ use tracing::warn;
 use super::disk::SET_ASIDE;
 use super::{Store, damaged, is_damage};
 
+/// Added to a key to make the name of its state file.
 pub(super) const SUFFIX: &str = ".state";
 const MAGIC: &[u8; 8] = b"COLFSSTA";
 const VERSION: u32 = 1;
+/// The most that is read of a state file, which bounds the memory that loading takes.
 const MAX_BYTES: u64 = 256 << 20;
 /// How often reading a state file is tried, and the pause between tries.
 const TRIES: usize = 3;
 const PAUSE: Duration = Duration::from_millis(200);
 
 impl Store {
+    /// Saves `value` under `key`, atomically and durably, replacing any earlier value.
     pub(crate) fn save(&self, key: &str, value: &impl Serialize) -> io::Result<()> {
         let body = serde_json::to_vec(value)?;
         let mut bytes = MAGIC.to_vec();
@@ -61,10 +64,12 @@ impl Store {
         Ok(values)
     }
 
+    /// Deletes the value saved under `key`, if there is one.
     pub(crate) fn forget(&self, key: &str) -> io::Result<()> {
         self.disk.remove(&format!("{key}{SUFFIX}"))
     }
 
+    /// The JSON in the state file `name`, after checking its version and checksum.
     pub(super) fn read_state(&self, name: &str) -> io::Result<Vec<u8>> {
         let mut bytes = Vec::new();
         self.disk.open(name, OFlags::RDONLY)?.take(MAX_BYTES).read_to_end(&mut bytes)?;
@@ -72,6 +77,7 @@ impl Store {
     }
 }
 
+/// Calls `read` up to `TRIES` times. Damage is not retried, since it will not go away.
 fn persistently<T>(mut read: impl FnMut() -> io::Result<T>) -> io::Result<T> {
     let mut result = read();
     for _ in 1..TRIES {

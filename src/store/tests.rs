@@ -1,3 +1,5 @@
+//! Tests of the store, and the fault injection that they use.
+
 use std::fs::{self, File};
 use std::io;
 use std::os::unix::fs::{FileExt, PermissionsExt};
@@ -11,11 +13,13 @@ use tempfile::TempDir;
 use super::*;
 use crate::source::{Source, SourceFile};
 
-/// Fails the change after a number of good ones. As a crash, it fails every later one too.
+/// Makes a change to the store fail after a given number have succeeded. To simulate a crash, it
+/// makes every later change fail too.
 #[derive(Default)]
 pub(super) struct Faults(Mutex<Option<(i64, bool)>>);
 
 impl Faults {
+    /// Counts one change, and fails with `ENOSPC` if a fault is due.
     pub(crate) fn step(&self) -> io::Result<()> {
         let mut fault = self.0.lock();
         let Some((left, crash)) = fault.as_mut() else { return Ok(()) };
@@ -27,6 +31,7 @@ impl Faults {
     }
 }
 
+/// A temporary source with one file, `f`, and a store.
 struct Fixture {
     dir: TempDir,
     source: Source,

@@ -15,12 +15,15 @@ use super::{FileContent, Layout, LayoutOffset, Store, in_place, is_damage, state
 use crate::device;
 use crate::source::{FileId, FileVersion, Source, SourceFile, Unlisted};
 
+/// What `colfs verify` concluded about one file.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Verdict {
+    /// It passed every check.
     Ok,
-    /// Sound, but its source has changed or gone. It is not served.
+    /// It is intact, but its source has changed or gone, so it is not served.
     Stale,
+    /// Its bytes are wrong or cut short.
     Damaged,
     /// A mount found it damaged and stopped using it.
     SetAside,
@@ -28,12 +31,15 @@ pub(crate) enum Verdict {
     Unchecked,
 }
 
+/// One file in the report of `colfs verify`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Finding {
     /// Its name in the store.
     pub file: String,
+    /// The path of a layout's source file, if that was found.
     pub source: Option<String>,
     pub verdict: Verdict,
+    /// The error behind a verdict of `Damaged` or `Unchecked`.
     pub reason: Option<String>,
     /// It is a file of the source that was reordered in place, and `file` is its path.
     pub in_place: bool,
@@ -92,7 +98,8 @@ pub(crate) fn verify(
     Ok(findings)
 }
 
-/// One finding for each file that was reordered in place, and for whatever could hide one.
+/// One finding for each file that was reordered in place, and for each file or directory that could
+/// not be examined and so may hide one.
 pub(crate) fn verify_in_place(
     source: &Source,
     mut progress: impl FnMut(usize, usize),
@@ -122,7 +129,8 @@ pub(crate) fn verify_in_place(
     checked.chain(failed).filter(|(_, c)| !c.as_ref().is_err_and(is_gone)).map(finding).collect()
 }
 
-/// `None` for a file that has been rewritten beneath the mount, and has only kept the mark.
+/// Checks one replacement. Returns `None` for an ordinary file that still has the marker attribute
+/// because it was rewritten beneath the mount.
 fn check_replacement(source: &Source, path: &Path) -> io::Result<Option<Verdict>> {
     let (file, found) = source.open_file(path)?;
     if found.version.size < in_place::PROLOGUE_BYTES {
@@ -147,7 +155,7 @@ fn check_layout(
     found: Option<&SourceFile>,
 ) -> io::Result<Verdict> {
     let layout = Layout::open(store.disk.open(name, OFlags::RDONLY)?)?;
-    // It is the device's copy that is in question.
+    // Drop the cached pages, so that the check reads what is on the device.
     colfs_system::evict(&layout.file);
     device::fetch(&layout.file, &LayoutOffset::raw(&layout.pages.data()));
     layout.matches(None, |_| Ok(()))?;

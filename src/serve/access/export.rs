@@ -1,4 +1,5 @@
-//! Turns an access log into Rainbow's files, or into a log that fio replays.
+//! Turns an access log into the schema and workload files of Rainbow, the column-ordering tool, or
+//! into an I/O log that fio replays.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::fs::File;
@@ -13,6 +14,7 @@ use super::{OLDER, Record};
 /// fio reads a name as one word of at most this many bytes.
 const MAX_FIO_NAME: usize = 256;
 
+/// Why an access log could not be read or exported.
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum ExportError {
     #[error("cannot read {}: {error}; check the path", path.display())]
@@ -27,24 +29,28 @@ pub(crate) enum ExportError {
     Unnameable(String),
 }
 
+/// What the log says about one table.
 #[derive(Default)]
 struct Table {
     schema: Vec<Column>,
+    /// Each column's position in `schema`, by name.
     ids: HashMap<String, u32>,
+    /// How many visits read each set of columns.
     visits: BTreeMap<ColumnSet, f64>,
 }
 
-/// All of a log: its older file, if there is one, and then the current one.
+/// The contents of an access log, loaded for export.
 #[derive(Default)]
 pub(crate) struct Export {
     tables: BTreeMap<String, Table>,
     /// Path, offset and length.
     reads: Vec<(String, u64, u64)>,
-    /// Lines that a kill or a full disk cut short.
+    /// How many lines were skipped because a kill or a full disk cut them short.
     pub torn: usize,
 }
 
 impl Export {
+    /// Loads the log at `path`, starting with its rotated older file if there is one.
     pub(crate) fn read(path: &Path) -> Result<Self, ExportError> {
         let mut older = path.as_os_str().to_owned();
         older.push(OLDER);
@@ -112,7 +118,8 @@ impl Export {
         Ok((schema, visits.iter().map(query).collect()))
     }
 
-    /// An iolog of version 2 for the files under `root`, and the reads that fio could not name.
+    /// A version 2 fio iolog for the files under `root`, and the number of reads left out because
+    /// fio cannot parse their file's name.
     pub(crate) fn fio(&self, root: &Path) -> Result<(String, usize), ExportError> {
         let named = self.reads.iter().map(|(path, offset, length)| {
             (root.join(path).to_string_lossy().into_owned(), offset, length)

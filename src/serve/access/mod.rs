@@ -1,4 +1,5 @@
-//! The access log: a JSON line for each read and each visit, in two files that take turns.
+//! The access log: a JSON line for each read and each visit. When the file is full it is rotated to
+//! `NAME.1`, replacing the previous one.
 //!
 //! Readers never wait for it. What its thread cannot keep up with is dropped and counted.
 
@@ -31,7 +32,7 @@ const QUEUE_BYTES: usize = 16 << 20;
 /// Added to the name of the older file.
 const OLDER: &str = ".1";
 
-/// One line. Times are seconds since 1970.
+/// One line of the log. Times are seconds since 1970.
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(tag = "event", rename_all = "snake_case")]
 pub(crate) enum Record {
@@ -40,7 +41,9 @@ pub(crate) enum Record {
         path: String,
         offset: u64,
         length: u64,
+        /// The bytes that this read requested from the device.
         device_bytes: u64,
+        /// How long the read took, in milliseconds.
         ms: f64,
     },
     Visit {
@@ -50,26 +53,30 @@ pub(crate) enum Record {
         row_group: u32,
         columns: Vec<String>,
     },
-    /// Each column with its mean bytes in a row group. It precedes a schema's visits in each file.
+    /// A table's columns, each with its mean bytes in a row group. Each log file has it before the
+    /// first visit that uses this schema.
     Schema {
         table: String,
         columns: Vec<(String, u64)>,
     },
 }
 
+/// An item in the queue to the log's thread.
 enum Message {
-    /// A visit comes with the map of its file.
+    /// A record to write, the file's map if it is a visit, and the memory reserved for it.
     Line(Record, Option<Arc<FileMap>>, Reservation),
-    /// Dropped once all before it is written.
+    /// A request to flush. The sender is dropped once everything before it is written.
     Flush(Sender<()>),
 }
 
+/// The handle through which readers queue records for the log's thread.
 pub struct AccessLog {
     queue: Sender<Message>,
     memory: Arc<Pool>,
     dropped: Arc<AtomicU64>,
 }
 
+/// The time for a record: seconds since 1970, to the microsecond.
 pub(crate) fn now() -> f64 {
     SystemTime::UNIX_EPOCH.elapsed().map_or(0.0, |time| time.as_micros() as f64 / 1e6)
 }
@@ -97,6 +104,8 @@ impl AccessLog {
         Ok(log)
     }
 
+    /// Queues a record without blocking, or drops and counts it if the queue is full. A visit needs
+    /// its file's `map`, from which the schema is logged.
     pub(super) fn add(&self, record: Record, map: Option<Arc<FileMap>>) {
         let columns = if let Record::Visit { columns, .. } = &record { &columns[..] } else { &[] };
         let bytes = columns.iter().map(|name| size_of::<String>() + name.len()).sum();
@@ -106,10 +115,12 @@ impl AccessLog {
         }
     }
 
+    /// How many records were lost to a full queue or a failed write.
     pub(crate) fn dropped(&self) -> u64 {
         self.dropped.load(Relaxed)
     }
 
+    /// Waits until every record queued so far has been written.
     pub(crate) fn flush(&self) {
         let (mark, reached) = bounded(0);
         let _ = self.queue.send(Message::Flush(mark));
@@ -121,17 +132,19 @@ fn append_to(dir: &File, name: &Path) -> io::Result<File> {
     let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::APPEND | OFlags::NOFOLLOW;
     let flags = flags | OFlags::NONBLOCK | OFlags::CLOEXEC;
     let file = File::from(openat(dir, name, flags, Mode::RUSR | Mode::WUSR)?);
-    // It will be renamed, which must not happen to a device.
+    // Rotation renames the file, which must not happen to a device such as `/dev/null`.
     if file.metadata()?.is_file() { Ok(file) } else { Err(io::Error::other("not a regular file")) }
 }
 
+/// The state of the log's thread, which appends records and rotates the file.
 struct Writer {
     dir: File,
     name: OsString,
     file: BufWriter<File>,
     size: u64,
+    /// The size at which the current file is rotated.
     limit: u64,
-    /// Those that the current file has, by table and hash.
+    /// The schemas already written to the current file, by table and schema hash.
     schemas: HashSet<(String, u64)>,
 }
 

@@ -21,11 +21,11 @@ pub(crate) struct TableRead<'a> {
     pub tail_probe: u64,
     /// The columns that the handle has read so far.
     pub seen: &'a Seen,
-    /// The columns that it is likely to go on to, in a given row group.
+    /// Predicts which columns it will read next in a given row group.
     pub predict: &'a dyn Fn(u32) -> Vec<Prediction>,
     /// Whether it has read a given column in a row group other than the given one.
     pub read_elsewhere: &'a dyn Fn(u32, u32) -> bool,
-    /// How many bytes it has come without a jump.
+    /// How many bytes it has read sequentially just before this read.
     pub run: u64,
 }
 
@@ -62,7 +62,7 @@ impl TableRead<'_> {
             probability: odds,
             seeks: odds,
         });
-        // Of those that name one column, the last counts.
+        // If a column appears twice, the later entry wins, so a prediction overrides a doubt.
         let mut likely: BTreeMap<_, _> =
             doubtful.chain((self.predict)(row_group)).map(|p| (p.column, p)).collect();
 

@@ -1,7 +1,7 @@
 //! Plans what to read when a read misses the page cache. No I/O.
 //!
-//! Readers ask in schema order or in parallel, never in a layout's order, so a layout helps only
-//! if the columns about to be wanted are fetched in one ascending sweep.
+//! Readers ask in schema order or in parallel, never in a layout's order, so a layout helps only if
+//! the columns that they will want are prefetched in ascending order.
 
 use std::ops::Range;
 
@@ -14,21 +14,23 @@ use crate::store::{LayoutOffset, Segment};
 
 /// A column this likely is treated as certain.
 const CERTAIN: f64 = 0.9;
-/// A guess is not looked up unless it could save this share of a seek.
+/// A predicted column is ignored unless fetching it could save at least this fraction of a seek.
 const MIN_SEEKS: f64 = 0.002;
-/// A chunk that takes longer than this many seeks is fetched only as it is read: a reader that
-/// skips pages may want little of it.
+/// A chunk whose transfer takes longer than this many seeks is fetched only as it is read, since a
+/// reader that skips pages may want little of it.
 const MAX_CHUNK_SEEKS: f64 = 4.0;
-/// The most bytes in one sweep.
+/// A prefetch stops growing past this many bytes, each weighted by how likely it is to be read.
 const MAX_BYTES: u64 = 64 << 20;
-/// The source must be this many seeks cheaper to be preferred, since columns not yet foreseen are
-/// likely to lie near in the layout.
+/// The source must be this many seeks cheaper to be preferred, since columns that were not
+/// predicted are likely to be nearby in the layout.
 const SOURCE_MARGIN: f64 = 1.0;
 
-/// Ascending ranges of each file.
+/// The byte ranges to prefetch for one miss.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct PrefetchPlan {
+    /// Ranges of the layout's file, in ascending order.
     pub layout: Vec<Range<LayoutOffset>>,
+    /// Ranges of the source file, in ascending order.
     pub source: Vec<Range<u64>>,
 }
 
@@ -56,8 +58,9 @@ type Wanted = (Range<u64>, Prediction, bool);
 struct Need {
     segment: Segment,
     probability: f64,
+    /// The seeks that fetching it now is expected to save.
     seeks: f64,
-    /// In the row group being read, rather than another of its span.
+    /// Whether it is in the row group being read, rather than in another of the same span.
     current: bool,
 }
 
@@ -74,7 +77,8 @@ impl Need {
         self.segment.copies.iter().map(spot).collect()
     }
 
-    /// Reading it at `start`, where one later seek would fetch `sharing` such needs.
+    /// The request to read these pages at offset `start`, with the expected cost of leaving them
+    /// out. `sharing` is how many such needs one later seek would fetch.
     fn want(&self, start: u64, sharing: usize, model: &SeekModel) -> Want {
         let size = self.segment.size();
         let regret = match self.is_certain() {
@@ -89,7 +93,7 @@ impl Need {
 }
 
 impl PrefetchPlanner<'_> {
-    /// The sweep that reads `demand`, and whatever of `predictions` is worth reading with it.
+    /// Plans a prefetch of `demand`, and of the predicted columns that are worth reading with it.
     pub(crate) fn plan(
         &self,
         demand: &Range<u64>,
@@ -105,7 +109,7 @@ impl PrefetchPlanner<'_> {
         )
     }
 
-    /// The sweep that reads `demand`, and as many of `others` as a layout has at little cost.
+    /// Plans a prefetch of `demand`, and of as many of `others` as the layout can supply cheaply.
     pub(crate) fn plan_metadata<'r>(
         &self,
         demand: Range<u64>,
@@ -123,7 +127,8 @@ impl PrefetchPlanner<'_> {
         self.route(&needs, 1)
     }
 
-    /// Picks a copy of each need, or the source for all. They are of this many `row_groups`.
+    /// Picks a copy in the layout for each need, or the source for all if that is cheaper.
+    /// `row_groups` is how many row groups the needs come from.
     fn route(&self, needs: &[Need], row_groups: usize) -> PrefetchPlan {
         let (copied, left): (Vec<&Need>, Vec<&Need>) =
             needs.iter().partition(|need| !need.segment.copies.is_empty());
@@ -169,7 +174,7 @@ impl PrefetchPlanner<'_> {
         plan_runs(wants.collect(), model)
     }
 
-    /// Reading those of `needs` that are certain from the source.
+    /// The milliseconds that it would take to read the certain `needs` from the source.
     fn source_ms<'n>(&self, needs: impl Iterator<Item = &'n Need>) -> f64 {
         let mut ranges: Vec<_> =
             needs.filter(|n| n.is_certain()).map(|n| &n.segment.source).collect();
@@ -252,8 +257,9 @@ mod tests {
 
     const CHUNK: u64 = 25 * PAGE;
 
-    /// Sweeps for the first of `columns` in two row groups of a hundred, through a layout that
-    /// has both chunks of each of `laid` together. Ranges are in chunks, each with a margin page.
+    /// Plans a miss on the first of `columns`, in a file with two row groups of 100 columns. The
+    /// layout has both chunks of each column in `laid` together. Ranges count chunks, each with a
+    /// margin page.
     fn planned(
         laid: &[u32],
         columns: &[Prediction],

@@ -1,25 +1,29 @@
-//! How far to read on from a read that seems to be a piece of a longer one. No I/O.
+//! Decides how far to read ahead when a read seems to be part of a longer one. No I/O.
 
 use std::collections::BTreeSet;
 use std::ops::Range;
 
 use colfs_format::{Chunk, ColumnMap};
 
-/// A read this large is taken for a piece, since FUSE cuts a longer one up.
+/// A read this large is assumed to be part of a longer one, since FUSE splits long reads.
 const LARGE_READ: u64 = 512 << 10;
+/// The most bytes to read ahead within one column chunk.
 const MAX_IN_CHUNK: u64 = 8 << 20;
-/// Smaller pieces are extended by this many times what has been read in one run.
+/// After a smaller read, readahead is this many times the bytes read sequentially so far.
 const GROWTH_IN_CHUNK: u64 = 16;
 
-/// Neighbouring columns of this many bytes, all of them read, show a scan. One chunk counts for
-/// at most a part of it, since a large column says nothing about its neighbours.
+/// A reader that has read this many bytes of adjacent columns is assumed to be scanning them all.
 const SCAN_EVIDENCE: u64 = 2 << 20;
+/// The most that one chunk counts towards `SCAN_EVIDENCE`, since a large column says nothing about
+/// its neighbours.
 const CHUNK_EVIDENCE: u64 = SCAN_EVIDENCE / 4;
 /// A scan is taken to go on for this many times its evidence.
 const GROWTH_IN_SCAN: u64 = 4;
+/// The most bytes to read ahead in a scan.
 const MAX_IN_SCAN: u64 = 48 << 20;
 
-/// `demand`, and more of its chunk. The reader has come `run` bytes without a jump.
+/// Extends `demand` further into its chunk. `run` is how many bytes were read sequentially just
+/// before it.
 pub(super) fn within_chunk(map: &ColumnMap, demand: &Range<u64>, run: u64) -> Range<u64> {
     let (chunk, ahead) = match map.overlapping(demand) {
         [.., last] if demand.end - demand.start >= LARGE_READ => (last, MAX_IN_CHUNK),
@@ -30,8 +34,9 @@ pub(super) fn within_chunk(map: &ColumnMap, demand: &Range<u64>, run: u64) -> Ra
     demand.start..chunk.bytes.end.clamp(demand.end, demand.end + ahead)
 }
 
-/// `demand`, and more of its row group, if the columns `seen` around it leave none out. Columns that
-/// were all `expected`, when others after them are not, only happen to be neighbours.
+/// Extends `demand` further into its row group if the reader seems to be scanning, because the
+/// columns `seen` around it have no gaps. It is no scan if those columns were all `expected` and
+/// some later ones are not: the query's columns then only happen to be adjacent.
 pub(super) fn within_scan(
     map: &ColumnMap,
     demand: &Range<u64>,

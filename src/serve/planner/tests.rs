@@ -1,3 +1,5 @@
+//! Tests of the exact I/O that the planner chooses, against a simulated page cache.
+
 use colfs_format::{ColumnMap, PAGE};
 use colfs_plan::{CostModels, SeekModel};
 use colfs_workload::{Prediction, Seen};

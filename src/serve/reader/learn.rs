@@ -1,4 +1,4 @@
-//! What a handle teaches: it maps its file, and turns its reads into visits.
+//! Learns from an open handle: maps its file, and turns its reads into visits.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -16,25 +16,31 @@ use crate::source::{FileMap, FileVersion, MapResult, SourceFile};
 
 /// A handle that reads nothing for this long has finished its visits.
 const IDLE: Seconds = 5.0;
-/// The most reads that are kept while a map is awaited.
+/// The most reads to remember while the file is mapped in the background.
 const MAX_BACKLOG: usize = 4096;
 
+/// What a handle has read so far, and what is known about its file.
 #[derive(Default)]
 pub(super) struct State {
-    /// How far the handle has read, while all its reads have run on from offset 0.
+    /// How far the handle has read, as long as it has only read sequentially from offset 0.
     pub streamed: Option<u64>,
+    /// Groups the reads into visits.
     pub tracker: Tracker,
+    /// The process that last read through the handle, if that is known.
     pub process: Option<Process>,
     /// A descriptor was closed, and there has been no read since.
     pub closed: bool,
+    /// The file version that was last mapped, and its table if it belongs to one.
     table_file: Option<(FileVersion, Option<Arc<TableFile>>)>,
     /// The reads so far, while the file is mapped in the background.
     backlog: Option<Vec<(Range<u64>, Origin)>>,
+    /// Whether the kernel has released the handle.
     released: bool,
     last_read: Seconds,
 }
 
 impl State {
+    /// The state of a handle that has read nothing yet.
     pub(super) fn new() -> Self {
         Self { streamed: Some(0), ..Self::default() }
     }
@@ -55,13 +61,14 @@ impl Reader {
         self.state.lock().closed = true;
     }
 
-    /// Ends the handle's last visits.
+    /// Ends the handle's last visits, when the kernel releases it.
     pub(crate) fn finish(&self, server: &Server) {
         let mut state = self.state.lock();
         state.released = true;
         self.end_visits(server, &mut state);
     }
 
+    /// Ends the handle's visits if a descriptor was closed and nothing has been read since.
     pub(crate) fn finish_if_closed(&self, server: &Server) {
         let mut state = self.state.lock();
         if state.closed {
@@ -69,6 +76,7 @@ impl Reader {
         }
     }
 
+    /// Ends the handle's visits if it has read nothing for `IDLE`. Skips a handle that is locked.
     pub(crate) fn finish_if_idle(&self, server: &Server) {
         let Some(mut state) = self.state.try_lock() else { return };
         if server.workload.now() - state.last_read > IDLE {
@@ -101,7 +109,7 @@ impl Reader {
         if !state.knows(version) {
             let mapped = match state.backlog {
                 Some(_) => server.source.known_map(self.source.id, version),
-                // Mapping may wait for the device's gate, whose holders take this lock.
+                // Unlock while mapping: it may wait for the I/O gate, whose holders take this lock.
                 None => MutexGuard::unlocked(&mut state, || self.map_now(io, version, bytes)),
             };
             match mapped {
@@ -124,7 +132,8 @@ impl Reader {
         state.table_file()
     }
 
-    /// The map, unless it needs several ranges from the middle of the file that are not cached.
+    /// Maps the file during a read. Returns `None` if that needs several ranges from the middle of
+    /// the file that are not cached.
     fn map_now(&self, io: &ReadIo, version: FileVersion, demand: &Range<u64>) -> Option<MapResult> {
         let read = |bytes: Range<u64>| {
             let mut buffer = Vec::new();
@@ -157,7 +166,8 @@ impl Reader {
         SourceFile { path: self.path.clone(), id: self.source.id, version }
     }
 
-    /// Starts on another version of the file.
+    /// Ends the current visits, switches to this version of the file, and replays the reads that
+    /// were waiting for its map.
     fn adopt(
         &self,
         server: &Server,
@@ -182,7 +192,8 @@ impl Reader {
         }
     }
 
-    /// A pass from the start counts as a visit only if it stopped where a column does.
+    /// Ends a sequential read from offset 0. It counts as a visit only if it stopped at the end of
+    /// a column chunk.
     fn end_stream(&self, server: &Server, state: &mut State) {
         if let Some(end) = state.streamed.take()
             && state

@@ -16,11 +16,11 @@ use crate::serve::read_io::ReadIo;
 const GATHER: Duration = Duration::from_micros(600);
 
 impl Reader {
-    /// Starts a prefetch that holds `bytes`, unless another read's has by now, and returns where to
-    /// read them.
+    /// Starts a prefetch that includes `bytes`, unless another read has done so meanwhile, and
+    /// returns where to read them.
     pub(super) fn on_miss(&self, io: &ReadIo, file: &TableFile, bytes: &Range<u64>) -> Vec<Part> {
         let Some(models) = io.models() else { return io.planner().unplanned(bytes) };
-        // Two threads advising the same range would take turns and shred it into tiny requests.
+        // Two threads prefetching the same range would interleave and split it into tiny requests.
         let turns = &io.server.prefetch_turns;
         let _turn = turns[io.id.inode as usize % turns.len()].lock();
         io.planner().cached(bytes).unwrap_or_else(|| {
@@ -32,7 +32,8 @@ impl Reader {
         })
     }
 
-    /// Where the cache cannot be asked: starts a prefetch if reading `bytes` `took` as long as a miss.
+    /// Starts a prefetch if the read of `bytes` `took` as long as a miss would. This is for files
+    /// whose page cache cannot be asked.
     pub(super) fn prefetch_if_slow(
         &self,
         io: &ReadIo,

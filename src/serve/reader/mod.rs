@@ -1,6 +1,6 @@
-//! The reads of one open file.
+//! Serves the reads of one open file handle, and learns from them.
 //!
-//! Locking, outermost first: the device's gate, a file's turn to sweep, a handle's state, a table.
+//! Lock order, outermost first: the I/O gate, a file's prefetch lock, a handle's state, a table.
 
 mod learn;
 mod miss;
@@ -30,20 +30,23 @@ use crate::device::PageCache;
 use crate::source::{FileId, FileMap};
 use crate::store::{FileContent, OpenSource, is_damage};
 
+/// One read from the kernel. Its offset is in the file as readers see it.
 #[derive(Clone, Copy, Debug)]
 pub struct Request {
     pub offset: u64,
     pub length: u32,
-    /// Only a read call carries one. The page cache reads on nobody's behalf.
+    /// The process that called `read`, or `None` if the kernel is filling its page cache.
     pub process: Option<Process>,
 }
 
+/// What kind of file a handle reads, judged by its path.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum FileRole {
     /// It may belong to a table.
     Data,
     /// Hadoop's `.NAME.crc`, read in step with its file.
     Sidecar,
+    /// Anything else. Nothing is learned from its reads.
     Other,
 }
 
@@ -54,7 +57,7 @@ pub(crate) enum Benefit {
     None,
     /// It can only learn from them.
     Learning,
-    /// It can make them faster, or they need it.
+    /// It can make them faster, or the file is a replacement that only it can serve.
     Serving,
 }
 
@@ -65,19 +68,21 @@ struct TableFile {
     counters: TableCounters,
 }
 
+/// Serves the reads of one open file handle, and records which columns they touch.
 pub struct Reader {
     source: OpenSource,
     path: PathBuf,
     role: FileRole,
     cache: PageCache,
     volume: Arc<Volume>,
-    /// The latest reads, while each has run on from the one before.
+    /// The byte range covered by the latest sequence of consecutive reads.
     run: Mutex<Option<Range<u64>>>,
     state: Mutex<State>,
 }
 
 impl Reader {
-    /// `path` is the one that it was opened by, or `None` to learn nothing from this handle.
+    /// Creates the reader for a newly opened file. `path` is the path that it was opened by, or
+    /// `None` to learn nothing from this handle.
     pub fn new(server: &Server, file: Arc<File>, id: FileId, path: Option<PathBuf>) -> Arc<Self> {
         let path = path.unwrap_or_default();
         let role = match path.file_name() {
@@ -118,6 +123,7 @@ impl Reader {
         }
     }
 
+    /// The path that the file was opened by. It is empty if nothing is learned from this handle.
     pub fn path(&self) -> &Path {
         &self.path
     }
@@ -130,7 +136,7 @@ impl Reader {
         buffer: &'a mut Vec<u8>,
     ) -> io::Result<&'a [u8]> {
         let found = match self.try_read(server, request, buffer) {
-            // A replacement that is truncated under a read looks damaged to that read.
+            // A replacement that is truncated during a read looks damaged, so try once more.
             Err(error) if is_damage(&error) => self.try_read(server, request, buffer),
             found => found,
         };
@@ -197,7 +203,7 @@ impl Reader {
         Ok(found)
     }
 
-    /// How far the handle has read in one run up to `bytes`.
+    /// How many bytes the handle has read sequentially just before `bytes`.
     fn run_before(&self, bytes: &Range<u64>) -> u64 {
         self.run
             .lock()
@@ -242,7 +248,8 @@ impl Reader {
             if self.role == FileRole::Sidecar && (is_held.is_some() || self.run.lock().is_none()) {
                 return io.read(&io.fetch(bytes, Purpose::Checksums), bytes, buffer);
             }
-            // A read that runs on from the last is left to the kernel's readahead. Others are timed.
+            // A sequential read is left to the kernel's readahead. Others are timed as samples of
+            // the device's latency.
             let (requested, sampler) = (bytes_requested(), &self.volume.drive.sampler);
             match self.volume.model().filter(|_| run == 0 && is_held.is_some()) {
                 Some(model) => _ = sampler.sample(&[(file, whole_pages(bytes))], &model),
@@ -256,7 +263,8 @@ impl Reader {
         })
     }
 
-    /// Whether this read continues a pass from the start of the file, as a copy's does.
+    /// Whether this read continues a sequential pass from the start of the file, as when it is
+    /// copied.
     fn streams(&self, bytes: &Range<u64>) -> bool {
         let State { streamed, closed, .. } = &mut *self.state.lock();
         *closed = false;

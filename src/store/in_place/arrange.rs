@@ -1,4 +1,6 @@
-//! Lays out a whole file: the planned pieces, and then everything else in its old order.
+//! Decides the page order of a replacement: the planned pieces, then the rest in its old order.
+//!
+//! A *block* is a range of the original that the footer points to, such as a column chunk.
 
 use std::ops::Range;
 
@@ -10,33 +12,42 @@ use super::format::PROLOGUE_BYTES;
 use crate::store::header::data_start;
 use crate::store::{BuildError, LayoutOffset, PageMap, arrange, metadata_to_copy};
 
-/// The first column is kept near its old places as well. It is not copied to the planned one too
-/// if that would take more than this share of the budget.
+/// Each row group's first column is kept near its old offset, which Spark uses to assign row groups
+/// to splits. It gets a second copy at its planned place only if it takes no more than the budget
+/// divided by this.
 const LEADER_SHARE: u64 = 8;
 
+/// The contents of a replacement, worked out before anything is written.
 pub(super) struct Arrangement {
+    /// Where each page of the original goes.
     pub pages: PageMap,
+    /// The bytes after the pages: page indexes, padding and the patched footer.
     pub trailer: Vec<u8>,
 }
 
 impl Arrangement {
+    /// The size of the whole replacement in bytes.
     pub(super) fn size(&self) -> u64 {
         self.pages.data().end.0 + self.trailer.len() as u64
     }
 }
 
+/// What is needed to work out the `Arrangement` of one file.
 pub(super) struct Arranger<'a> {
+    /// Where the original's columns are.
     pub map: &'a ColumnMap,
+    /// The blocks to place, and the means to patch the footer with their new offsets.
     pub relocation: &'a Relocation,
     /// Finds a column of the table in this file.
     pub index: &'a dyn Fn(ColumnId) -> Option<u32>,
+    /// The most that this table's readers take from the end of a file to find its footer.
     pub tail_probe: u64,
     /// The most that the file may grow.
     pub budget: u64,
 }
 
 impl Arranger<'_> {
-    /// With as many of the worthiest pieces as the budget allows.
+    /// Arranges the file with as many pieces as the budget allows, the most valuable first.
     pub(crate) fn fit(&self, blueprint: &Blueprint) -> Result<Arrangement, BuildError> {
         let mut ranked: Vec<usize> = (0..blueprint.pieces.len()).collect();
         ranked.sort_by(|&a, &b| blueprint.pieces[b].worth.total_cmp(&blueprint.pieces[a].worth));
@@ -58,7 +69,8 @@ impl Arranger<'_> {
         let start = data_start(PROLOGUE_BYTES, extents.len() as u64, count);
         let pages = PageMap::new(extents, start);
 
-        // Of several copies, the footer gets the last that is no later than the block was before.
+        // If a block has several copies, the footer points to the last one that is not past the
+        // block's old offset, or else to the first.
         let place = |block: &Range<u64>| {
             let (copies, inside) = (copies(&pages, block), block.start % PAGE);
             let early = copies.iter().filter(|&&copy| copy - start <= block.start).max();
@@ -79,8 +91,8 @@ impl Arranger<'_> {
         arrange(blueprint, self.map, index, metadata_to_copy(self.map, self.tail_probe), u64::MAX)
     }
 
-    /// Adds the blocks that `planned` lacks, and each row group's first wherever that comes
-    /// closest to its old offset without passing it.
+    /// Adds the blocks that `planned` lacks. Each row group's first block goes as close to its old
+    /// offset as it can without passing it.
     fn complete(&self, planned: Vec<Range<u64>>) -> Vec<Range<u64>> {
         let held = PageMap::new(planned.clone(), LayoutOffset(0));
         let (mut row_group_starts, mut rest) = (Vec::new(), Vec::new());

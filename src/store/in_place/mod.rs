@@ -1,8 +1,14 @@
 //! Replacing a Parquet file with a layout of itself, and undoing that.
 //!
-//! A replacement holds every page of its original in planned order, and after them a footer that
-//! makes it Parquet too. It is the only copy of the data, so nothing here deletes a file unless it
-//! has just shown that another has the same bytes. `docs/in-place.md` gives the format and the steps.
+//! A *replacement* is the reordered file on disk. It holds a *prologue* that identifies it, a
+//! layout with every page of the *original*, and a *trailer* whose patched footer makes it valid
+//! Parquet. Its *marker* is an extended attribute that gives the original's size without a seek.
+//! The *sidecar* is Hadoop's checksum file, `.NAME.crc`, and the *stash* is that file under the
+//! hidden name it has while the original is replaced. Access *beneath the mount* goes directly to
+//! the source directory.
+//!
+//! A replacement is the only copy of the data, so nothing here deletes a file unless it has just
+//! shown that another has the same bytes. `docs/in-place.md` gives the format and the steps.
 
 mod arrange;
 mod format;
@@ -30,7 +36,7 @@ pub(crate) use safety::examine;
 use super::Store;
 use crate::source::{LockKey, Source};
 
-/// Swaps the files of one source.
+/// Replaces and restores the files of one source directory.
 pub(crate) struct Swapper<'a> {
     pub source: &'a Source,
     /// Where a swap under way is noted, so that the next mount can clear up after a crash.
@@ -39,21 +45,22 @@ pub(crate) struct Swapper<'a> {
     pub mount: Option<&'a dyn Follower>,
 }
 
-/// A mount, whose inode and open handles have to follow a file from one version to the other.
+/// A mount, whose inode and open handles must move to the new file when two files are swapped.
 pub(crate) trait Follower {
-    /// Takes all that following needs, so that nothing can fail once the files are exchanged.
+    /// Acquires everything that the move needs, so that nothing can fail after the exchange.
     fn prepare(&self, old: &File, new: &File) -> std::io::Result<Box<dyn Handover + '_>>;
 }
 
 /// A [`Follower`] that is ready for one swap.
 pub(crate) trait Handover {
-    /// What must be locked while the files are exchanged, beside their name.
+    /// The lock to hold while the files are exchanged, in addition to the lock on their name.
     fn key(&self) -> LockKey;
-    /// The files have been exchanged, or exchanged back.
+    /// Moves the mount to the other file. Called after each exchange, including one that undoes
+    /// another.
     fn follow(&mut self);
 }
 
-/// Comes before every change to the disk, so that tests can fail each in turn or race with it.
+/// Called before every change to the disk, so that tests can make each one fail or race with it.
 fn step() -> std::io::Result<()> {
     #[cfg(test)]
     tests::step()?;

@@ -15,46 +15,50 @@ use twox_hash::XxHash3_64;
 
 use crate::source::LockKey;
 
+/// The suffix of a stashed sidecar.
 pub(super) const STASH: &str = ".crc.colfs";
-/// The other file, during a swap.
+/// The suffix of the second file in a swap: the new one before the exchange, the old one after.
 pub(super) const SWAP: &str = ".colfs-swap";
-/// A file being written, where the filesystem has no nameless ones.
+/// The suffix of a new file while it is written, on filesystems without `O_TMPFILE`.
 pub(super) const DRAFT: &str = ".colfs-part";
+/// The suffixes of the names that the mount hides and refuses.
 pub(super) const RESERVED: [&str; 3] = [STASH, SWAP, DRAFT];
 const NAME_MAX: usize = 255;
 
-/// `.NAME` and then `suffix`.
+/// The hidden name `.NAME` followed by `suffix`.
 pub(super) fn beside(name: &OsStr, suffix: &str) -> OsString {
     [".".as_ref(), name, suffix.as_ref()].into_iter().collect()
 }
 
-/// The inverse of [`beside`].
+/// The `NAME` in a name of the form `.NAME` followed by `suffix`.
 pub(super) fn owner<'a>(name: &'a OsStr, suffix: &str) -> Option<&'a OsStr> {
     let owner = name.as_bytes().strip_prefix(b".")?.strip_suffix(suffix.as_bytes())?;
     (!owner.is_empty()).then(|| OsStr::from_bytes(owner))
 }
 
-/// Where a sidecar of this name is while it is stashed, unless that would be too long a name.
+/// The name that the sidecar `name` has while it is stashed. `None` if it is not a sidecar's name,
+/// or if the result would be too long.
 pub(crate) fn stash_of(name: &OsStr) -> Option<OsString> {
     Some(beside(sidecar_owner(name)?, STASH)).filter(|stash| stash.len() <= NAME_MAX)
 }
 
-/// The inverse of [`stash_of`].
+/// The sidecar name that the mount shows for a stash, or `None` if `name` is not a stash.
 pub(crate) fn shown_name(name: &OsStr) -> Option<OsString> {
     owner(name, STASH).map(sidecar_name)
 }
 
-/// Whether the mount keeps a name to itself.
+/// Whether `name` is one of colfs's own, which the mount hides and refuses.
 pub(crate) fn is_reserved(name: &OsStr) -> bool {
     RESERVED.iter().any(|suffix| owner(name, suffix).is_some())
 }
 
-/// The file that `name` is the other version or the draft of, during a swap or after a crash.
+/// If `name` is a swap's second file or an unfinished new file, the name of the file that it
+/// belongs to. Such names exist during a swap or after a crash.
 pub(crate) fn left_beside(name: &OsStr) -> Option<&OsStr> {
     owner(name, SWAP).or_else(|| owner(name, DRAFT))
 }
 
-/// Whether a swap has left its other file beside `name`, or is under way.
+/// Whether a swap's second file is beside `name`, because a swap is under way or was interrupted.
 pub(crate) fn has_leftover(dir: impl AsFd, name: &OsStr) -> io::Result<bool> {
     Ok(stat_entry(dir, beside(name, SWAP))?.is_some())
 }
@@ -64,11 +68,13 @@ pub(crate) fn name_key(name: &OsStr) -> LockKey {
     LockKey::Name(XxHash3_64::oneshot(sidecar_owner(name).unwrap_or(name).as_bytes()))
 }
 
+/// The lock that keeps two swaps of `name`, or a swap and its cleanup, from overlapping.
 pub(super) fn swap_key(name: &OsStr) -> LockKey {
     LockKey::Swap(XxHash3_64::oneshot(name.as_bytes()))
 }
 
-/// The name that an entry has in the source, where a sidecar may be stashed.
+/// The name in the source of an entry that the mount shows as `name`. The two differ only for a
+/// stashed sidecar.
 pub(crate) fn name_on_disk<'a>(dir: impl AsFd, name: &'a OsStr) -> io::Result<Cow<'a, OsStr>> {
     let has = |name: &OsStr| stat_entry(&dir, name).map(|stat| stat.is_some());
     Ok(match stash_of(name) {

@@ -1,4 +1,4 @@
-//! A file that is being written to take another's place. It has no name until then.
+//! Writes the file that will take another's place, and gives it that file's owner and attributes.
 
 use std::ffi::{OsStr, OsString};
 use std::fs::File;
@@ -18,10 +18,12 @@ use crate::store::BuildError;
 
 const ACL: &str = "system.posix_acl_access";
 
+/// A replacement, restored original or sidecar that is being written. Where the filesystem allows,
+/// it has no name until `link`, so that a crash leaves nothing behind.
 pub(super) struct NewFile<'a> {
     target: &'a SwapTarget<'a>,
     pub file: File,
-    /// Only where the filesystem has no nameless files.
+    /// Its temporary name, only on filesystems without `O_TMPFILE`.
     name: Option<OsString>,
 }
 
@@ -58,12 +60,14 @@ impl<'a> NewFile<'a> {
         }
     }
 
+    /// Writes all of `bytes` at `offset`.
     pub(crate) fn write(&self, bytes: &[u8], offset: u64) -> io::Result<()> {
         step()?;
         self.file.write_all_at(bytes, offset)
     }
 
-    /// With no marker, only finds out whether one can be set.
+    /// Sets the marker attribute. `None` sets an empty value, to test that the filesystem allows
+    /// it.
     pub(crate) fn mark(&self, marker: Option<Marker>) -> Result<(), BuildError> {
         let value = marker.map(|marker| marker.encode()).unwrap_or_default();
         step()?;
@@ -71,9 +75,10 @@ impl<'a> NewFile<'a> {
             .map_err(|errno| refused(errno.into(), "its filesystem takes no extended attributes"))
     }
 
-    /// Takes on the other attributes of `old`, and syncs. It can no longer be written.
+    /// Copies the extended attributes, mode and times of `old`, and syncs. The file is read-only
+    /// afterwards.
     pub(crate) fn finish(&mut self, old: &File) -> Result<(), BuildError> {
-        // This comes first, since the mode may forbid it.
+        // Reopen first, since the mode that is about to be copied may forbid it.
         let readable = reopen(&self.file, OFlags::RDONLY | OFlags::NOATIME)?;
         step()?;
         self.copy_xattrs(old).map_err(|error| refused(error, "its attributes cannot be kept"))?;
@@ -95,12 +100,12 @@ impl<'a> NewFile<'a> {
             Err(Errno::NOTSUP) => return Ok(()),
             listed => listed?,
         };
-        // It may have inherited one from its directory.
+        // The new file may have inherited an ACL from its directory.
         match fs::fremovexattr(&self.file, ACL) {
             Ok(()) | Err(Errno::NODATA | Errno::NOTSUP) => {}
             Err(errno) => return Err(errno.into()),
         }
-        // An ACL sets the mode, which may forbid the rest.
+        // The ACL goes last: it changes the mode, which may forbid setting the other attributes.
         names.sort_by_key(|name| name == ACL);
         for name in names.iter().filter(|&name| name != XATTR) {
             fs::fsetxattr(&self.file, name, &xattr::value(old, name)?, XattrFlags::empty())?;
@@ -108,6 +113,7 @@ impl<'a> NewFile<'a> {
         Ok(())
     }
 
+    /// Links the file into the target's directory as `name`.
     pub(crate) fn link(&self, name: &OsStr) -> io::Result<()> {
         step()?;
         Ok(fs::linkat(CWD, path_of(&self.file), &self.target.dir, name, AtFlags::SYMLINK_FOLLOW)?)
@@ -122,7 +128,8 @@ impl Drop for NewFile<'_> {
     }
 }
 
-/// An error that would repeat makes a file unsafe to replace.
+/// Turns a permanent error, such as a lack of permission or support, into `BuildError::Unsafe` with
+/// this `reason`. Any other error stays an I/O error.
 pub(super) fn refused(error: io::Error, reason: &str) -> BuildError {
     match error.raw_os_error() {
         Some(libc::EPERM | libc::EACCES | libc::EROFS | libc::ENOTSUP | libc::EINVAL) => {

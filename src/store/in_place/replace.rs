@@ -1,4 +1,4 @@
-//! Writes a file's replacement, proves it, and swaps it in.
+//! Writes a file's replacement, verifies it, and swaps it in.
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader};
@@ -23,26 +23,33 @@ use crate::store::{
     BuildError, DeviceWork, FileContent, Header, Layout, LayoutOffset, PlanId, TableId, damaged,
 };
 
-/// The second copy lasts only until the swap, so it may use all but this much, or a hundredth.
+/// Free space is kept above the lesser of 256 MiB and a hundredth of the filesystem. That can be
+/// little, because the second copy lasts only until the swap.
 const RESERVE: (u64, u64) = (256 << 20, 100);
 
-/// What to make of a file.
+/// How to reorder one file in place.
 pub(crate) struct ReplaceSpec<'a> {
+    /// The original bytes, which may be inside an earlier replacement.
     pub original: FileContent<'a>,
+    /// Where the original's columns are.
     pub map: &'a ColumnMap,
+    /// The column order to follow.
     pub blueprint: &'a Blueprint,
     /// Finds a column of the table in this file.
     pub index: &'a dyn Fn(ColumnId) -> Option<u32>,
+    /// The most that this table's readers take from the end of a file to find its footer.
     pub tail_probe: u64,
     /// The most that the file may grow.
     pub budget: u64,
+    /// The table to record in the header.
     pub table: TableId,
+    /// The plan to record in the header and the marker.
     pub plan: PlanId,
 }
 
 impl Swapper<'_> {
-    /// Replaces a settled file, and returns the extra bytes that it takes. `approve` sees the
-    /// finished layout, and if it objects, nothing is swapped.
+    /// Replaces a settled file, and returns how much larger than the original it is. `approve` sees
+    /// the finished layout; if it returns false, nothing is swapped and the result is `None`.
     pub(crate) fn replace(
         &self,
         (file, found): (&File, &SourceFile),
@@ -63,7 +70,7 @@ impl Swapper<'_> {
         let mut new_file = NewFile::new(&target, file, arrangement.size())?;
         new_file.mark(None)?;
         let written = write(&new_file, &target, found, spec, &arrangement, &mut throttle);
-        // A source that changed may fail any step, and that is the better explanation.
+        // Checked before the write's result: if the source changed, that explains any failure.
         unchanged(self.source, file, found)?;
         new_file.mark(Some(Marker::new(&new_file.file, &written?)?))?;
         new_file.finish(file)?;
@@ -110,7 +117,8 @@ fn write(
     Ok(header)
 }
 
-/// Enough to make the sidecar again, should the replacement be copied without its stash.
+/// The sidecar's block size and checksum, or zeros if there is none. They are enough to recreate it
+/// if the replacement is copied without its stash.
 fn describe_sidecar(target: &SwapTarget) -> io::Result<(u32, u32)> {
     let Some(file) = target.open(&target.sidecar)?.or(target.open(&target.beside(STASH))?) else {
         return Ok((0, 0));

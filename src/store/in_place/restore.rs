@@ -24,12 +24,12 @@ use crate::store::{BuildError, DeviceWork, FileContent, damaged};
 #[derive(Debug, Default, Serialize)]
 pub(crate) struct Restored {
     pub files_restored: usize,
-    /// Each with its path.
+    /// A message for each file or directory that failed, including its path.
     pub failures: Vec<String>,
 }
 
 impl Swapper<'_> {
-    /// Returns whether the file was a replacement.
+    /// Turns a replacement back into its original. Returns false if the file was not a replacement.
     pub(crate) fn restore(
         &self,
         file: (&File, &SourceFile),
@@ -108,7 +108,8 @@ impl Swapper<'_> {
     }
 }
 
-/// Every file, and every name that has something of colfs's beside it.
+/// The paths to restore, and the directories that could not be listed. A reserved name stands for
+/// the file that it belongs to, even if that file is gone.
 fn paths_in(source: &Source) -> (BTreeSet<PathBuf>, Vec<Unlisted>) {
     let (mut paths, mut unlisted) = (BTreeSet::new(), Vec::new());
     for found in source.walk(|_| true) {
@@ -124,7 +125,7 @@ fn paths_in(source: &Source) -> (BTreeSet<PathBuf>, Vec<Unlisted>) {
     (paths, unlisted)
 }
 
-/// Makes the stash again for a replacement that was copied without it.
+/// Recreates the stashed sidecar of a replacement that was copied without it.
 fn remake_sidecar(
     target: &SwapTarget,
     prologue: &Prologue,
@@ -136,7 +137,7 @@ fn remake_sidecar(
         return Ok(());
     }
     let bytes = sidecar_of(io::BufReader::new(original).by_ref(), block)?;
-    // One that did not match its file is not worth having.
+    // A different checksum means that the old sidecar did not match its file, so skip it.
     if crc32fast::hash(&bytes) == checksum {
         let mut new_file = NewFile::new(target, like, bytes.len() as u64)?;
         new_file.write(&bytes, 0)?;

@@ -13,10 +13,12 @@ use crate::store::arrange::MAX_LAYOUT_BYTES;
 use crate::store::{BuildError, FileContent};
 
 const MAX_NAME_BYTES: usize = 255;
-/// Replacing a file holds its footer, a list of the offsets in it, and the new footer and layout.
+/// The memory to allow for each byte of footer. Replacing a file keeps the footer, a list of the
+/// offsets in it, and the new footer and layout in memory.
 const MEMORY_PER_FOOTER_BYTE: usize = 8;
 
-/// How the file's footer can be patched, unless something speaks against replacing it.
+/// Checks that a file is safe to replace, and returns what is needed to patch its footer. Otherwise
+/// it fails with `BuildError::Unsafe` and the reason.
 pub(crate) fn examine(
     source: &Source,
     (file, found): (&File, &SourceFile),

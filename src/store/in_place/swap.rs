@@ -1,7 +1,7 @@
 //! Puts one file in another's place, without losing what anyone writes meanwhile.
 //!
-//! Users of the mount are held back by locks on the name and the inode. A writer beneath it is caught by a
-//! lease: it waits in its `open` of the old file while that gets its name back.
+//! Locks on the name and the inode hold back users of the mount. A lease detects a writer beneath
+//! the mount: the writer blocks in its `open` of the old file while the swap is undone.
 
 use std::ffi::OsString;
 use std::fs::File;
@@ -23,18 +23,25 @@ use super::{Handover, Swapper};
 use crate::source::{FileVersion, Lease, SourceFile};
 use crate::store::BuildError;
 
-/// A writer may have found the old file by its name, and have yet to reach the lease.
+/// How long to wait after the exchange before deleting the old file. A writer may have looked it up
+/// by name already, but not yet have run into the lease.
 const GRACE: Duration = Duration::from_millis(if cfg!(test) { 0 } else { 30 });
+/// The key prefix of the state files that record swaps under way.
 const NOTE: &str = "swap-";
 
+/// Which way a swap goes.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Direction {
+    /// Puts a replacement in the file's place.
     Replace,
-    /// This must work wherever a file was copied to, so it does without what a filesystem lacks.
+    /// Puts the original back. This must work wherever a file was copied to, so it goes ahead even
+    /// without leases or `RENAME_EXCHANGE`.
     Restore,
 }
 
 impl Swapper<'_> {
+    /// Puts `new_file` in the place of `old`, and cleans up whether or not that worked. The swap is
+    /// first recorded in the store, so that the next mount can clean up after a crash.
     pub(super) fn swap(
         &self,
         target: &SwapTarget,
@@ -58,7 +65,7 @@ impl Swapper<'_> {
         let swapped = prepared
             .map_err(Into::into)
             .and_then(|()| self.exchange(target, old, new_file, direction));
-        // Once the file is written to, what is left beside it can no longer be shown to be a copy.
+        // Retry at once: after a write to the file, a leftover can no longer be shown to be a copy.
         let cleared = self.finish(target).or_else(|error| {
             warn!(path = ?target.path, %error, "cannot clear up after a swap; trying again");
             self.finish(target)
@@ -66,7 +73,8 @@ impl Swapper<'_> {
         swapped.and(cleared.map_err(Into::into))
     }
 
-    /// Whichever step fails, the mount is on the file that has the name.
+    /// Exchanges the two files, and undoes that if a writer appears. Whichever step fails, the
+    /// mount ends up serving the file that has the name.
     fn exchange(
         &self,
         target: &SwapTarget,
@@ -181,7 +189,7 @@ fn note_of(path: &[u8]) -> String {
     format!("{NOTE}{:016x}", XxHash3_64::oneshot(path))
 }
 
-/// All that `stat` shows of a change, but for the ctime, which an exchange moves.
+/// The `stat` fields that reveal a change, except the ctime, which the exchange itself updates.
 fn state_of(file: &File) -> io::Result<impl PartialEq + use<>> {
     let meta = file.metadata()?;
     Ok((meta.len(), meta.modified()?, meta.mode(), meta.uid(), meta.gid(), meta.nlink()))

@@ -1,4 +1,4 @@
-//! A file's name in its directory, and the names beside it.
+//! The directory operations of a swap: locking, renaming, stashing the sidecar and cleaning up.
 
 use std::ffi::{OsStr, OsString};
 use std::fs::File;
@@ -18,17 +18,22 @@ use crate::store::{FileContent, is_damage};
 
 const COMPARE_BYTES: u64 = 4 << 20;
 
+/// The name whose file is to be swapped, with its open directory.
 pub(super) struct SwapTarget<'a> {
     source: &'a Source,
+    /// The file's path, relative to the source directory.
     pub path: PathBuf,
+    /// The directory that holds the file.
     pub dir: File,
     dir_id: FileId,
+    /// The file's name in `dir`.
     pub name: OsString,
     /// The name of its sidecar.
     pub sidecar: OsString,
 }
 
 impl<'a> SwapTarget<'a> {
+    /// Opens the directory of `path`. The file itself need not exist.
     pub(super) fn new(source: &'a Source, path: &Path) -> io::Result<Self> {
         let (dir, name) = path.parent().zip(path.file_name()).ok_or(io::ErrorKind::InvalidInput)?;
         let dir = reopen(source.resolve(dir)?, OFlags::RDONLY | OFlags::DIRECTORY)?;
@@ -43,18 +48,20 @@ impl<'a> SwapTarget<'a> {
         })
     }
 
-    /// To be held from the first step of a swap to its last, and for clearing up after one.
+    /// Keeps out other swaps of this name. Hold it for a whole swap, and while cleaning up after
+    /// one.
     pub(crate) fn lock_for_swap(&self) -> Locked<'a> {
         self.source.locks.exclusive(&[swap_key(&self.name)])
     }
 
-    /// Holds back the mount's operations on the name, and on `node`. Also says whether the
-    /// directory is free of listings.
+    /// Blocks the mount's operations on the name, and on `node`. The flag is true if nobody is
+    /// listing the directory.
     pub(crate) fn lock_for_renaming(&self, node: Option<LockKey>) -> (Locked<'a>, bool) {
         let keys = Vec::from_iter(node.into_iter().chain([name_key(&self.name)]));
         self.source.lock_for_renaming(self.dir_id, &keys)
     }
 
+    /// The hidden name `.NAME` followed by `suffix`, for this file.
     pub(crate) fn beside(&self, suffix: &str) -> OsString {
         beside(&self.name, suffix)
     }
@@ -69,6 +76,7 @@ impl<'a> SwapTarget<'a> {
         is_file.then(|| reopen(&entry, OFlags::RDONLY | OFlags::NONBLOCK)).transpose()
     }
 
+    /// Whether the directory has an entry called `name`.
     pub(crate) fn has(&self, name: &OsStr) -> io::Result<bool> {
         Ok(stat_entry(&self.dir, name)?.is_some())
     }
@@ -79,6 +87,7 @@ impl<'a> SwapTarget<'a> {
         Ok(named.is_some_and(|named| (named.st_dev, named.st_ino) == (open.st_dev, open.st_ino)))
     }
 
+    /// Renames an entry within the directory.
     pub(crate) fn rename(&self, from: &OsStr, to: &OsStr, flags: RenameFlags) -> io::Result<()> {
         step()?;
         Ok(fs::renameat_with(&self.dir, from, &self.dir, to, flags)?)
@@ -93,13 +102,14 @@ impl<'a> SwapTarget<'a> {
         }
     }
 
+    /// Syncs the directory, to make the changes to its entries durable.
     pub(crate) fn sync(&self) -> io::Result<()> {
         step()?;
         self.dir.sync_all()
     }
 
-    /// Durably takes the sidecar, if there is one, out of the sight of readers beneath the mount.
-    /// While the directory is being listed it does nothing, and then neither does the swap.
+    /// Durably renames the sidecar, if there is one, so that readers beneath the mount do not find
+    /// it. It does nothing while the directory is being listed, and the swap is then abandoned too.
     pub(crate) fn stash_sidecar(&self) -> io::Result<()> {
         let (locked, is_quiet) = self.lock_for_renaming(None);
         if !is_quiet || !self.has(&self.sidecar)? {
@@ -129,7 +139,8 @@ impl<'a> SwapTarget<'a> {
         }
     }
 
-    /// Deletes the other file of a swap if it is a mere copy, and otherwise gives it to the user.
+    /// Deletes a swap's second file if it has the same original bytes as the file. Otherwise it is
+    /// renamed to `.NAME.kept-XXXX` and reported, for the user to decide.
     pub(crate) fn clear_swap(&self) -> io::Result<()> {
         let swap = self.beside(SWAP);
         if !self.has(&swap)? {

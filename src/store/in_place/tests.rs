@@ -1,3 +1,5 @@
+//! Tests that replacing and restoring lose no data, whichever step fails or races with a writer.
+
 use std::cell::RefCell;
 use std::fs::{self, File};
 use std::io::{self, Write};
@@ -20,16 +22,18 @@ const NAME: &str = "part-00000.parquet";
 const SIDECAR: &str = ".part-00000.parquet.crc";
 const STASH: &str = ".part-00000.parquet.crc.colfs";
 
+/// What a test runs before each change to the disk. An error makes that change fail.
 type Hook = Box<dyn FnMut() -> io::Result<()>>;
 
 thread_local!(static HOOK: RefCell<Option<Hook>> = const { RefCell::new(None) });
 
+/// Runs this thread's hook, if one is set.
 pub(super) fn step() -> io::Result<()> {
     HOOK.with_borrow_mut(|hook| hook.as_mut().map_or(Ok(()), |hook| hook()))
 }
 
-/// Runs `work`, and `event` before each of its steps from number `first` on, which is told how far
-/// past that it is. Returns whether there were that many.
+/// Runs `work`, calling `event` before each of its steps from number `first` on. `event` is told
+/// how many steps past `first` it is. Returns whether step `first` was reached.
 fn interrupted(
     first: i32,
     mut event: impl FnMut(i32) -> io::Result<()> + 'static,
@@ -46,6 +50,7 @@ fn interrupted(
     steps.get() > first
 }
 
+/// A source with one Parquet file and its sidecar, a store, and the original bytes of both files.
 struct Fixture {
     dir: TempDir,
     source: Source,
