@@ -3,6 +3,7 @@
 import csv
 import functools
 import itertools
+import json
 import mmap
 import os
 import random
@@ -244,6 +245,12 @@ def test_restore_needs_only_a_plain_copy(mount, reordered, before, source, wide,
     assert everything(tmp_path / "copy") == before
 
 
+def test_restore_sees_a_live_mount_behind_a_dead_one(mount, source, wide, tmp_path):
+    mount("--store", tmp_path / "first", at=tmp_path / "dead").kill()
+    mount("--store", tmp_path / "second")
+    assert "colfs umount" in refusal("restore", source)
+
+
 def test_files_of_each_format_version_open_and_restore(mount, source):
     """The archive holds a replacement, its attribute, and the original to compare."""
     subprocess.run(["tar", "--xattrs", "-xf", ROOT / "tests/stores/in-place-v1.tar.gz"], cwd=source)
@@ -253,6 +260,33 @@ def test_files_of_each_format_version_open_and_restore(mount, source):
     mounted.unmount()
     colfs("restore", source)
     assert (source / "t/a.parquet").read_bytes() == (source / "original").read_bytes()
+
+
+def test_the_saved_state_of_an_in_place_mount_of_version_1_carries_on(mount, source):
+    """The archive holds a store and one file in two tables: one reordered, and one dropped."""
+    archive = ROOT / "tests/stores/in-place-state-v1.tar.gz"
+    subprocess.run(["tar", "--xattrs", "-xf", archive], cwd=source, check=True)
+
+    def decisions():
+        states = [json.loads(path.read_bytes()[16:]) for path in source.glob(".colfs/table-*")]
+        return {state["name"]: state["course"] for state in states}
+
+    saved = decisions()
+    mounted = mount("--in-place", "--budget=100%")
+    wait_until(lambda: any(table["files"] for table in mounted.status()["tables"]))
+    shown = mounted.status()["tables"]
+    assert {t["table"]: (t["state"], t["files_in_place"], t["builds"]) for t in shown} == {
+        "kept": ("optimized", 1, 0),
+        "dropped": ("dropped", 0, 0),
+    }
+    assert (mounted / "kept/a.parquet").read_bytes() == (source / "dropped/a.parquet").read_bytes()
+    mounted.unmount()
+    assert rounded(decisions()) == rounded(saved)
+
+
+def rounded(value):
+    """Reading JSON may move a number's last digit."""
+    return json.loads(json.dumps(value), parse_float=lambda text: round(float(text), 6))
 
 
 @pytest.mark.parametrize("change", ["patch", "truncate", "map", "link"])

@@ -12,7 +12,7 @@ use super::mount::{detach, split_options};
 /// The exit code that mount(8) expects of a helper that could not mount.
 pub(super) const MOUNT_FAILURE: u8 = 32;
 /// The exit code that mount(8) expects of a helper that was called wrongly.
-pub(super) const MISTAKE: u8 = 1;
+pub(super) const USAGE_ERROR: u8 = 1;
 
 /// Options that are meant for mount(8) or systemd, and reach a helper all the same.
 const NOT_OURS: [&str; 10] =

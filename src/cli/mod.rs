@@ -112,7 +112,7 @@ impl Command {
 pub fn main() -> ExitCode {
     let is_helper = helper::is_invoked();
     let (failure, mistake) =
-        if is_helper { (helper::MOUNT_FAILURE, helper::MISTAKE) } else { (1, 2) };
+        if is_helper { (helper::MOUNT_FAILURE, helper::USAGE_ERROR) } else { (1, 2) };
     let result = match is_helper {
         true => helper::Args::try_parse().map(helper::Args::run),
         false => Cli::try_parse().map(|cli| cli.command.run()),

@@ -104,6 +104,7 @@ pub(super) struct Args {
     #[arg(long, conflicts_with_all = ["in_place", "page_cache"])]
     passthrough: bool,
     /// Mount options: ro, rw, [no]exec, [no]suid, [no]dev, [no]atime, sync, allow_other, context=
+    #[allow(rustdoc::broken_intra_doc_links, reason = "the brackets are for --help")]
     #[arg(short = 'o', value_parser = options, value_name = "OPTIONS")]
     options: Vec<Options>,
 

@@ -36,7 +36,7 @@ impl Args {
         let path = self.src.canonicalize().map_err(unopened)?;
         // A dead mount does no harm, unless it covers some of these files.
         let is_in_the_way = |mount: &Mounted| !mount.is_dead() || mount.path.starts_with(&path);
-        if let Some(mount) = mounts::overlapping(&path)?.filter(is_in_the_way) {
+        if let Some(mount) = mounts::overlapping(&path)?.into_iter().find(is_in_the_way) {
             bail!(
                 "files of {shown} are mounted at {}; run `colfs umount` first",
                 mount.path.display()

@@ -24,14 +24,14 @@ pub(crate) fn find(path: &Path) -> io::Result<Option<Mounted>> {
     find_canonical(&locate(path)?)
 }
 
-/// A colfs mount whose source or mountpoint is at, above or below a canonical `path`.
-pub(crate) fn overlapping(path: &Path) -> io::Result<Option<Mounted>> {
+/// The colfs mounts whose source or mountpoint is at, above or below a canonical `path`.
+pub(crate) fn overlapping(path: &Path) -> io::Result<Vec<Mounted>> {
     let overlaps = |other: &Path| other.starts_with(path) || path.starts_with(other);
     let table = fs::read("/proc/self/mountinfo")?;
-    let mut mounts = table.split(|&byte| byte == b'\n').filter_map(parse);
+    let mounts = table.split(|&byte| byte == b'\n').filter_map(parse);
     let found =
-        mounts.find(|(m, is_colfs)| *is_colfs && (overlaps(&m.path) || overlaps(&m.source)));
-    Ok(found.map(|(mount, _)| mount))
+        mounts.filter(|(m, is_colfs)| *is_colfs && (overlaps(&m.path) || overlaps(&m.source)));
+    Ok(found.map(|(mount, _)| mount).collect())
 }
 
 /// Like `find`, but for a canonical path. It makes no system call on the path, which would hang on

@@ -92,7 +92,7 @@ impl LatencySampler {
         let turn = self.turn.try_lock().filter(|_| runs.len() <= MAX_RUNS);
         let Some(mut turn) = turn.and_then(|mut turn| turn.has_credit(model).then_some(turn))
         else {
-            self.pass();
+            self.note_untimed();
             return false;
         };
         let started = Instant::now();
@@ -102,7 +102,7 @@ impl LatencySampler {
     }
 
     /// Notes a read that goes to the device untimed.
-    pub(crate) fn pass(&self) {
+    pub(crate) fn note_untimed(&self) {
         self.passed.fetch_add(1, Relaxed);
     }
 

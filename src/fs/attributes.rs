@@ -17,7 +17,7 @@ use crate::source::xattr;
 use crate::store::in_place::XATTR;
 
 /// The attributes that a `setattr` request changes. `None` leaves one as it is.
-pub(super) struct Changes {
+pub(super) struct SetAttributes {
     pub mode: Option<u32>,
     pub uid: Option<u32>,
     pub gid: Option<u32>,
@@ -34,7 +34,7 @@ impl Filesystem {
     }
 
     /// Applies `changes` to a node, and returns its new attributes. Truncating retires its layout.
-    pub(super) fn set_attributes(&self, id: NodeId, changes: Changes) -> io::Result<Stat> {
+    pub(super) fn set_attributes(&self, id: NodeId, changes: SetAttributes) -> io::Result<Stat> {
         let fd = self.nodes.fd(id)?;
         // A change of owner clears mode bits, so it comes first.
         if changes.uid.is_some() || changes.gid.is_some() {
@@ -45,7 +45,7 @@ impl Filesystem {
             fs::chmod(path_of(&fd), Mode::from_raw_mode(mode))?;
         }
         match (changes.size, changes.handle) {
-            (Some(size), Some(handle)) => self.change(handle, |file| file.set_len(size))?,
+            (Some(size), Some(handle)) => self.modify_file(handle, |file| file.set_len(size))?,
             (Some(size), None) => {
                 let file = reopen(&fd, OFlags::WRONLY)?;
                 self.server.store.retire(self.server.source.id(&fs::fstat(&file)?));
@@ -72,7 +72,7 @@ impl Filesystem {
 
     /// The value of an extended attribute. A replacement's marker is reported as absent.
     pub(super) fn xattr(&self, id: NodeId, name: &OsStr) -> io::Result<Vec<u8>> {
-        not_ours(name, Errno::NODATA)?;
+        refuse_marker(name, Errno::NODATA)?;
         match xattr::value(self.nodes.fd(id)?, name) {
             // The kernel asks for the ACL to check a user's access, and would pass this error on.
             Err(Errno::NOTSUP) if name.as_bytes().starts_with(b"system.posix_acl_") => {
@@ -101,7 +101,7 @@ impl Filesystem {
         flags: XattrFlags,
         caller: Caller,
     ) -> io::Result<()> {
-        not_ours(name, Errno::PERM)?;
+        refuse_marker(name, Errno::PERM)?;
         let fd = self.nodes.fd(id)?;
         // An ACL sets the mode, and like chmod must clear set-group-id for a caller outside the
         // group. The source would not, for a root daemon.
@@ -119,13 +119,13 @@ impl Filesystem {
 
     /// Removes an extended attribute. A replacement's marker is reported as absent.
     pub(super) fn remove_xattr(&self, id: NodeId, name: &OsStr) -> io::Result<()> {
-        not_ours(name, Errno::NODATA)?;
+        refuse_marker(name, Errno::NODATA)?;
         let fd = self.nodes.fd(id)?;
         Ok(fs::removexattr(path_of(&fd), name)?)
     }
 }
 
 /// The attribute that marks a replacement cannot be seen or set through the mount.
-fn not_ours(name: &OsStr, refusal: Errno) -> io::Result<()> {
+fn refuse_marker(name: &OsStr, refusal: Errno) -> io::Result<()> {
     if name == XATTR { Err(refusal.into()) } else { Ok(()) }
 }

@@ -73,7 +73,7 @@ impl Filesystem {
         if sidecar_owner(at.1).is_some() {
             stash_if_paired(&dir, at.1)?;
         }
-        let entry = self.enter(at, reopen(&file, OFlags::PATH)?.into())?;
+        let entry = self.register_node(at, reopen(&file, OFlags::PATH)?.into())?;
         let handle = self.add_file((entry.id, entry.fd.clone()), &entry.stat, file.into(), flags);
         Ok((entry, handle))
     }
@@ -106,15 +106,15 @@ impl Filesystem {
         Ok(self.files.get(&handle).ok_or(Errno::BADF)?.clone())
     }
 
-    /// Retires an open file's layout, and then runs `change` on the file.
-    pub(super) fn change<T>(
+    /// Retires an open file's layout, and then runs `modify_file` on the file.
+    pub(super) fn modify_file<T>(
         &self,
         handle: HandleId,
-        change: impl FnOnce(&File) -> io::Result<T>,
+        modify_file: impl FnOnce(&File) -> io::Result<T>,
     ) -> io::Result<T> {
         let open = self.file(handle)?;
         self.server.store.retire(open.reader().source().id);
-        self.watches.expecting(open.node, || change(&open.reader().source().file))
+        self.watches.expecting(open.node, || modify_file(&open.reader().source().file))
     }
 
     /// Reads a range of an open file into `buffer`, and returns the bytes read.
@@ -156,7 +156,7 @@ impl Filesystem {
         }
         let length = length.min(MAX_COPY_BYTES) as usize;
         let (from, to_offset) = (Some(&mut from_offset), Some(&mut to_offset));
-        self.change(to, |file| {
+        self.modify_file(to, |file| {
             match fs::copy_file_range(&reader.source().file, from, file, to_offset, length) {
                 // After `ENOSYS`, the kernel would never send this request again.
                 Err(Errno::NOSYS) => Err(Errno::NOTSUP.into()),
@@ -167,7 +167,7 @@ impl Filesystem {
 
     /// Writes `data` to an open file, and returns how many bytes were written.
     pub(super) fn write(&self, handle: HandleId, data: &[u8], write: Write) -> io::Result<usize> {
-        self.change(handle, |file| {
+        self.modify_file(handle, |file| {
             if write.drop_privileges {
                 drop_privileges(file)?;
             }
@@ -186,7 +186,7 @@ impl Filesystem {
         offset: u64,
         length: u64,
     ) -> io::Result<()> {
-        self.change(handle, |file| Ok(fs::fallocate(file, mode, offset, length)?))
+        self.modify_file(handle, |file| Ok(fs::fallocate(file, mode, offset, length)?))
     }
 
     /// Finds the next data or hole in an open file, for `SEEK_DATA` and `SEEK_HOLE`.

@@ -15,7 +15,6 @@
 
 mod adapter;
 mod attributes;
-mod changes;
 mod creator;
 mod files;
 mod names;
@@ -25,6 +24,7 @@ mod open_file;
 mod originals;
 mod passthrough;
 mod swaps;
+mod watches;
 
 use std::fs::File;
 use std::io;
@@ -38,10 +38,10 @@ use dashmap::DashMap;
 use parking_lot::Mutex;
 use rustix::fs::OFlags;
 
-use self::changes::Watches;
 use self::nodes::{NodeFd, Nodes};
 use self::open_file::OpenFile;
 use self::passthrough::Passthrough;
+use self::watches::Watches;
 use crate::serve::{Server, Volume};
 use crate::source::{FileId, Locks, UseGuard};
 

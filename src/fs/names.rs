@@ -52,11 +52,11 @@ impl Filesystem {
             },
             (entry, _) => entry,
         };
-        self.enter(at, entry?)
+        self.register_node(at, entry?)
     }
 
     /// Registers the file behind `fd` as a node with this name, unless the mount hides it.
-    pub(super) fn enter(&self, (parent, name): NameIn, fd: OwnedFd) -> io::Result<Entry> {
+    pub(super) fn register_node(&self, (parent, name): NameIn, fd: OwnedFd) -> io::Result<Entry> {
         let stat = visible_stat(&fd)?;
         if self.server.source.is_hidden(&stat) || name == "." || name == ".." {
             return Err(Errno::NOENT.into());
@@ -179,7 +179,7 @@ impl Filesystem {
         if occupant.stat.st_nlink == 1 {
             let id = self.server.source.id(&occupant.stat);
             self.server.store.retire(id);
-            self.server.stats.take_visits(id);
+            self.server.stats.forget_visits(id);
         }
     }
 

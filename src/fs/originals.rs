@@ -30,7 +30,7 @@ pub(super) enum Change {
     None,
     /// It changes some of them or adds a hard link, so the original must be restored first. The
     /// caller must have this access.
-    Keeps(Access),
+    NeedsOriginal(Access),
     /// It truncates the file to nothing, so the original need not be brought back.
     Discards,
 }
@@ -55,7 +55,7 @@ impl Filesystem {
         }
         let version = FileVersion::from(&stat);
         let is_replaced = match change {
-            Change::Keeps(access) if marker(&fd, &stat)?.is_some() => {
+            Change::NeedsOriginal(access) if marker(&fd, &stat)?.is_some() => {
                 fs::access(path_of(&fd), access)?;
                 true
             }

@@ -1,8 +1,8 @@
-//! `--passthrough`: which handles are left to the kernel, which then reads the source by itself.
+//! `--passthrough`: decides which handles the kernel reads straight from the source.
 //!
-//! The kernel is given a *backing file* to read. It fails an open that names another than the
-//! inode's other handles do, or none where they name one. So the first open of a node settles its
-//! backing file until the last is released, and handles that the daemon serves name it too.
+//! The kernel is given a *backing file* to read. All open handles of an inode must name the same
+//! backing file, or all name none, or the open fails. So the first open of a node chooses its
+//! backing file until the last handle is released, and handles that the daemon serves name it too.
 
 use std::fs::File;
 use std::io;
@@ -20,9 +20,10 @@ use super::NodeId;
 use super::open_file::{OpenFile, Serving};
 use crate::serve::{Benefit, Server};
 
-/// Of the handles that the daemon could only learn from, it serves one in this many.
+/// Where the daemon cannot speed up reads, it still serves one handle in this many, to learn from.
 const SAMPLE: u64 = 32;
-/// 2⁶⁴ over the golden ratio. Its multiples keep step with no reader's cycle of opens.
+/// 2⁶⁴ over the golden ratio. Sampling by its multiples cannot fall into step with a reader that
+/// opens files in a cycle.
 const GOLDEN: u64 = 0x9e37_79b9_7f4a_7c15;
 
 /// The passthrough state of a mount. It does nothing until it is enabled.
@@ -36,35 +37,39 @@ pub(super) struct Passthrough {
 }
 
 impl Passthrough {
-    /// To be called once the kernel has agreed to it.
+    /// Turns passthrough on, once the kernel has agreed to it.
     pub(super) fn enable(&self) {
         self.is_enabled.store(true, Relaxed);
     }
 
-    /// Decides whether a new handle is left to the kernel, and returns the backing file that its
-    /// open must name. `register` gives the kernel one.
+    /// Counts a new handle, and returns the backing file that its open must name. `register` gives
+    /// the kernel one.
     pub(super) fn open(
         &self,
-        server: &Server,
         open: &OpenFile,
         register: impl FnOnce(File) -> io::Result<BackingId>,
     ) -> Option<Arc<BackingId>> {
-        let backing = self.is_enabled.load(Relaxed).then(|| {
-            let mut entry =
-                self.backings.entry(open.node).or_insert_with(|| (back(open, register), 0));
+        self.is_enabled.load(Relaxed).then(|| {
+            let mut entry = self
+                .backings
+                .entry(open.node)
+                .or_insert_with(|| (register_backing(open, register), 0));
             entry.1 += 1;
             entry.0.clone()
-        })??;
+        })?
+    }
+
+    /// Leaves a new handle that has a backing file to the kernel, if the daemon has nothing to add.
+    pub(super) fn consider(&self, server: &Server, open: &OpenFile) {
         let is_candidate = matches!(*open.serving(), Serving::Direct) && !open.has_o_direct;
         let benefit = if is_candidate { open.reader().benefit(server) } else { Benefit::Serving };
         if benefit == Benefit::None || (benefit == Benefit::Learning && !self.samples()) {
             self.granted.fetch_add(1, Relaxed);
             open.pass_through();
         }
-        Some(backing)
     }
 
-    /// A handle of this node has been released.
+    /// Counts the release of a handle, and drops the node's backing file after the last one.
     pub(crate) fn release(&self, node: NodeId) {
         self.backings.remove_if_mut(&node, |_, (_, handles)| {
             *handles -= 1;
@@ -82,8 +87,9 @@ impl Passthrough {
     }
 }
 
-/// Registers the file behind a handle, if its own bytes are the ones to show.
-fn back(
+/// Registers a handle's file as a backing file, unless it is a replacement, whose bytes on disk are
+/// not those to show.
+fn register_backing(
     open: &OpenFile,
     register: impl FnOnce(File) -> io::Result<BackingId>,
 ) -> Option<Arc<BackingId>> {

@@ -22,7 +22,7 @@ use crate::serve::Reader;
 use crate::source::{FileId, FileVersion, LockKey, Locked};
 use crate::store::in_place::{Follower, Handover, Marker, Swapper, name_key, stash_of};
 
-/// The filesystem, while no swap can happen to some names and nodes.
+/// Access to the filesystem that blocks swaps of some names and nodes while it is held.
 pub(super) struct NamespaceLock<'a> {
     fs: &'a Filesystem,
     _locked: Locked<'a>,
@@ -36,23 +36,25 @@ impl Deref for NamespaceLock<'_> {
     }
 }
 
-/// The attributes of the file behind `fd`, with the size of its original.
+/// `stat` as the mount shows it: a replacement reports the size of its original.
 pub(super) fn visible_stat(fd: impl AsFd) -> io::Result<Stat> {
     let mut stat = fs::fstat(&fd)?;
     match marker(&fd, &stat) {
-        // Its owner must still be able to find it, to make it readable again.
+        // The marker of an unreadable file cannot be read, but its owner must still be able to look
+        // the file up, to make it readable again.
         Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {}
         marker => stat.st_size = marker?.map_or(stat.st_size, |marker| marker.original_size as _),
     }
     Ok(stat)
 }
 
+/// The marker of the file behind `fd`, if that is a replacement.
 pub(super) fn marker(fd: impl AsFd, stat: &Stat) -> io::Result<Option<Marker>> {
     let is_file = FileType::from_raw_mode(stat.st_mode).is_file();
     if is_file { Marker::of(fd, &FileVersion::from(stat)) } else { Ok(None) }
 }
 
-/// Stashes the sidecar if `name`, which is new, has made a pair of one and a replacement.
+/// Stashes a sidecar if creating `name` has put it beside a replacement. `name` may be either.
 pub(super) fn stash_if_paired(dir: impl AsFd, name: &OsStr) -> io::Result<()> {
     let file = sidecar_owner(name).unwrap_or(name);
     let sidecar = sidecar_name(file);
@@ -69,19 +71,22 @@ pub(super) fn stash_if_paired(dir: impl AsFd, name: &OsStr) -> io::Result<()> {
 }
 
 impl Filesystem {
+    /// Blocks swaps of these names and nodes until the result is dropped.
     pub(super) fn lock(&self, keys: &[LockKey]) -> NamespaceLock<'_> {
         NamespaceLock { fs: self, _locked: self.server.source.locks.shared(keys) }
     }
 
+    /// Blocks swaps of one node.
     pub(super) fn lock_node(&self, id: NodeId) -> NamespaceLock<'_> {
         self.lock(&[LockKey::Node(id.0)])
     }
 
+    /// Blocks swaps of files with this name.
     pub(super) fn lock_name(&self, name: &OsStr) -> NamespaceLock<'_> {
         self.lock(&[name_key(name)])
     }
 
-    /// A swapper whose swaps this filesystem follows.
+    /// A swapper that moves this filesystem's nodes and handles to the new file at each swap.
     pub(crate) fn swapper(&self) -> Swapper<'_> {
         let store = Some(&self.server.store).filter(|store| store.is_open());
         Swapper { source: &self.server.source, store, mount: Some(self) }
@@ -108,7 +113,7 @@ struct SwappedFile {
     id: FileId,
     number: NodeId,
     node: NodeFd,
-    /// The handles share it, so that a swap needs as few descriptors for many as for one.
+    /// Shared by all handles, so that a swap needs no extra descriptor for each of them.
     file: Arc<File>,
 }
 
@@ -116,7 +121,7 @@ struct SwappedFile {
 struct NodeHandover<'a> {
     fs: &'a Filesystem,
     node: NodeId,
-    /// The one that has the name comes first.
+    /// The two files. The one that currently has the name comes first.
     versions: [SwappedFile; 2],
 }
 
@@ -131,7 +136,7 @@ impl Handover for NodeHandover<'_> {
         nodes.numbers.exchange([now.number, before.number]);
         nodes.move_to(self.node, &now.node);
         server.store.retire(before.id);
-        server.stats.add_visits(now.id, server.stats.take_visits(before.id));
+        server.stats.move_visits(before.id, now.id);
         for open in
             self.fs.open_files().iter().filter(|open| open.reader().source().id == before.id)
         {

@@ -23,7 +23,7 @@ use crate::source::{FileId, FileVersion, SourceFile};
 use crate::store::{BuildError, PlanId, TableId};
 
 /// Background building stops after this long, so that reviews get a turn.
-const STINT: Duration = Duration::from_secs(60);
+const BUILD_TIME_SLICE: Duration = Duration::from_secs(60);
 /// How long to wait before retrying a file that could not be opened or built.
 const RETRY: Duration = Duration::from_secs(60);
 /// `optimize` waits this long for a file that has only just changed.
@@ -83,7 +83,7 @@ impl Builder<'_> {
             let commands = &self.cx.commands;
             if commands.is_halted()
                 || (mode == Mode::Background
-                    && (commands.has_waiting() || started.elapsed() > STINT))
+                    && (commands.has_waiting() || started.elapsed() > BUILD_TIME_SLICE))
             {
                 return (built, false);
             }

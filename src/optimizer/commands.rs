@@ -38,14 +38,11 @@ enum Update {
 /// What a command asks the optimizer to do.
 pub(crate) enum Task {
     /// Plan and build now, after adding `patterns` to what has been learned.
-    Optimize {
-        force: bool,
-        patterns: Vec<NamedPattern>,
-    },
+    Optimize { force: bool, patterns: Vec<NamedPattern> },
     /// Drop the layouts of the table with this name.
     Drop(String),
     /// Do nothing. The reply shows that all earlier work has finished.
-    Report,
+    Barrier,
 }
 
 /// A task, with the channel back to the thread that waits for it.
@@ -120,7 +117,7 @@ impl CommandQueue {
     /// Pauses or resumes the optimizer. A pause returns once any running build is abandoned.
     pub(crate) fn set_paused(&self, paused: bool) -> Result<()> {
         self.queue.lock().paused = paused;
-        self.submit(Task::Report, &mut |_| ()).map(drop)
+        self.submit(Task::Barrier, &mut |_| ()).map(drop)
     }
 
     /// Whether `colfs pause` is in effect.

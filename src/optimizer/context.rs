@@ -89,7 +89,7 @@ impl Context {
     /// Reports a file that could not be read. A permission error does not count as a failure, so it
     /// appears only in `status`.
     pub(super) fn report_unreadable(&self, path: &Path, error: &io::Error) {
-        if !may_pass(error) {
+        if !is_transient(error) {
             self.server.source.note_left_alone(path, Some(error.to_string()));
         } else if !is_gone(error) {
             self.report(path, error);
@@ -109,6 +109,6 @@ impl Context {
 }
 
 /// Whether an error may be temporary. A permission error is taken to be permanent.
-pub(super) fn may_pass(error: &io::Error) -> bool {
+pub(super) fn is_transient(error: &io::Error) -> bool {
     error.kind() != io::ErrorKind::PermissionDenied
 }

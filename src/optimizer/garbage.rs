@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use colfs_plan::Budget;
 use tracing::debug;
 
-use super::context::{Context, may_pass};
+use super::context::{Context, is_transient};
 use super::listing::{FileListing, Lister};
 use super::models::assumed;
 use super::policy::Mode;
@@ -103,7 +103,8 @@ impl GarbageCollector {
             let find =
                 |found: SourceFile| strays.extend(missing.remove(&found.id).then_some(found));
             let unlisted = lister.walk(|_| true, |_| true, find);
-            saw_everything = !unlisted.iter().chain(&listing.unlisted).any(|u| may_pass(&u.error));
+            saw_everything =
+                !unlisted.iter().chain(&listing.unlisted).any(|u| is_transient(&u.error));
             self.unfound = (!saw_everything).then(|| (missing, Instant::now() + SEARCH_RETRY));
         }
         self.strays = strays.iter().map(|found| found.path.clone()).collect();

@@ -153,7 +153,7 @@ impl Optimizer<'_> {
                 self.optimize(mode, patterns, &mut |progress| command.report(progress))
             }
             Task::Drop(name) => self.drop_layouts(name).map(|()| Outcome::default()),
-            Task::Report => Ok(Outcome::default()),
+            Task::Barrier => Ok(Outcome::default()),
         };
         self.cx.recent.set_building(None);
         command.finish(outcome);

@@ -47,10 +47,10 @@ impl Review<'_> {
         let triggered = table.learned().cache.has_triggered(cx.server.workload.adaptation());
         let plan = cx.tables.plan(table).filter(|plan| plan.placement == cx.settings.placement);
         let current = plan.as_ref().map(|plan| (&**plan, self.costs(&plan.blueprint)));
-        let steady =
+        let gain_holds =
             current.is_some_and(|(plan, costs)| costs.gain() * DRIFT > plan.predicted.gain());
         let mut pending = schedules.is_pending(table);
-        if self.mode != Mode::Background || triggered || pending || !steady {
+        if self.mode != Mode::Background || triggered || pending || !gain_holds {
             table.cache_mut().reset_trigger();
             pending = self.replan(current) == Some(Wait::NotRepaid);
         }

@@ -35,12 +35,16 @@ pub(super) struct ReadIo<'a> {
 
 impl CacheView for ReadIo<'_> {
     fn holds(&self, place: &Location) -> Option<bool> {
+        // A question that fails counts as a miss, so that the prefetch still happens.
+        let ask = |cache: PageCache, file, bytes| {
+            cache.holds(file, &bytes).or(cache.is_visible().then_some(false))
+        };
         match (place, self.content.source(), self.content.layout()) {
             (Location::Layout(at), _, Some(layout)) => {
-                layout.cache.holds(&layout.file, &LayoutOffset::raw(at))
+                ask(layout.cache, &layout.file, LayoutOffset::raw(at))
             }
             (Location::Source(at), Some(file), _) => {
-                self.source_cache.holds(file, &(at.start..at.end.min(self.content.size())))
+                ask(self.source_cache, file, at.start..at.end.min(self.content.size()))
             }
             _ => Some(false),
         }
@@ -55,14 +59,15 @@ impl ReadIo<'_> {
         ReadPlanner { size, layout, has_source, cache: self }
     }
 
-    /// The models to plan a prefetch by. Without them nothing is prefetched, unless there is a
-    /// layout, which was built for a device that seeks or at the operator's word.
+    /// The cost models for planning a prefetch, or `None` to prefetch nothing. If they are unknown
+    /// but the file has a layout, a hard disk is assumed: a layout is built only for a device that
+    /// seeks, or at the operator's request.
     pub(crate) fn models(&self) -> Option<CostModels> {
         let known = self.server.volumes.models(self.volume);
         known.or_else(|| self.content.layout().map(|_| CostModels::same(SeekModel::hdd())))
     }
 
-    /// Whether a miss can be told only afterwards, by how long the read took.
+    /// Whether the page cache cannot be asked, so that a miss shows only in how long a read took.
     pub(super) fn hides_misses(&self) -> bool {
         self.content.layout().map_or(self.source_cache, |layout| layout.cache) == PageCache::Hidden
     }
@@ -107,7 +112,8 @@ impl ReadIo<'_> {
     }
 
     /// Reads `bytes` into `buffer` and returns where they lie in it. Any failure of a layout sends
-    /// the whole read to the source, if there is one. The result is short only at the end of the file.
+    /// the whole read to the source, if there is one. The result is short only at the end of the
+    /// file.
     pub(super) fn read(
         &self,
         parts: &[Part],

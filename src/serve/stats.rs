@@ -1,4 +1,4 @@
-//! Counts what reads cost, and whether what was prefetched came to be read.
+//! Counts what reads cost, and how much of what was prefetched was then read.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -15,30 +15,34 @@ use super::planner::Location;
 use crate::source::FileId;
 use crate::store::LayoutOffset;
 
-/// A prefetch that has not been read after its file has been left alone this long was wasted.
-const PATIENCE: Duration = Duration::from_secs(5);
+/// Prefetched pages that are still unread count as wasted once their file has been idle this long.
+const WASTED_AFTER: Duration = Duration::from_secs(5);
 /// Past this many files with visits, all counts are halved, which forgets those visited once.
 const MAX_VISITED_FILES: usize = 500_000;
 
-/// Totals since mounting.
+/// Read statistics since mounting. `T` is `AtomicU64` while counting, and `u64` in a snapshot.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Counters<T = u64> {
     pub reads: T,
     /// Reads that asked nothing of the device.
     pub cache_hits: T,
+    /// Bytes that reads and their prefetches requested from the device.
     pub device_bytes: T,
-    /// Separate runs of bytes that the device was sent to.
+    /// How many separate byte ranges were requested from the device.
     pub seeks: T,
     pub bytes_from_source: T,
     pub bytes_from_layouts: T,
     /// Reads that found no copy in the page cache and planned a prefetch.
     pub sweeps: T,
     pub bytes_prefetched: T,
+    /// Prefetched bytes that were then read.
     pub bytes_prefetch_used: T,
+    /// Prefetched bytes that were still unread when their file went idle.
     pub bytes_prefetch_wasted: T,
 }
 
 impl<T> Counters<T> {
+    /// Combines two sets of counters field by field.
     pub(crate) fn zip<U>(&self, other: &Self, each: impl Fn(&T, &T) -> U) -> Counters<U> {
         Counters {
             reads: each(&self.reads, &other.reads),
@@ -58,9 +62,10 @@ impl<T> Counters<T> {
 /// The counters of one table, or of everything else.
 pub(super) type TableCounters = Arc<Counters<AtomicU64>>;
 
+/// A mount's read counters by table, with each file's visits and unread prefetched pages.
 #[derive(Default)]
 pub struct ReadStats {
-    /// Files of no table, copies of whole files, and reads that came before a file's map.
+    /// Counts reads of files in no table, whole-file copies, and reads before a file was mapped.
     pub(super) other: TableCounters,
     tables: DashMap<String, TableCounters>,
     unread: DashMap<FileId, Unread>,
@@ -70,7 +75,7 @@ pub struct ReadStats {
 
 /// What was prefetched of a file and has yet to be read.
 struct Unread {
-    /// Of its source, and of its layout.
+    /// The unread ranges of the source, and then those of the layout.
     pages: [RangeSet<u64>; 2],
     touched: Instant,
     counters: TableCounters,
@@ -85,7 +90,7 @@ impl Unread {
         }
     }
 
-    /// Removes `place`, and returns how much of it there was.
+    /// Removes `place` from the unread pages, and returns how many of its bytes were among them.
     fn take(&mut self, place: &Location) -> u64 {
         self.touched = Instant::now();
         let (pages, set) = self.find(place);
@@ -100,16 +105,18 @@ impl Unread {
 }
 
 impl ReadStats {
+    /// The live counters of a table, created on first use.
     pub(super) fn counters(&self, table: &str) -> TableCounters {
         let known = self.tables.get(table).map(|counters| counters.clone());
         known.unwrap_or_else(|| self.tables.entry(table.into()).or_default().clone())
     }
 
+    /// A snapshot of a table's counters, or zeros if it has none.
     pub(crate) fn of_table(&self, table: &str) -> Counters {
         self.tables.get(table).map(|counters| load(&counters)).unwrap_or_default()
     }
 
-    /// Keeps the counters of only these tables apart. The others' stay in the total.
+    /// Drops the counters of the tables that `is_kept` rejects. Their counts stay in the total.
     pub(crate) fn retain_tables(&self, is_kept: impl Fn(&str) -> bool) {
         self.tables.retain(|table, counters| {
             if !is_kept(table) {
@@ -121,12 +128,13 @@ impl ReadStats {
         self.tables.shrink_to_fit();
     }
 
+    /// A snapshot of the counters of the whole mount.
     pub(crate) fn total(&self) -> Counters {
         let tables = self.tables.iter().map(|counters| load(&counters));
         tables.fold(load(&self.other), |sum, table| sum.zip(&table, |a, b| a + b))
     }
 
-    /// Counts the `runs` of a file that the device is sent to.
+    /// Counts the `runs` of a file as prefetched, and remembers them as unread.
     pub(super) fn prefetched(
         &self,
         id: FileId,
@@ -162,17 +170,25 @@ impl ReadStats {
         self.visits.get(&id).map_or(0, |visits| *visits)
     }
 
+    /// Forgets the visits to a file that was deleted.
+    pub(crate) fn forget_visits(&self, id: FileId) {
+        self.visits.remove(&id);
+    }
+
+    /// Hands a file's visits to the file that has taken its place.
+    pub(crate) fn move_visits(&self, from: FileId, to: FileId) {
+        if let Some((_, visits)) = self.visits.remove(&from) {
+            self.visits.insert(to, visits);
+        }
+    }
+
     /// Counts more visits to a file.
     pub(crate) fn add_visits(&self, id: FileId, count: u64) {
         *self.visits.entry(id).or_default() += count;
     }
 
-    /// Forgets a file's visits, and returns how many they were.
-    pub(crate) fn take_visits(&self, id: FileId) -> u64 {
-        self.visits.remove(&id).map_or(0, |(_, visits)| visits)
-    }
-
-    /// Writes off the prefetches that nobody came for. To be called about once a second.
+    /// Counts prefetches that were never read as wasted, and bounds the number of files with visit
+    /// counts. Call it about once a second.
     pub(crate) fn tick(&self) {
         if self.visits.len() > MAX_VISITED_FILES {
             self.visits.retain(|_, visits| {
@@ -181,7 +197,7 @@ impl ReadStats {
             });
         }
         self.unread.retain(|_, unread| {
-            let is_over = unread.touched.elapsed() > PATIENCE;
+            let is_over = unread.touched.elapsed() > WASTED_AFTER;
             if is_over {
                 let left = unread.pages.iter().flat_map(RangeSet::iter).map(|r| r.end - r.start);
                 unread.counters.bytes_prefetch_wasted.fetch_add(left.sum(), Relaxed);

@@ -32,8 +32,8 @@ use crate::source::{FileId, FileVersion};
 const MIN_WEIGHT: usize = 128 << 10;
 /// A layout that could not be read is not used for this long, and twice as long after each further
 /// failure. A bad sector would otherwise delay every read that the source could serve.
-const REST: Duration = Duration::from_secs(1);
-/// How many times `REST` may double, so that a layout is always tried again.
+const RETRY_DELAY: Duration = Duration::from_secs(1);
+/// How many times `RETRY_DELAY` may double, so that a layout is always tried again.
 const MAX_DOUBLINGS: u32 = 10;
 
 /// A layout's header, and the source file that the layout belongs to.
@@ -288,7 +288,8 @@ impl Store {
                 && let (count, until) = entry.failures.unwrap_or((0, now))
                 && until <= now
             {
-                entry.failures = Some((count + 1, now + REST * (1 << count.min(MAX_DOUBLINGS))));
+                entry.failures =
+                    Some((count + 1, now + RETRY_DELAY * (1 << count.min(MAX_DOUBLINGS))));
                 warn!(layout = name, %error, "cannot read a layout; its source serves for a while");
             }
             return false;

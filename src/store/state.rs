@@ -43,11 +43,11 @@ impl Store {
     /// Every saved value whose key starts with `prefix`. Damaged ones are set aside. One that
     /// cannot be read is an error, since carrying on without it would soon overwrite it.
     pub(crate) fn load_all<T: DeserializeOwned>(&self, prefix: &str) -> io::Result<Vec<T>> {
-        let mut names = persistently(|| self.disk.names())?;
+        let mut names = with_retries(|| self.disk.names())?;
         names.retain(|name| name.starts_with(prefix) && name.ends_with(SUFFIX));
         let mut values = Vec::new();
         for name in names {
-            let body = persistently(|| self.read_state(&name));
+            let body = with_retries(|| self.read_state(&name));
             match body.and_then(|body| {
                 serde_json::from_slice(&body).map_err(|_| damaged("its JSON is not as expected"))
             }) {
@@ -78,7 +78,7 @@ impl Store {
 }
 
 /// Calls `read` up to `TRIES` times. Damage is not retried, since it will not go away.
-fn persistently<T>(mut read: impl FnMut() -> io::Result<T>) -> io::Result<T> {
+fn with_retries<T>(mut read: impl FnMut() -> io::Result<T>) -> io::Result<T> {
     let mut result = read();
     for _ in 1..TRIES {
         let Some(error) = result.as_ref().err().filter(|error| !is_damage(error)) else { break };

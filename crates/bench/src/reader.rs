@@ -27,6 +27,7 @@ use super::child::ChildGuard;
 const ENGINES: &str = include_str!("../../../scripts/engines.py");
 const BATCH_ROWS: usize = 8192;
 
+/// The program that reads the table in a benchmark.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, clap::ValueEnum)]
 #[serde(rename_all = "kebab-case")]
 pub enum Engine {

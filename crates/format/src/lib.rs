@@ -67,7 +67,7 @@ type Read<'a> = &'a mut dyn FnMut(Range<u64>) -> Result<Vec<u8>>;
 /// Parquet, while ORC still needs its stripe footers.
 pub struct PartialMap(Known);
 
-/// How much of the map an `PartialMap` has.
+/// How much of the map a `PartialMap` has.
 enum Known {
     /// A Parquet file's complete map.
     Everything(ColumnMap),

@@ -3,6 +3,7 @@
 use anyhow::{Result, ensure};
 use colfs_workload::rainbow::Column;
 
+/// The engine that SQL statements are written for.
 #[derive(Clone, Copy, Debug, clap::ValueEnum)]
 pub enum Dialect {
     Spark,

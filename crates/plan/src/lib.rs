@@ -1,9 +1,9 @@
 //! Decides which columns a layout holds and in what order. Pure and seeded: no I/O, and no clock
 //! unless a time limit is given.
 //!
-//! [`solve`] orders and duplicates abstract items for the least seek cost. [`draft`] applies it to
+//! [`solve()`] orders and duplicates abstract items for the least seek cost. [`draft()`] applies it to
 //! a table: it picks the columns for a budget and the row-group span, all priced by one
-//! [`SeekModel`]. [`choose`] and [`runs`] are the decisions left for read time: which replicas to
+//! [`SeekModel`]. [`choose()`] and [`plan_runs`] are the decisions left for read time: which replicas to
 //! read, and which ranges to prefetch.
 //!
 //! Terms:

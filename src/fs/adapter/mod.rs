@@ -27,7 +27,7 @@ use self::slow::Lanes;
 use self::workers::ActiveRequest;
 pub(crate) use self::workers::WorkerPool;
 use super::Filesystem;
-use super::attributes::Changes;
+use super::attributes::SetAttributes;
 use super::creator::{Caller, Creator};
 use super::files::Write;
 use super::names::NameIn;
@@ -172,10 +172,10 @@ impl fuser::Filesystem for Adapter {
             last_access: reply::timespec(atime),
             last_modification: reply::timespec(mtime),
         });
-        let changes = Changes { mode, uid, gid, size, times, handle };
+        let changes = SetAttributes { mode, uid, gid, size, times, handle };
         let change = match size {
             Some(0) => Change::Discards,
-            Some(_) => Change::Keeps(fs::Access::WRITE_OK),
+            Some(_) => Change::NeedsOriginal(fs::Access::WRITE_OK),
             None => Change::None,
         };
         let set = move |fs: &Filesystem| fs.set_attributes(id, changes).map(|stat| (id, stat));
@@ -301,7 +301,7 @@ impl fuser::Filesystem for Adapter {
         let (_active, reply) = self.begin(request, "link", (parent, name), reply);
         let (key, name) = (name_key(name), name.to_owned());
         let link = move |fs: &Filesystem| fs.link(id, (parent, &name));
-        let change = Change::Keeps(fs::Access::EXISTS);
+        let change = Change::NeedsOriginal(fs::Access::EXISTS);
         self.change((id, Some(key)), change, link, |fs, entry| reply.send(fs, entry));
     }
 
@@ -311,7 +311,7 @@ impl fuser::Filesystem for Adapter {
         let change = match flags & OFlags::RWMODE {
             _ if flags.contains(OFlags::TRUNC) => Change::Discards,
             OFlags::RDONLY => Change::None,
-            _ => Change::Keeps(fs::Access::WRITE_OK),
+            _ => Change::NeedsOriginal(fs::Access::WRITE_OK),
         };
         let open = move |fs: &Filesystem| fs.open(id, flags, caller);
         self.change((id, None), change, open, |fs, handle| open::opened(fs, reply, handle));

@@ -1,4 +1,4 @@
-//! Tells the kernel how a new handle is to be read.
+//! Replies to `open` and `create`, telling the kernel how to read the new handle.
 
 use std::io;
 
@@ -16,7 +16,8 @@ pub(super) fn opened(fs: &Filesystem, pending: Pending<ReplyOpen>, opened: io::R
         Err(error) => return pending.send(fs, Err(error)),
     };
     let reply = pending.reply;
-    match fs.passthrough.open(&fs.server, &open, |file| reply.open_backing(file)) {
+    let backing = fs.passthrough.open(&open, |file| reply.open_backing(file));
+    match backing.inspect(|_| fs.passthrough.consider(&fs.server, &open)) {
         Some(backing) => reply.opened_passthrough(handle, flags(fs, &open), &backing),
         None => reply.opened(handle, flags(fs, &open)),
     }
@@ -35,7 +36,7 @@ pub(super) fn created(
     };
     let (reply, stat, generation) =
         (pending.reply, attributes(entry.id, &entry.stat), Generation(0));
-    let backing = fs.passthrough.open(&fs.server, &open, |file| reply.open_backing(file));
+    let backing = fs.passthrough.open(&open, |file| reply.open_backing(file));
     match (backing, flags(fs, &open)) {
         (Some(backing), flags) => {
             reply.created_passthrough(&UNCACHED, &stat, generation, handle, flags, &backing)
@@ -44,7 +45,7 @@ pub(super) fn created(
     }
 }
 
-/// Direct I/O overrides a backing file for everything but mappings.
+/// The FUSE flags for a new handle. Direct I/O overrides a backing file, except for mappings.
 fn flags(fs: &Filesystem, open: &OpenFile) -> FopenFlags {
     match *open.serving() {
         Serving::PassedThrough => FopenFlags::FOPEN_NOFLUSH,

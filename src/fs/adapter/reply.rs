@@ -1,4 +1,4 @@
-//! Turns results into FUSE replies, and FUSE's types into the kernel's.
+//! Turns results into FUSE replies, and converts between fuser's types and rustix's.
 
 use std::ffi::{CString, OsString};
 use std::io;
@@ -12,12 +12,13 @@ use crate::fs::names::Entry;
 use crate::fs::{Filesystem, HandleId, NodeId};
 use crate::source::{FileVersion, Time};
 
-/// With a cached name, a reader silently opened a table that had been renamed over.
+/// How long the kernel may cache names and attributes: not at all. With a cached name, a reader
+/// could silently open a table that has been renamed over.
 pub(super) const UNCACHED: Duration = Duration::ZERO;
 
 /// A reply that carries a `T`, or an error.
 pub(super) trait Reply<T> {
-    /// Sends it.
+    /// Sends the value or the error to the kernel.
     fn send(self, result: Result<T, Errno>);
 }
 
@@ -45,7 +46,7 @@ replies! {
     ReplyOpen: |reply, handle: HandleId| reply.opened(handle, FopenFlags::empty());
     ReplyAttr: |reply, (id, stat): (NodeId, Stat)| reply.attr(&UNCACHED, &attributes(id, &stat));
     ReplyEntry: |reply, e: Entry| reply.entry(&UNCACHED, &attributes(e.id, &e.stat), Generation(0));
-    // With the room that the caller has. Zero asks only for the size.
+    // `room` is the size of the caller's buffer. Zero asks only for the size of the value.
     ReplyXattr: |reply, (room, value): (u32, Vec<u8>)| match room as usize {
         0 => reply.size(value.len() as u32),
         room if room < value.len() => reply.error(Errno::ERANGE),
@@ -57,13 +58,13 @@ replies! {
     };
 }
 
-/// A reply that has yet to be sent, with what its request was, for the log.
+/// A reply that has yet to be sent, with the details of its request for logging a failure.
 pub(super) struct Pending<R> {
-    /// What answers the kernel.
+    /// fuser's reply object.
     pub reply: R,
     /// The name of the operation.
     pub operation: &'static str,
-    /// The node that it is on, and for an operation on a directory's entry, that entry.
+    /// The node operated on, and the entry's name if the operation is on a directory entry.
     pub at: (NodeId, OsString),
 }
 
@@ -77,11 +78,17 @@ impl<R> Pending<R> {
         self.reply.send(result);
     }
 
-    /// Most errors are ordinary answers. Those that point at the machine or at damage are logged,
-    /// here and nowhere else.
+    /// Converts an error to an errno. Most errors are ordinary answers, but those that suggest
+    /// damage or exhausted resources are logged, here and nowhere else.
     pub(crate) fn errno(&self, fs: &Filesystem, error: &io::Error) -> Errno {
         let code = error.raw_os_error().unwrap_or(libc::EIO);
-        if matches!(code, libc::EIO | libc::EMFILE | libc::ENFILE | libc::ENOMEM) {
+        let is_unexpected = match code {
+            libc::EIO | libc::EMFILE | libc::ENFILE | libc::ENOMEM => true,
+            // A writer expects a full disk, but not from an open that had to restore the file first.
+            libc::ENOSPC | libc::EDQUOT => self.operation != "write",
+            _ => self.operation == "read",
+        };
+        if is_unexpected {
             let path = fs.nodes.path(self.at.0).unwrap_or_default().join(&self.at.1);
             warn!(operation = self.operation, path = ?path.components().as_path(), %error, "a request failed");
         }
@@ -89,6 +96,7 @@ impl<R> Pending<R> {
     }
 }
 
+/// Converts a `stat` result to FUSE attributes, with `id` as the inode number.
 pub(super) fn attributes(id: NodeId, stat: &Stat) -> FileAttr {
     let version = FileVersion::from(stat);
     FileAttr {
@@ -110,6 +118,7 @@ pub(super) fn attributes(id: NodeId, stat: &Stat) -> FileAttr {
     }
 }
 
+/// Converts a file type to fuser's. An unknown type is reported as a regular file.
 pub(super) fn kind(kind: fs::FileType) -> FileType {
     match kind {
         fs::FileType::Directory => FileType::Directory,
@@ -122,6 +131,7 @@ pub(super) fn kind(kind: fs::FileType) -> FileType {
     }
 }
 
+/// Converts a time from `setattr` for `utimensat`. `None` leaves that time unchanged.
 pub(super) fn timespec(time: Option<TimeOrNow>) -> Timespec {
     let exact = |time: SystemTime| match time.duration_since(UNIX_EPOCH) {
         Ok(after) => Timespec::try_from(after).unwrap_or_default(),

@@ -34,7 +34,7 @@ struct State {
     /// Workers that are waiting for a request. A thread joins the pool with its first request.
     listening: usize,
     /// Parked workers, the most recent last. Dropping a sender wakes its worker.
-    resting: Vec<Sender<()>>,
+    parked: Vec<Sender<()>>,
     stopped: bool,
     /// The id of the latest calling thread, and how many requests it has made in a row.
     streak: (u32, u32),
@@ -78,7 +78,7 @@ impl WorkerPool {
             });
         });
         state.listening -= 1;
-        if state.listening == 0 && state.resting.pop().is_some() {
+        if state.listening == 0 && state.parked.pop().is_some() {
             state.listening = 1;
         }
         state.streak = match state.streak {
@@ -90,7 +90,7 @@ impl WorkerPool {
     }
 
     /// Busy-polls until a request is waiting, for at most `WATCH`.
-    fn watch(&self) {
+    fn busy_poll(&self) {
         let Some(device) = self.device.get().filter(|_| self.cores > 1) else { return };
         let (started, mut device) = (Instant::now(), [PollFd::new(device, PollFlags::IN)]);
         while started.elapsed() < WATCH && poll(&mut device, Some(&Timespec::default())) == Ok(0) {
@@ -104,7 +104,7 @@ impl Drop for ActiveRequest<'_> {
         let mut state = self.workers.state.lock();
         if state.listening > self.workers.cores && !state.stopped && !thread::panicking() {
             let (alarm, rest) = bounded(0);
-            state.resting.push(alarm);
+            state.parked.push(alarm);
             drop(state);
             let _ = rest.recv();
             return;
@@ -112,7 +112,7 @@ impl Drop for ActiveRequest<'_> {
         state.listening += 1;
         drop(state);
         if self.is_lone {
-            self.workers.watch();
+            self.workers.busy_poll();
         }
     }
 }
@@ -120,7 +120,7 @@ impl Drop for ActiveRequest<'_> {
 impl Drop for Worker {
     fn drop(&mut self) {
         let state = &mut *self.0.state.lock();
-        state.listening += state.resting.drain(..).count();
+        state.listening += state.parked.drain(..).count();
         state.stopped = true;
     }
 }
@@ -156,7 +156,7 @@ mod tests {
                 let barrier = Arc::new(Barrier::new(at_once));
                 (0..at_once).for_each(|_| requests.send(barrier.clone()).unwrap());
                 let served: Vec<_> = replies.iter().take(at_once).collect();
-                let idle = |state: &State| state.listening + state.resting.len();
+                let idle = |state: &State| state.listening + state.parked.len();
                 while idle(&workers.state.lock()) < THREADS {
                     thread::yield_now();
                 }

@@ -20,7 +20,8 @@ use crate::store::{LayoutOffset, PageMap};
 /// How much of a checksum sidecar is fetched at once. Read as asked, it would add a seek for each
 /// chunk of its file.
 const SIDECAR_WINDOW: u64 = 4 << 20;
-/// How far a pass through a replacement is fetched ahead, which the kernel's readahead cannot do.
+/// How far ahead a sequential read of a replacement is prefetched. The kernel's readahead cannot do
+/// this, since the pages are out of order on disk.
 const PASS_WINDOW: u64 = 16 << 20;
 /// The most that is fetched of the row groups' footers, which a layout has before its tail.
 const MAX_BEFORE_TAIL: u64 = 4 << 20;
@@ -52,7 +53,7 @@ pub(crate) struct Part {
 /// The I/O for a read that missed the cache.
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) struct ReadPlan {
-    /// What to start the device on first.
+    /// What to prefetch before reading.
     pub prefetch: PrefetchPlan,
     /// The reads that then make up the answer, in order.
     pub parts: Vec<Part>,
@@ -66,27 +67,26 @@ pub(crate) enum Purpose<'a> {
     Mapping(&'a Range<u64>),
     /// A reader checks its data against this sidecar.
     Checksums,
-    /// Anything else. It has come this many bytes without a jump.
+    /// Any other read. Holds how many bytes were read sequentially just before it.
     Other(u64),
 }
 
-/// One version of a file, as far as planning a read goes.
+/// Plans the reads of one version of a file, from where its pages are and which are cached.
 #[derive(Clone, Copy)]
 pub(crate) struct ReadPlanner<'a> {
     /// The size that readers see.
     pub size: u64,
-    /// A layout's index, and how many row groups lie together in it.
+    /// The layout's page map and span, if the file has a layout.
     pub layout: Option<(&'a PageMap, u32)>,
-    /// False if the layout is all that there is.
+    /// False for a replacement, whose layout is the only copy.
     pub has_source: bool,
     /// What is cached of the source and the layout.
     pub cache: &'a dyn CacheView,
 }
 
 impl ReadPlanner<'_> {
-    /// How to read `bytes` with no new request to the device, if that is possible. Where the cache
-    /// cannot be asked, there is no way to tell beforehand that a prefetch is due, so that counts
-    /// as possible.
+    /// How to read `bytes` from the page cache alone, or `None` on a miss. If the cache cannot be
+    /// asked, a miss cannot be detected beforehand, so the read is treated as a hit.
     pub(crate) fn cached(&self, bytes: &Range<u64>) -> Option<Vec<Part>> {
         match self.cache.holds(&Location::Source(bytes.clone())) {
             Some(true) => return Some(vec![Part { pages: whole_pages(bytes), copy: None }]),
@@ -102,7 +102,7 @@ impl ReadPlanner<'_> {
     /// Whether the page cache is known to hold some copy of `bytes`.
     pub(crate) fn has(&self, bytes: &Range<u64>) -> bool {
         self.holds(&Location::Source(bytes.clone()))
-            || self.parts(bytes, |place, _| self.holds(place)).is_some()
+            || (self.layout.is_some() && self.parts(bytes, |place, _| self.holds(place)).is_some())
     }
 
     /// The I/O for `bytes`, of which the cache holds no whole copy.
@@ -130,7 +130,8 @@ impl ReadPlanner<'_> {
         ReadPlan { prefetch, parts }
     }
 
-    /// How to read `bytes` whatever is cached: from the source if there is one.
+    /// How to read `bytes` without regard to the cache: from the source if there is one, and
+    /// otherwise from the layout.
     pub(crate) fn unplanned(&self, bytes: &Range<u64>) -> Vec<Part> {
         let is_first_choice =
             |place: &Location, _| matches!(place, Location::Source(_)) == self.has_source;
@@ -175,7 +176,7 @@ impl ReadPlanner<'_> {
         };
         let mut parts: Vec<Part> = Vec::new();
         for mut segment in layout.split(whole_pages(bytes)) {
-            // A copy that runs on from the part before saves a read.
+            // Prefer the copy that directly follows the previous part, which saves a read.
             let onward = parts
                 .last()
                 .and_then(|last| Some(last.copy? + (last.pages.end - last.pages.start)));

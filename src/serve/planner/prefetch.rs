@@ -69,12 +69,12 @@ impl Need {
         self.probability >= CERTAIN
     }
 
-    fn spots(&self) -> Vec<Replica> {
-        let spot = |copy: &LayoutOffset| Replica {
+    fn replicas(&self) -> Vec<Replica> {
+        let replica = |copy: &LayoutOffset| Replica {
             start: copy.0 as f64,
             end: (copy.0 + self.segment.size()) as f64,
         };
-        self.segment.copies.iter().map(spot).collect()
+        self.segment.copies.iter().map(replica).collect()
     }
 
     /// The request to read these pages at offset `start`, with the expected cost of leaving them
@@ -133,23 +133,24 @@ impl PrefetchPlanner<'_> {
         let (copied, left): (Vec<&Need>, Vec<&Need>) =
             needs.iter().partition(|need| !need.segment.copies.is_empty());
 
-        let (certain, guessed): (Vec<&Need>, Vec<&Need>) =
+        let (certain, predicted): (Vec<&Need>, Vec<&Need>) =
             copied.iter().partition(|n| n.is_certain());
-        let options: Vec<_> = certain.iter().map(|need| need.spots()).collect();
+        let options: Vec<_> = certain.iter().map(|need| need.replicas()).collect();
         let picks = choose(&options, &self.models.store);
         let mut route: Vec<Replica> =
-            options.iter().zip(&picks).map(|(spots, &pick)| spots[pick]).collect();
+            options.iter().zip(&picks).map(|(replicas, &pick)| replicas[pick]).collect();
         route.sort_by(|a, b| a.start.total_cmp(&b.start));
 
         let through_layout =
-            self.models.store.sweep_ms(route.iter().map(|spot| (spot.start, spot.end)))
+            self.models.store.sweep_ms(route.iter().map(|replica| (replica.start, replica.end)))
                 + self.source_ms(left.iter().copied());
         let margin = SOURCE_MARGIN * self.models.source.access_ms();
         if self.file.has_source && self.source_ms(needs.iter()) + margin < through_layout {
             return PrefetchPlan { layout: Vec::new(), source: self.source_runs(needs.iter()) };
         }
-        let near = guessed.iter().map(|need| nearest(&need.spots(), &route, &self.models.store));
-        let wants = certain.iter().zip(picks).chain(guessed.iter().zip(near));
+        let near =
+            predicted.iter().map(|need| nearest(&need.replicas(), &route, &self.models.store));
+        let wants = certain.iter().zip(picks).chain(predicted.iter().zip(near));
         let wants = wants.map(|(need, pick)| {
             need.want(need.segment.copies[pick].0, row_groups.max(1), &self.models.store)
         });

@@ -90,7 +90,7 @@ impl Reader {
             && let Ok((version, _)) = self.source.current(&server.store)
             && let Some(Ok(map)) = server.source.known_map(self.source.id, version)
         {
-            self.adopt(server, state, version, Some(map));
+            self.switch_version(server, state, version, Some(map));
         }
         let visits = state.tracker.finish();
         self.report(server, state, visits);
@@ -114,10 +114,10 @@ impl Reader {
             };
             match mapped {
                 _ if state.knows(version) => {}
-                Some(map) => self.adopt(server, &mut state, version, map.ok()),
+                Some(map) => self.switch_version(server, &mut state, version, map.ok()),
                 None if state.backlog.is_some() => {}
                 None if server.mapper.enqueue(self.clone()) => state.backlog = Some(Vec::new()),
-                None => self.adopt(server, &mut state, version, None),
+                None => self.switch_version(server, &mut state, version, None),
             }
         }
         state.process = process.or(state.process);
@@ -155,7 +155,7 @@ impl Reader {
         let map = server.source.map(&self.found(version), read).ok();
         let mut state = self.state.lock();
         if state.backlog.is_some() {
-            self.adopt(server, &mut state, version, map);
+            self.switch_version(server, &mut state, version, map);
         }
         if state.released {
             self.end_visits(server, &mut state);
@@ -168,7 +168,7 @@ impl Reader {
 
     /// Ends the current visits, switches to this version of the file, and replays the reads that
     /// were waiting for its map.
-    fn adopt(
+    fn switch_version(
         &self,
         server: &Server,
         state: &mut State,

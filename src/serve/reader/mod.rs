@@ -253,7 +253,7 @@ impl Reader {
             let (requested, sampler) = (bytes_requested(), &self.volume.drive.sampler);
             match self.volume.model().filter(|_| run == 0 && is_held.is_some()) {
                 Some(model) => _ = sampler.sample(&[(file, whole_pages(bytes))], &model),
-                None => sampler.pass(),
+                None => sampler.note_untimed(),
             }
             let found = io.read(&[], bytes, buffer);
             io.counters

@@ -15,7 +15,7 @@ use crate::store::{BuildError, LayoutOffset, PageMap, arrange, metadata_to_copy}
 /// Each row group's first column is kept near its old offset, which Spark uses to assign row groups
 /// to splits. It gets a second copy at its planned place only if it takes no more than the budget
 /// divided by this.
-const LEADER_SHARE: u64 = 8;
+const FIRST_COLUMN_SHARE: u64 = 8;
 
 /// The contents of a replacement, worked out before anything is written.
 pub(super) struct Arrangement {
@@ -85,8 +85,8 @@ impl Arranger<'_> {
 
     fn planned(&self, blueprint: &Blueprint) -> Vec<Range<u64>> {
         let row_group_starts = self.map.chunks().iter().filter(|chunk| chunk.column == 0);
-        let is_large =
-            row_group_starts.map(|chunk| chunk.size()).sum::<u64>() > self.budget / LEADER_SHARE;
+        let is_large = row_group_starts.map(|chunk| chunk.size()).sum::<u64>()
+            > self.budget / FIRST_COLUMN_SHARE;
         let index = |id| (self.index)(id).filter(|&column| column > 0 || !is_large);
         arrange(blueprint, self.map, index, metadata_to_copy(self.map, self.tail_probe), u64::MAX)
     }

@@ -1,8 +1,9 @@
-//! How a replacement is known: by its first bytes, and by an attribute that saves `stat` a seek.
+//! Recognizes a replacement: by its prologue, or by the marker attribute that saves `stat` a seek.
 
 use std::fs::File;
 use std::io;
 use std::os::fd::AsFd;
+use std::sync::Arc;
 
 use bytes::{Buf, BufMut};
 use colfs_format::PAGE;
@@ -15,27 +16,32 @@ use crate::source::{FileVersion, Time, xattr};
 use crate::store::header::HEADER_BYTES;
 use crate::store::{Header, Layout, PlanId, damaged};
 
+/// The name of the extended attribute that holds a replacement's `Marker`.
 pub(crate) const XATTR: &str = "user.colfs";
-/// No Parquet page starts with the second part.
+/// How a replacement starts: Parquet's magic number, then bytes that no Parquet page starts with.
 const MAGIC: &[u8; 12] = b"PAR1COLFSREP";
 const VERSION: u32 = 1;
+/// The size of the prologue, and so the offset of the layout's header in a replacement.
 pub(crate) const PROLOGUE_BYTES: u64 = 40;
 const MARKER_BYTES: usize = 44;
 /// How every Parquet file starts and ends.
 const PARQUET_MAGIC: &[u8; 4] = b"PAR1";
+/// The error message for a replacement that was truncated.
 pub(crate) const CUT_SHORT: &str = "it was cut short after it was reordered";
 
-/// What comes before a replacement's layout.
+/// The first bytes of a replacement, which identify it and show whether it has been changed.
 #[derive(Clone, Copy, Debug)]
 pub struct Prologue {
+    /// The size of the replacement when it was written.
     pub size: u64,
-    /// Of everything after the layout's pages.
+    /// The CRC-32 of everything after the layout's pages.
     pub trailer_checksum: u32,
     /// The block size and the checksum of the original's sidecar, or zeros if it had none.
     pub sidecar: (u32, u32),
 }
 
 impl Prologue {
+    /// The prologue as it is stored, ending with its checksum.
     pub(crate) fn encode(&self) -> Vec<u8> {
         let mut bytes = MAGIC.to_vec();
         bytes.put_u32_le(VERSION);
@@ -47,7 +53,7 @@ impl Prologue {
         bytes
     }
 
-    /// `None` if the file does not start as a replacement does.
+    /// Reads a file's prologue, or returns `None` if the file does not start like a replacement.
     pub fn read(file: &File) -> io::Result<Option<Self>> {
         match read_range(file, 0..PROLOGUE_BYTES) {
             Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => Ok(None),
@@ -56,6 +62,8 @@ impl Prologue {
     }
 }
 
+/// Parses the prologue at the start of `bytes`, or returns `None` if there is none. A wrong version
+/// or checksum counts as damage.
 pub fn decode_prologue(bytes: &[u8]) -> io::Result<Option<Prologue>> {
     let Some(mut rest) = bytes.get(..PROLOGUE_BYTES as usize).and_then(|b| b.strip_prefix(MAGIC))
     else {
@@ -72,31 +80,43 @@ pub fn decode_prologue(bytes: &[u8]) -> io::Result<Option<Prologue>> {
     }
 }
 
-/// The value of [`XATTR`]. A copy without it is an ordinary Parquet file to the mount.
+/// The value of the `XATTR` attribute, which tells the mount that a file is a replacement. A copy
+/// without it is served as an ordinary Parquet file.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Marker {
+    /// The size that the mount shows.
     pub original_size: u64,
+    /// The plan that the file was reordered by.
     pub plan: PlanId,
-    /// The replacement's own. The attribute outlasts a rewrite behind the mount, and these do not.
+    /// The replacement's own size. The attribute survives a rewrite beneath the mount, so this,
+    /// `mtime` and `header_hash` are checked to detect one.
     size: u64,
     mtime: Time,
     /// A hash of its prologue and header.
-    seal: u64,
+    header_hash: u64,
 }
 
 impl Marker {
+    /// The marker for a replacement that has just been written with this `header`.
     pub(super) fn new(file: &File, header: &Header) -> io::Result<Self> {
         let (FileVersion { size: original_size, mtime, .. }, plan) = (header.source, header.plan);
-        Ok(Self { original_size, plan, size: file.metadata()?.len(), mtime, seal: seal(file)? })
+        Ok(Self {
+            original_size,
+            plan,
+            size: file.metadata()?.len(),
+            mtime,
+            header_hash: header_hash(file)?,
+        })
     }
 
-    /// A replacement is whole pages long, which spares nearly every other file a system call.
+    /// Whether a file of this size could be a replacement, which is always whole pages long. The
+    /// check spares nearly every other file a system call.
     pub(crate) fn is_possible(version: &FileVersion) -> bool {
         version.size > 0 && version.size.is_multiple_of(PAGE)
     }
 
-    /// That of the regular file behind `fd`, which may be an `O_PATH` descriptor.
-    /// It finds only a whole replacement, and is cheap enough for every `stat`.
+    /// The marker of the regular file behind `fd`, which may be an `O_PATH` descriptor. It is cheap
+    /// enough for every `stat`, but gives `None` for a replacement that was truncated.
     pub(crate) fn of(fd: impl AsFd, version: &FileVersion) -> io::Result<Option<Self>> {
         if !Self::is_possible(version) {
             return Ok(None);
@@ -106,16 +126,16 @@ impl Marker {
         };
         let holds = marker.size == version.size
             && (marker.mtime == version.mtime
-                || seal(&reopen(&fd, OFlags::RDONLY)?)? == marker.seal);
+                || header_hash(&reopen(&fd, OFlags::RDONLY)?)? == marker.header_hash);
         Ok(holds.then_some(marker))
     }
 
-    /// That of a file that is about to be read. It takes no descriptor, and fails for a
-    /// replacement that was cut short, whose bytes are no version of the file.
+    /// The marker of an open file that is about to be read. It opens no further descriptor. It
+    /// fails for a truncated replacement, whose bytes match no version of the file.
     pub(crate) fn of_open(file: &File, version: &FileVersion) -> io::Result<Option<Self>> {
         let is_cut_short = || {
             let size = version.size;
-            // A program that edits footers leaves a whole Parquet file.
+            // A shorter file that still ends like Parquet had its footer edited, not cut off.
             io::Result::Ok(
                 size > PARQUET_MAGIC.len() as u64
                     && starts_as_replacement(file, size)?
@@ -123,9 +143,9 @@ impl Marker {
             )
         };
         match Self::read(file, |value| fgetxattr(file, XATTR, value)) {
-            Ok(Some(marker)) if version.size == marker.size => {
-                Ok((marker.mtime == version.mtime || seal(file)? == marker.seal).then_some(marker))
-            }
+            Ok(Some(marker)) if version.size == marker.size => Ok((marker.mtime == version.mtime
+                || header_hash(file)? == marker.header_hash)
+                .then_some(marker)),
             Ok(Some(marker)) if version.size < marker.size && is_cut_short()? => {
                 Err(damaged(CUT_SHORT))
             }
@@ -148,14 +168,15 @@ impl Marker {
             Err(errno) => return Err(errno.into()),
         }
         let mut rest = &bytes[..];
-        let [original_size, plan, size, seal] = [(); 4].map(|()| rest.get_u64_le());
+        let [original_size, plan, size, header_hash] = [(); 4].map(|()| rest.get_u64_le());
         let mtime = Time { seconds: rest.get_i64_le(), nanos: rest.get_u32_le() };
-        Ok(Some(Self { original_size, plan: PlanId(plan), size, mtime, seal }))
+        Ok(Some(Self { original_size, plan: PlanId(plan), size, mtime, header_hash }))
     }
 
+    /// The marker as it is stored in the attribute.
     pub(super) fn encode(&self) -> Vec<u8> {
         let mut bytes = Vec::new();
-        for number in [self.original_size, self.plan.0, self.size, self.seal] {
+        for number in [self.original_size, self.plan.0, self.size, self.header_hash] {
             bytes.put_u64_le(number);
         }
         bytes.put_i64_le(self.mtime.seconds);
@@ -163,20 +184,22 @@ impl Marker {
         bytes
     }
 
+    /// How much larger the replacement is than its original.
     pub(crate) fn extra_bytes(&self) -> u64 {
         self.size.saturating_sub(self.original_size)
     }
 
-    /// The layout of the file that this is on.
+    /// Opens the layout inside `file`, the replacement that has this marker.
     pub(crate) fn open(&self, file: &Arc<File>) -> io::Result<Layout> {
-        match seal(file)? == self.seal {
+        match header_hash(file)? == self.header_hash {
             true => Layout::open_whole(file.clone(), PROLOGUE_BYTES),
             false => Err(damaged("its first bytes have changed")),
         }
     }
 }
 
-fn seal(file: &File) -> io::Result<u64> {
+/// Hashes a replacement's prologue and layout header, to tie a marker to that file.
+fn header_hash(file: &File) -> io::Result<u64> {
     Ok(XxHash3_64::oneshot(&read_range(file, 0..PROLOGUE_BYTES + HEADER_BYTES as u64)?))
 }
 
@@ -188,13 +211,14 @@ pub(crate) fn is_marked(fd: impl AsFd) -> io::Result<bool> {
     }
 }
 
-/// Whether a file of `size` bytes, however few, agrees with the start of a replacement.
+/// Whether a file starts with a replacement's magic number, or with as much of it as fits in `size`
+/// bytes.
 pub(crate) fn starts_as_replacement(file: &File, size: u64) -> io::Result<bool> {
     Ok(MAGIC.starts_with(&read_range(file, 0..size.min(MAGIC.len() as u64))?))
 }
 
-/// The layout of a file that starts as a replacement does, if its length and its footer are still
-/// as they were written. Otherwise it may hold rows that its original lacks.
+/// Opens a replacement by its own bytes, or returns `None` if it does not start like one. Fails if
+/// its size or trailer has changed, since it may then hold rows that its original lacks.
 pub(crate) fn check(file: &File) -> io::Result<Option<(Prologue, Layout)>> {
     let Some(prologue) = Prologue::read(file)? else { return Ok(None) };
     let changed = || damaged("it was changed or damaged after it was reordered");

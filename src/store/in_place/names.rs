@@ -20,9 +20,9 @@ pub(super) const STASH: &str = ".crc.colfs";
 /// The suffix of the second file in a swap: the new one before the exchange, the old one after.
 pub(super) const SWAP: &str = ".colfs-swap";
 /// The suffix of a new file while it is written, on filesystems without `O_TMPFILE`.
-pub(super) const DRAFT: &str = ".colfs-part";
+pub(super) const PARTIAL: &str = ".colfs-part";
 /// The suffixes of the names that the mount hides and refuses.
-pub(super) const RESERVED: [&str; 3] = [STASH, SWAP, DRAFT];
+pub(super) const RESERVED: [&str; 3] = [STASH, SWAP, PARTIAL];
 const NAME_MAX: usize = 255;
 
 /// The hidden name `.NAME` followed by `suffix`.
@@ -55,7 +55,7 @@ pub(crate) fn is_reserved(name: &OsStr) -> bool {
 /// If `name` is a swap's second file or an unfinished new file, the name of the file that it
 /// belongs to. Such names exist during a swap or after a crash.
 pub(crate) fn left_beside(name: &OsStr) -> Option<&OsStr> {
-    owner(name, SWAP).or_else(|| owner(name, DRAFT))
+    owner(name, SWAP).or_else(|| owner(name, PARTIAL))
 }
 
 /// Whether a swap's second file is beside `name`, because a swap is under way or was interrupted.

@@ -10,7 +10,7 @@ use rustix::fs::{self, AtFlags, CWD, FallocateFlags, Mode, OFlags, XattrFlags};
 use rustix::io::Errno;
 
 use super::format::{Marker, XATTR};
-use super::names::DRAFT;
+use super::names::PARTIAL;
 use super::step;
 use super::target::SwapTarget;
 use crate::source::xattr;
@@ -41,7 +41,7 @@ impl<'a> NewFile<'a> {
         step()?;
         let (fd, name) = match create(".".as_ref(), OFlags::TMPFILE) {
             Err(Errno::NOTSUP) => {
-                let name = target.beside(DRAFT);
+                let name = target.beside(PARTIAL);
                 target.remove(&name)?;
                 (create(&name, OFlags::CREATE | OFlags::EXCL), Some(name))
             }

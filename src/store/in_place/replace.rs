@@ -74,7 +74,7 @@ impl Swapper<'_> {
         unchanged(self.source, file, found)?;
         new_file.mark(Some(Marker::new(&new_file.file, &written?)?))?;
         new_file.finish(file)?;
-        let layout = prove(&new_file.file, spec, throttle);
+        let layout = verify_written(&new_file.file, spec, throttle);
         unchanged(self.source, file, found)?;
         if !approve(&layout?) {
             return Ok(None);
@@ -136,7 +136,7 @@ fn describe_sidecar(target: &SwapTarget) -> io::Result<(u32, u32)> {
 
 /// Reads the new file back from the device. Its layout must give every byte of the original, and
 /// its footer must lead to each chunk's own bytes.
-fn prove(
+fn verify_written(
     file: &File,
     spec: &ReplaceSpec,
     throttle: impl FnMut(DeviceWork) -> io::Result<()>,

@@ -11,7 +11,7 @@ use rustix::io::Errno;
 use tracing::warn;
 
 use super::format::{Prologue, check};
-use super::names::{DRAFT, STASH, SWAP, beside, name_key, swap_key};
+use super::names::{PARTIAL, STASH, SWAP, beside, name_key, swap_key};
 use super::step;
 use crate::source::{FileId, Lease, LockKey, Locked, Source};
 use crate::store::{FileContent, is_damage};
@@ -122,8 +122,8 @@ impl<'a> SwapTarget<'a> {
 
     /// Deals with whatever a swap left beside the file, at whichever step it ended.
     pub(crate) fn clear_up(&self) -> io::Result<()> {
-        if self.has(&self.beside(DRAFT))? {
-            self.remove(&self.beside(DRAFT))?;
+        if self.has(&self.beside(PARTIAL))? {
+            self.remove(&self.beside(PARTIAL))?;
         }
         self.clear_swap()?;
         if !self.has(&self.beside(STASH))? {

@@ -16,6 +16,7 @@ use super::levels::levels;
 /// occur. For later blocks it assumes that all occur, which needs no memory.
 const EXACT_BLOCKS: usize = 16;
 
+/// How rows are ordered by which of their nested fields are present.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 pub enum NestedOrder {
     /// By each optional field's presence, those with the most columns beneath them first

@@ -15,6 +15,7 @@ const BLOOM_FILTER_ERRORS: f64 = 0.01;
 /// A choice that is slower to read must be smaller by this factor.
 const WORTHWHILE: f64 = 1.05;
 
+/// The compression of the files that are written.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 pub enum Codec {
     /// Each column's own
