@@ -20,6 +20,7 @@ pub(crate) struct Overview {
     pub status: Status,
     /// The busiest first.
     pub tables: Vec<TableView>,
+    /// The latest layouts that were built and put to use. Empty unless `layouts` was asked for.
     pub swaps: Vec<Swap>,
 }
 
@@ -30,7 +31,8 @@ pub(crate) struct TableView {
     /// The names of the hottest columns, each with its heat.
     pub hot_columns: Vec<(String, f64)>,
     pub patterns: Vec<PatternView>,
-    /// Each column's name and bytes, in the order of the source. Empty unless asked for.
+    /// Each column's name and bytes, in the order of the source. Empty unless `layouts` was asked
+    /// for.
     pub before: Vec<(String, f64)>,
     /// Each piece's columns and bytes, in the order of the layout.
     pub after: Vec<(Vec<String>, f64)>,
@@ -81,6 +83,7 @@ impl Daemon {
 
         let record = self.optimizer.tables.record(table).clone();
         let reviewed = record.reviewed.as_deref().filter(|_| layouts);
+        // Without a plan, show the draft: what `--observe` would have built.
         let blueprint =
             record.state().plan().map(|plan| &plan.blueprint).or(record.draft.as_deref());
         let Trace { sizes, visits } = match reviewed.zip(blueprint) {

@@ -31,6 +31,7 @@ impl Drive {
         }
         let arm = model.is_some_and(SeekModel::has_one_arm).then(|| self.arm.lock());
         match arm {
+            // If the sampler chose to time these runs, it has already read them.
             _ if model.is_some_and(|model| self.sampler.sample(&runs, model)) => {}
             Some(_) => arm::feed(runs),
             None => runs.iter().for_each(|(file, run)| fetch(file, run)),

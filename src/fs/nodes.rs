@@ -108,7 +108,8 @@ impl Nodes {
         drop((table, closing));
     }
 
-    /// The names of closed files that the kernel should forget, to bring the nodes within `bytes`.
+    /// The names of closed files that the kernel should forget, if the nodes take more than
+    /// `bytes`. It aims for three quarters of that.
     pub(crate) fn excess(&self, bytes: usize) -> Vec<(NodeId, OsString)> {
         let (nodes, most) = (&mut self.table.lock().nodes, bytes / NODE_BYTES);
         if nodes.len() <= most {
@@ -246,7 +247,8 @@ impl Nodes {
         drop(closing);
     }
 
-    /// Closes the descriptors that have not been used since the last call but one.
+    /// Closes the descriptors that have not been used since the previous call. It is called about
+    /// once a second.
     pub(crate) fn age(&self) {
         let closing = self.table.lock().age();
         drop(closing);

@@ -1,7 +1,8 @@
 //! Notices when a file that the kernel has cached pages of is changed behind the mount.
 //!
-//! Mappings, `sendfile` and `splice` take their bytes from the kernel's cache without a word to the
-//! daemon, even on a handle with direct I/O. So the daemon has to tell the kernel.
+//! `mmap`, `sendfile` and `splice` take their bytes from the kernel's cache without asking the
+//! daemon, even on a handle with direct I/O. So the daemon has to tell the kernel to drop stale
+//! pages, which `adapter/invalidate.rs` does.
 
 use std::collections::HashMap;
 use std::os::fd::OwnedFd;
@@ -56,7 +57,8 @@ impl Watches {
     }
 
     /// Moves a node's watch to the reader that `reader` returns, or ends the watch if there is
-    /// none.
+    /// none. Call it when a handle closes or a swap replaces its reader, since a watch must hold
+    /// the reader of an open handle.
     pub(super) fn hand_over(&self, node: NodeId, reader: impl FnOnce() -> Option<Arc<Reader>>) {
         let mut nodes = self.nodes.lock();
         let Some(watch) = nodes.remove(&node) else { return };

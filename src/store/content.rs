@@ -121,7 +121,7 @@ impl<'a> FileContent<'a> {
 
 impl Layout {
     /// Whether every page of the layout equals that of `source`. Without a source, only the
-    /// checksums are tested.
+    /// checksums are tested. `throttle` is told the device work of each step, so that it can pause.
     pub(crate) fn matches(
         &self,
         source: Option<FileContent>,

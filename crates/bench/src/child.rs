@@ -40,7 +40,8 @@ impl ChildGuard {
         command.process_group(0).spawn().map(Self)
     }
 
-    /// Runs this program again, and waits for it to print a line.
+    /// Runs this program (`colfs`) again, and waits for the line that says it is ready, such as
+    /// the one from `mount --announce`. If none comes, the child's stderr is the error.
     pub(crate) fn colfs(arguments: impl FnOnce(&mut Command) -> &mut Command) -> Result<Self> {
         let mut command = Command::new(std::env::current_exe()?);
         arguments(&mut command).stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());

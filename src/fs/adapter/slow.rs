@@ -1,4 +1,5 @@
-//! Sends the requests that may be slow to their lanes.
+//! Sends the requests that may be slow to their lanes. A lane limits how many FUSE threads one
+//! kind of request can occupy, so that a `stat` does not wait behind slow requests.
 
 use std::io;
 use std::path::PathBuf;
@@ -22,7 +23,8 @@ pub(super) struct Lanes {
     pub writes: Lane<Adapter>,
     /// Restoring the originals of files that were reordered in place.
     pub restores: Lane<Adapter>,
-    /// Clearing up after swaps, which must not wait behind a slow restore.
+    /// Removing the temporary files that swaps left, and truncating replacements to nothing.
+    /// Neither needs the original back, so they must not wait behind a slow restore.
     pub clearing: Lane<Adapter>,
     /// Memory for the data of queued writes. Once it is used up, each further write takes a thread.
     pub queued_data: Arc<Pool>,

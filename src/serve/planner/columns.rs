@@ -55,7 +55,8 @@ impl TableRead<'_> {
     fn prefetch_columns(&self, planner: &PrefetchPlanner, bytes: &Range<u64>) -> PrefetchPlan {
         let Self { map, seen, .. } = *self;
         let row_group = map.overlapping(bytes).last().map_or(0, |chunk| chunk.row_group);
-        // At least one of the doubtful columns is likely to be wanted.
+        // A doubtful column has a small chunk that may have been read only because it shares a
+        // block with a wanted one. At least one is likely to be wanted, so they share the chance.
         let odds = 1.0 / (1.0 + seen.doubtful.len() as f64);
         let doubtful = seen.doubtful.iter().map(|&column| Prediction {
             column,
@@ -66,6 +67,7 @@ impl TableRead<'_> {
         let mut likely: BTreeMap<_, _> =
             doubtful.chain((self.predict)(row_group)).map(|p| (p.column, p)).collect();
 
+        // If the reader seems to be taking every column in order, this is the range to read ahead.
         let scan = readahead::within_scan(map, bytes, &seen.columns, |column| {
             likely.get(&column).is_some_and(|prediction| prediction.probability > 0.5)
                 || (self.read_elsewhere)(column, row_group)

@@ -20,6 +20,8 @@ pub(super) fn fields<'a>(
     let rest = &mut message;
     while !rest.is_empty() {
         let key = varint(rest)?;
+        // The low three bits are the wire type: 0 is a varint, 2 a length and then bytes, and 1 and
+        // 5 have a fixed width. The other bits are the field's number.
         match key & 7 {
             0 => field(key >> 3, Value::Integer(varint(rest)?))?,
             1 => _ = take(rest, 8)?,
