@@ -66,6 +66,7 @@ impl Args {
 fn read_patterns(path: &Path) -> Result<Vec<NamedPattern>> {
     let shown = path.display();
     let bytes = super::input::read(path)?;
+    // This drops a byte order mark, which the JSON parser would refuse, and follows one for UTF-16.
     let text = encoding_rs::UTF_8.decode(&bytes).0;
     let lists: Result<Vec<Vec<NamedPattern>>, _> =
         serde_json::Deserializer::from_str(&text).into_iter().collect();

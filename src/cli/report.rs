@@ -25,6 +25,7 @@ pub(super) struct Args {
 impl Args {
     /// Fetches an overview, and prints or saves it.
     pub(super) fn run(self) -> Result<()> {
+        // `layouts` adds each table's column orders and the recent swaps.
         let overview: Overview =
             Client::call(&self.mnt, &Request::Overview { layouts: true }, |_| ())?;
         match self.out.or_else(|| io::stdout().is_terminal().then(|| DEFAULT_NAME.into())) {

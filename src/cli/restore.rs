@@ -34,7 +34,7 @@ impl Args {
         let shown = self.src.display();
         let unopened = |error| anyhow!("cannot open SRC {shown}: {}; check the path", cause(error));
         let path = self.src.canonicalize().map_err(unopened)?;
-        // A dead mount does no harm, unless it covers some of these files.
+        // A mount whose daemon has gone does no harm, unless it covers some of these files.
         let is_in_the_way = |mount: &Mounted| !mount.is_dead() || mount.path.starts_with(&path);
         if let Some(mount) = mounts::overlapping(&path)?.into_iter().find(is_in_the_way) {
             bail!(
@@ -63,6 +63,7 @@ impl Args {
             // Restoring needs no store, and this user could not have mounted with that one.
             store => store.and_then(Result::ok),
         };
+        // The store may lie under SRC, and its files are not the user's.
         store.iter().try_for_each(|store| source.hide(store.dir()))?;
 
         let mut bar = progress_bar();

@@ -39,6 +39,7 @@ pub(crate) struct Status {
     pub devices: Vec<DeviceStatus>,
     /// The address that `--metrics` listens on.
     pub metrics: Option<SocketAddr>,
+    /// Records of the access log lost to a full queue or a failed write. `None` without a log.
     pub access_log_dropped: Option<u64>,
     /// Handles that the kernel read by itself. `None` without `--passthrough`.
     pub opens_passed_through: Option<u64>,
@@ -94,10 +95,13 @@ impl DeviceStatus {
 pub(crate) struct TableStatus {
     pub table: String,
     pub state: Phase,
+    /// What `state` means, in words.
     pub detail: String,
     pub columns: usize,
     pub patterns: usize,
+    /// The weight of all its visits so far. Unlike heat, it does not decay.
     pub visits: f64,
+    /// Files in its directories when the optimizer last listed them, if it has.
     pub files: Option<usize>,
     pub files_optimized: usize,
     pub files_in_place: usize,
@@ -106,9 +110,13 @@ pub(crate) struct TableStatus {
     pub store_bytes: u64,
     /// Layouts swapped in since mounting.
     pub builds: u64,
+    /// How many row groups keep a column's chunks together in its plan.
     pub span: Option<u32>,
+    /// How many times faster a visit would be, by the latest prediction, acted on or not.
     pub predicted_gain: Option<f64>,
+    /// The space that its layouts would take, by the same prediction.
     pub predicted_bytes: Option<u64>,
+    /// How many times faster a layout was than its source, when patterns were replayed on both.
     pub measured_gain: Option<f64>,
     pub counters: Counters,
 }

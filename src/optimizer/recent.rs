@@ -24,6 +24,7 @@ pub(crate) struct Swap {
     pub time: f64,
     pub table: String,
     pub path: String,
+    /// The space that the build added.
     pub bytes: u64,
 }
 

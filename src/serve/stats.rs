@@ -69,7 +69,7 @@ pub struct ReadStats {
     pub(super) other: TableCounters,
     tables: DashMap<String, TableCounters>,
     unread: DashMap<FileId, Unread>,
-    /// Visits to each file since mounting.
+    /// Visits to each file since mounting, by which the optimizer judges whether a build repays.
     visits: DashMap<FileId, u64>,
 }
 

@@ -10,7 +10,8 @@ pub fn whole_pages(bytes: &Range<u64>) -> Range<u64> {
     bytes.start / PAGE * PAGE..bytes.end.next_multiple_of(PAGE)
 }
 
-/// Merges each extent into the one before it, if it starts inside that one or at its end.
+/// Merges each extent into the one before it, if it starts inside that one or at its end. It does
+/// not sort, so extents that are in a layout's order stay in it.
 pub fn joined(extents: impl IntoIterator<Item = Range<u64>>) -> Vec<Range<u64>> {
     let mut extents = Vec::from_iter(extents);
     extents.dedup_by(|next, kept| {

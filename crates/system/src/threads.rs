@@ -3,7 +3,7 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 /// Runs background `work`, and returns whether it finished. A panic in it is logged by the panic
-/// hook, and costs only speed.
+/// hook and ends only this work, so the calling thread goes on.
 pub fn catch_panic(work: impl FnOnce()) -> bool {
     catch_unwind(AssertUnwindSafe(work)).is_ok()
 }

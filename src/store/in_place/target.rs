@@ -1,4 +1,7 @@
 //! The directory operations of a swap: locking, renaming, stashing the sidecar and cleaning up.
+//!
+//! `names.rs` explains the hidden names: `PARTIAL`, `SWAP` and `STASH`. `step` does nothing outside
+//! tests, which use it to make each change to the disk fail or race.
 
 use std::ffi::{OsStr, OsString};
 use std::fs::File;
@@ -55,7 +58,7 @@ impl<'a> SwapTarget<'a> {
     }
 
     /// Blocks the mount's operations on the name, and on `node`. The flag is true if nobody is
-    /// listing the directory.
+    /// listing the directory. A listing may miss an entry that is renamed, or show it twice.
     pub(crate) fn lock_for_renaming(&self, node: Option<LockKey>) -> (Locked<'a>, bool) {
         let keys = Vec::from_iter(node.into_iter().chain([name_key(&self.name)]));
         self.source.lock_for_renaming(self.dir_id, &keys)
@@ -108,8 +111,9 @@ impl<'a> SwapTarget<'a> {
         self.dir.sync_all()
     }
 
-    /// Durably renames the sidecar, if there is one, so that readers beneath the mount do not find
-    /// it. It does nothing while the directory is being listed, and the swap is then abandoned too.
+    /// Durably renames the sidecar, if there is one, so that readers that bypass the mount do not
+    /// find it: its checksums do not fit a replacement. It does nothing while the directory is
+    /// being listed, and the swap is then abandoned too.
     pub(crate) fn stash_sidecar(&self) -> io::Result<()> {
         let (locked, is_quiet) = self.lock_for_renaming(None);
         if !is_quiet || !self.has(&self.sidecar)? {
@@ -132,6 +136,8 @@ impl<'a> SwapTarget<'a> {
         // Otherwise a power cut could bring the sidecar back beside the replacement.
         self.sync()?;
         let _locked = self.lock_for_renaming(None);
+        // The sidecar stays stashed beside a replacement, which is a file with a prologue.
+        // Otherwise it gets its name back, unless another sidecar has taken that.
         match self.open(&self.name)? {
             Some(file) if Prologue::read(&file)?.is_some() => Ok(()),
             _ if self.has(&self.sidecar)? => self.remove(&self.beside(STASH)),

@@ -1,4 +1,4 @@
-//! Makes physical values compare as their logical types do.
+//! Makes Parquet's physical values compare as their logical types do, for sorting rows.
 
 use std::sync::Arc;
 
@@ -41,6 +41,8 @@ pub(super) fn comparable(array: &ArrayRef, field: &Type) -> Result<ArrayRef> {
             signed(array.as_fixed_size_binary().iter())?
         }
         (DataType::FixedSizeBinary(2), _) if is_half => {
+            // A half float is a sign and a magnitude, and a magnitude above 0x7c00 is NaN. The keys
+            // put negatives first, largest magnitude first, then positives, then NaN.
             let key = |bytes: &[u8]| match u32::from(u16::from_le_bytes([bytes[0], bytes[1]])) {
                 bits if bits & 0x7fff > 0x7c00 => u32::MAX,
                 bits @ 0x8000.. => 0xffff - bits,
