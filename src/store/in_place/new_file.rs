@@ -123,7 +123,7 @@ impl<'a> NewFile<'a> {
 impl Drop for NewFile<'_> {
     fn drop(&mut self) {
         if let Some(Err(error)) = self.name.take().map(|name| self.target.remove(&name)) {
-            tracing::warn!(path = ?self.target.path, %error, "cannot delete the draft beside a file");
+            tracing::warn!(path = ?self.target.path, %error, "cannot delete a partly written file");
         }
     }
 }
