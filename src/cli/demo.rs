@@ -7,7 +7,7 @@ use anyhow::Result;
 
 use super::output::Output;
 
-/// Generate a table, mount it, query, optimise and query again, in under a minute
+/// Query a table on an emulated hard disk, optimise it and query again, in under a minute
 #[derive(clap::Args)]
 pub(super) struct Args {
     /// Where to work. It needs 250 MB, and is left as it was

@@ -11,11 +11,18 @@ pub(super) struct Args {
     dir: PathBuf,
     #[arg(long, default_value = "32GiB", value_parser = super::size)]
     size: ByteSize,
+    /// Delay the reads of the files in DIR/files, instead of making a block device. Needs no root
+    #[arg(long, conflicts_with = "size")]
+    directory: bool,
 }
 
 impl Args {
     /// Prints `ready` once the disk is up, and serves it until signalled.
     pub(super) fn run(self) -> Result<()> {
-        colfs_bench::serve_disk(&self.dir, self.size.as_u64(), || println!("ready"))
+        let ready = || println!("ready");
+        match self.directory {
+            true => colfs_bench::serve_slow_directory(&self.dir, ready),
+            false => colfs_bench::serve_disk(&self.dir, self.size.as_u64(), ready),
+        }
     }
 }

@@ -94,6 +94,11 @@ pub(super) struct Args {
     /// Let other users in, as far as the files' modes and ACLs allow
     #[arg(long)]
     allow_other: bool,
+    /// See every read, even those that the kernel's cache could answer. --access-log implies it
+    ///
+    /// Counters and patterns are then exact, and cached reads are slower.
+    #[arg(long, conflicts_with_all = ["page_cache", "passthrough"])]
+    every_read: bool,
     /// Read through the kernel's page cache, for shared mappings before Linux 6.6
     #[arg(long)]
     page_cache: bool,
@@ -237,7 +242,12 @@ impl Args {
             build_rate: self.build_rate,
         };
         let shared = self.allow_other || options.contains(&Flag::AllowOther);
-        let modes = Modes { shared, page_cache: self.page_cache, passthrough: self.passthrough };
+        let modes = Modes {
+            shared,
+            page_cache: self.page_cache,
+            passthrough: self.passthrough,
+            every_read: self.every_read || self.access_log.is_some(),
+        };
         let settings = Settings {
             source: self.src,
             mountpoint: self.mnt,

@@ -23,7 +23,9 @@ impl Args {
         self.output.print(&patterns, |patterns| {
             let table = |patterns: &[NamedPattern]| {
                 let line = |p: &NamedPattern| format!("{:>8}  {}", p.weight, p.columns.join(", "));
-                [patterns[0].table.clone()]
+                let note =
+                    if patterns[0].estimated { " (estimated from a sample of opens)" } else { "" };
+                [format!("{}{note}", patterns[0].table)]
                     .into_iter()
                     .chain(patterns.iter().map(line))
                     .collect::<Vec<_>>()

@@ -35,7 +35,11 @@ pub(super) fn describe(status: &Status) -> Vec<String> {
         format!("store   {}: {files} layouts, {stored}, budget {}", status.store, status.budget),
     ];
     lines.extend(status.devices.iter().map(describe_device));
-    lines.push(format!("reads   {}", describe_reads(&status.counters)));
+    lines.push(format!("reads   {}", describe_reads(&status.counters, status.estimated)));
+    let unseen = status.opens_cached + status.opens_passed_through.unwrap_or(0);
+    lines.extend(status.estimated.then(|| {
+        format!("        the kernel served {unseen} opens unseen, so figures with \"about\" are estimates")
+    }));
     let limit = bytes(status.memory_limit_bytes);
     lines.extend(status.memory_bytes.map(|held| format!("memory  {} of {limit}", bytes(held))));
     lines.extend(status.metrics.map(|address| format!("page    http://{address}/")));
@@ -74,12 +78,17 @@ fn describe_device(device: &DeviceStatus) -> String {
     format!("device  {}{place}: {costs}", device.name())
 }
 
-fn describe_reads(counters: &Counters) -> String {
+fn describe_reads(counters: &Counters, is_estimated: bool) -> String {
+    let about = about(is_estimated);
     let Counters { reads, cache_hits, seeks, .. } = counters;
     format!(
-        "{reads}, of which {cache_hits} cache hits; {seeks} seeks for {}",
+        "{about}{reads}, of which {about}{cache_hits} cache hits; {seeks} seeks for {}",
         bytes(counters.device_bytes)
     )
+}
+
+fn about(is_estimated: bool) -> &'static str {
+    if is_estimated { "about " } else { "" }
 }
 
 fn describe_table(table: &TableStatus) -> Vec<String> {
@@ -87,10 +96,13 @@ fn describe_table(table: &TableStatus) -> Vec<String> {
         String::new(),
         format!("{}: {}", table.table, table.detail),
         format!(
-            "  {} columns, {} patterns in {:.0} visits",
-            table.columns, table.patterns, table.visits
+            "  {} columns, {} patterns in {}{:.0} visits",
+            table.columns,
+            table.patterns,
+            about(table.estimated),
+            table.visits
         ),
-        format!("  reads: {}", describe_reads(&table.counters)),
+        format!("  reads: {}", describe_reads(&table.counters, table.estimated)),
     ];
     if table.files_optimized > 0 {
         let of = table.files.map(|files| format!(" of {files}")).unwrap_or_default();

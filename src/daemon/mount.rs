@@ -65,6 +65,12 @@ pub(crate) fn run(mut settings: Settings, ready: impl FnOnce(Option<File>)) -> R
     })?);
     let server = daemon.server.clone();
     spawn("mapper", move || server.mapper.run(&server))?;
+    let (connected, is_connected) = unbounded();
+    spawn("leases", {
+        let (fs, kernel) = (daemon.fs.clone(), kernel.clone());
+        move || fs.tend_leases(kernel, || _ = connected.send(()))
+    })?;
+    is_connected.recv()?;
     let is_ending = Arc::new(AtomicBool::new(false));
     spawn("invalidator", {
         let (daemon, is_ending) = (daemon.clone(), is_ending.clone());

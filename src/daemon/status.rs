@@ -43,6 +43,12 @@ pub(crate) struct Status {
     pub access_log_dropped: Option<u64>,
     /// Handles that the kernel read by itself. `None` without `--passthrough`.
     pub opens_passed_through: Option<u64>,
+    /// Handles that were left to the kernel's cache.
+    #[serde(default)]
+    pub opens_cached: u64,
+    /// Whether some reads went unseen, so that `reads` and `cache_hits` are estimates.
+    #[serde(default)]
+    pub estimated: bool,
     /// The daemon's resident memory.
     #[serde(default)]
     pub memory_bytes: Option<u64>,
@@ -118,6 +124,9 @@ pub(crate) struct TableStatus {
     pub predicted_bytes: Option<u64>,
     /// How many times faster a layout was than its source, when patterns were replayed on both.
     pub measured_gain: Option<f64>,
+    /// Whether its visits, `reads` and `cache_hits` were weighed up from a sample of its opens.
+    #[serde(default)]
+    pub estimated: bool,
     pub counters: Counters,
 }
 
@@ -165,6 +174,7 @@ impl Daemon {
                 predicted_gain: record.estimate.map(|estimate| estimate.gain),
                 predicted_bytes: record.estimate.map(|estimate| estimate.bytes),
                 measured_gain: state.trial().measured.map(|costs| costs.gain()),
+                estimated: learned.is_estimated,
                 counters: server.stats.of_table(table.name()),
             }
         });
@@ -175,6 +185,8 @@ impl Daemon {
         let left_alone = server.source.left_alone().into_iter();
         let left_alone = left_alone
             .map(|(path, reason)| LeftAlone { path: path.to_string_lossy().into(), reason });
+        let (opens_cached, opens_passed_through) =
+            (self.fs.opens_cached(), self.fs.opens_passed_through());
         Status {
             source: self.settings.source.to_string_lossy().into(),
             store: self.store_path.to_string_lossy().into(),
@@ -195,7 +207,9 @@ impl Daemon {
             devices: volumes.all().iter().map(|volume| DeviceStatus::of(volume)).collect(),
             metrics: self.settings.metrics,
             access_log_dropped: server.access_log.as_ref().map(AccessLog::dropped),
-            opens_passed_through: self.fs.opens_passed_through(),
+            opens_passed_through,
+            opens_cached,
+            estimated: opens_cached + opens_passed_through.unwrap_or(0) > 0,
             memory_bytes: colfs_system::resident_bytes(),
             memory_limit_bytes: self.settings.memory.total,
         }

@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::num::NonZeroU64;
 use std::ops::Range;
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsRawFd, BorrowedFd};
 use std::os::unix::fs::FileExt;
 use std::ptr;
 use std::sync::LazyLock;
@@ -32,6 +32,16 @@ const SYS_CACHESTAT: libc::c_long = 451;
 const OVERLAYFS: u32 = 0x794c_7630;
 const FUSE: u32 = 0x6573_5546;
 const ZFS: u32 = 0x2fc1_2fc1;
+
+/// The `statfs` magic numbers of ext4, XFS, Btrfs, F2FS and bcachefs.
+const LOCAL_DISKS: [u32; 5] = [0xef53, 0x5846_5342, 0x9123_683e, 0xf2f5_2010, 0xca45_1a4e];
+
+/// Whether `dir` is on a filesystem that only this kernel changes, and whose only cache is a page
+/// cache that can be evicted.
+pub(crate) fn is_local_disk(dir: BorrowedFd) -> bool {
+    let kind = fstatfs(dir).map(|stat| stat.f_type as u32);
+    kind.is_ok_and(|kind| kind == OVERLAYFS || LOCAL_DISKS.contains(&kind))
+}
 
 /// Starts reading `bytes` into the page cache, skipping what is there or on its way.
 pub(crate) fn fetch(file: &File, bytes: &Range<u64>) {

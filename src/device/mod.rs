@@ -22,7 +22,7 @@ mod sampler;
 use std::fs::File;
 use std::ops::Range;
 
-pub(crate) use cache::{PageCache, fetch};
+pub(crate) use cache::{PageCache, fetch, is_local_disk};
 pub(crate) use direct::DirectReader;
 pub(crate) use drive::Drive;
 pub(crate) use io_gate::IoGate;

@@ -87,7 +87,7 @@ impl Filesystem {
     ) -> HandleId {
         let id = self.server.source.id(stat);
         let (serving, path) = match flags & OFlags::RWMODE {
-            OFlags::RDONLY if self.modes.page_cache => (Serving::Cached, self.nodes.path(node.0)),
+            OFlags::RDONLY if self.modes.page_cache => (Serving::Paged, self.nodes.path(node.0)),
             OFlags::RDONLY => (Serving::Direct, self.nodes.path(node.0)),
             _ => {
                 self.has_written.store(true, Relaxed);
@@ -97,7 +97,17 @@ impl Filesystem {
         let (reader, handle) =
             (Reader::new(&self.server, file.into(), id, path), self.new_handle());
         let open = OpenFile::new(node, reader, serving, flags.contains(OFlags::DIRECT));
-        self.files.insert(handle, Arc::new(open));
+        let is_eligible = self.modes.uses_kernel_cache()
+            && matches!(*open.serving(), Serving::Direct)
+            && !open.has_o_direct
+            && open.reader().volume().is_local_disk;
+        self.kernel_cache.open(&self.server, &open, is_eligible);
+        let open = Arc::new(open);
+        self.files.insert(handle, open.clone());
+        // A mapping may use pages from an earlier open, and then the daemon sees no read.
+        if matches!(*open.serving(), Serving::Cached | Serving::Sampled) {
+            self.watches.add(open.node, &open.reader());
+        }
         handle
     }
 
@@ -127,16 +137,15 @@ impl Filesystem {
         let open = self.file(handle)?;
         let reader = open.reader();
         if request.process.is_none() {
+            let bytes = request.offset..request.offset + u64::from(request.length);
             if matches!(*open.serving(), Serving::PassedThrough) {
                 // This is readahead into a cache that a passthrough handle never reads, so prefetch
                 // the source file instead.
-                fetch(
-                    &reader.source().file,
-                    &(request.offset..request.offset + u64::from(request.length)),
-                );
+                fetch(&reader.source().file, &bytes);
                 return Err(Errno::AGAIN.into());
             }
             self.watches.add(open.node, &reader);
+            self.kernel_cache.fill(&open, &bytes);
         }
         reader.read(&self.server, request, buffer)
     }
@@ -239,6 +248,7 @@ impl Filesystem {
         }
         let Some((_, open)) = self.files.remove(&handle) else { return };
         self.passthrough.release(open.node);
+        self.kernel_cache.release(&open);
         // The watch holds a reader, which must be that of a handle that is still open.
         let other = || self.files.iter().find(|other| other.node == open.node).map(|o| o.reader());
         self.watches.hand_over(open.node, other);

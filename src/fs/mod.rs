@@ -1,7 +1,7 @@
 //! Inodes, handles and POSIX operations, behind a thin FUSE adapter.
 //!
-//! The kernel caches no names or attributes, so the mount shows the source as it is now. The daemon
-//! acts with its own rights, and where other users may come, the kernel checks theirs first. Each
+//! The kernel caches no names, and pages only while they are current, so the mount shows the source
+//! as it is now. The daemon acts with its own rights, and where other users may come, the kernel checks theirs first. Each
 //! system call is relative to a descriptor and follows no symlink. `docs/semantics.md` states the
 //! resulting behaviour.
 //!
@@ -17,6 +17,7 @@ mod adapter;
 mod attributes;
 mod creator;
 mod files;
+mod kernel_cache;
 mod names;
 mod nodes;
 mod number;
@@ -33,11 +34,12 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 
 pub(crate) use adapter::{Adapter, WorkerPool, invalidate};
-use colfs_system::reopen;
+use colfs_system::{catch_panic, reopen};
 use dashmap::DashMap;
 use parking_lot::Mutex;
 use rustix::fs::OFlags;
 
+use self::kernel_cache::KernelCache;
 use self::nodes::{NodeFd, Nodes};
 use self::open_file::OpenFile;
 use self::passthrough::Passthrough;
@@ -60,6 +62,15 @@ pub(crate) struct Modes {
     pub shared: bool,
     /// The kernel reads the source by itself where the daemon has nothing to add.
     pub passthrough: bool,
+    /// Every read comes to the daemon, even where the kernel's cache could answer it.
+    pub every_read: bool,
+}
+
+impl Modes {
+    /// Whether handles may be left to the kernel's cache, as they are by default.
+    fn uses_kernel_cache(&self) -> bool {
+        !(self.page_cache || self.passthrough || self.every_read)
+    }
 }
 
 /// A directory that is open for listing.
@@ -75,6 +86,7 @@ pub(crate) struct Filesystem {
     server: Arc<Server>,
     modes: Modes,
     nodes: Nodes,
+    kernel_cache: KernelCache,
     passthrough: Passthrough,
     files: DashMap<HandleId, Arc<OpenFile>>,
     dirs: DashMap<HandleId, Arc<OpenDir>>,
@@ -95,6 +107,7 @@ impl Filesystem {
             server,
             modes,
             nodes,
+            kernel_cache: KernelCache::default(),
             passthrough: Passthrough::default(),
             files,
             dirs,
@@ -105,12 +118,38 @@ impl Filesystem {
         })
     }
 
-    /// Ends idle visits and closes unused descriptors. Call it about once a second.
+    /// Ends idle visits, and frees unused descriptors and pages. Call it about once a second.
     pub(crate) fn tick(&self) {
         self.nodes.age();
         self.server.stats.tick();
         self.server.store.tick();
-        self.open_files().iter().for_each(|file| file.reader().finish_if_idle(&self.server));
+        for file in self.open_files() {
+            file.reader().finish_if_idle(&self.server);
+            file.reader().evict_duplicates(&self.server);
+            self.kernel_cache.note_open(&self.server, &file);
+        }
+    }
+
+    /// Starts leaving reads to the `kernel`'s cache and calls `ready`. It then lets writers past the
+    /// leases that protect that cache, until the process ends.
+    pub(crate) fn tend_leases(&self, kernel: fuser::Notifier, ready: impl FnOnce()) -> ! {
+        self.kernel_cache.connect(kernel);
+        ready();
+        loop {
+            catch_panic(|| self.kernel_cache.tend_leases());
+        }
+    }
+
+    /// Subtracts from a node's lookup count, and forgets the node when that reaches zero.
+    fn forget(&self, id: NodeId, lookups: u64) {
+        if self.nodes.forget(id, lookups) {
+            self.kernel_cache.forget(id);
+        }
+    }
+
+    /// How many opens have been left to the kernel's cache.
+    pub(crate) fn opens_cached(&self) -> u64 {
+        self.kernel_cache.granted()
     }
 
     /// Records the visits of handles that are closed, but whose FUSE release has not arrived yet.

@@ -27,8 +27,9 @@ const RECENT: usize = 256;
 const MAX_NAMES: usize = 8;
 /// The most parents that are followed, since moves behind the mount can make them form a cycle.
 const MAX_DEPTH: usize = 2048;
-/// About what a node takes, with its name and its place in the table.
-const NODE_BYTES: usize = 256;
+/// About what a node takes, with its name, its place in the table and its record of the kernel's
+/// cache.
+const NODE_BYTES: usize = 512;
 
 /// An `O_PATH` descriptor. While one is held, its node can be reached without a name.
 pub(super) type NodeFd = Arc<OwnedFd>;
@@ -141,16 +142,19 @@ impl Nodes {
         Ok((id, fd))
     }
 
-    /// Subtracts from a node's lookup count, and removes the node when that reaches zero.
-    pub(crate) fn forget(&self, id: NodeId, lookups: u64) {
+    /// Subtracts from a node's lookup count, and removes the node when that reaches zero. Returns
+    /// whether it did.
+    pub(crate) fn forget(&self, id: NodeId, lookups: u64) -> bool {
         let mut table = self.table.lock();
-        let Some(node) = table.nodes.get_mut(&id) else { return };
+        let Some(node) = table.nodes.get_mut(&id) else { return false };
         node.lookups = node.lookups.saturating_sub(lookups);
-        if node.lookups == 0 {
+        let is_gone = node.lookups == 0;
+        if is_gone {
             table.nodes.remove(&id);
             let closing = table.release(id);
             drop((table, closing));
         }
+        is_gone
     }
 
     /// A descriptor of the node, or `ESTALE`, which makes the kernel look its path up again.

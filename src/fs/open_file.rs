@@ -13,8 +13,13 @@ use crate::source::UseGuard;
 pub(super) enum Serving {
     /// Every read comes to the daemon, exactly as it was made.
     Direct,
-    /// Reads go through the kernel's cache, and only its misses come to the daemon.
+    /// Reads go through the kernel's cache, which is kept from earlier opens. Only its misses come to
+    /// the daemon.
     Cached,
+    /// As `Direct`, beside cached handles whose pages must stay.
+    Sampled,
+    /// With `--page-cache`: reads go through the kernel's cache, which each open empties.
+    Paged,
     /// The kernel reads the source by itself.
     PassedThrough,
     /// It is open for writing, which blocks layout builds and swaps of its file.
@@ -59,8 +64,8 @@ impl OpenFile {
         self.serving.read()
     }
 
-    /// Marks the handle as read by the kernel directly, through FUSE passthrough.
-    pub(super) fn pass_through(&self) {
-        *self.serving.write() = Serving::PassedThrough;
+    /// Changes how it is served. Call it before the open is answered.
+    pub(super) fn serve(&self, serving: Serving) {
+        *self.serving.write() = serving;
     }
 }

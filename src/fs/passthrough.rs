@@ -11,6 +11,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Once};
 
 use colfs_system::reopen;
+use colfs_workload::{SAMPLE_PERIOD, is_sample};
 use dashmap::DashMap;
 use fuser::BackingId;
 use rustix::fs::OFlags;
@@ -18,13 +19,7 @@ use tracing::warn;
 
 use super::NodeId;
 use super::open_file::{OpenFile, Serving};
-use crate::serve::{Benefit, Server};
-
-/// Where the daemon cannot speed up reads, it still serves one handle in this many, to learn from.
-const SAMPLE: u64 = 32;
-/// 2⁶⁴ over the golden ratio. Sampling by its multiples cannot fall into step with a reader that
-/// opens files in a cycle.
-const GOLDEN: u64 = 0x9e37_79b9_7f4a_7c15;
+use crate::serve::{Benefit, Server, Sight};
 
 /// The passthrough state of a mount. It does nothing until it is enabled.
 #[derive(Default)]
@@ -63,9 +58,15 @@ impl Passthrough {
     pub(super) fn consider(&self, server: &Server, open: &OpenFile) {
         let is_candidate = matches!(*open.serving(), Serving::Direct) && !open.has_o_direct;
         let benefit = if is_candidate { open.reader().benefit(server) } else { Benefit::Serving };
-        if benefit == Benefit::None || (benefit == Benefit::Learning && !self.samples()) {
-            self.granted.fetch_add(1, Relaxed);
-            open.pass_through();
+        match benefit {
+            Benefit::Serving => {}
+            Benefit::Learning if is_sample(self.candidates.fetch_add(1, Relaxed)) => {
+                open.reader().set_sight(Sight::Sample(SAMPLE_PERIOD));
+            }
+            Benefit::Learning | Benefit::None => {
+                self.granted.fetch_add(1, Relaxed);
+                open.serve(Serving::PassedThrough);
+            }
         }
     }
 
@@ -80,10 +81,6 @@ impl Passthrough {
     /// How many handles have been left to the kernel.
     pub(super) fn granted(&self) -> u64 {
         self.granted.load(Relaxed)
-    }
-
-    fn samples(&self) -> bool {
-        self.candidates.fetch_add(1, Relaxed).wrapping_mul(GOLDEN) < u64::MAX / SAMPLE
     }
 }
 
@@ -102,20 +99,4 @@ fn register_backing(
         WARNING.call_once(|| warn!(%error, "cannot pass a file through; the daemon serves it"));
     });
     registered.ok().map(Arc::new)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn every_step_of_a_readers_cycle_is_sampled() {
-        for cycle in 1..=64 {
-            let (passthrough, mut sampled) = (Passthrough::default(), vec![0; cycle]);
-            (0..3200 * cycle)
-                .for_each(|open| sampled[open % cycle] += u32::from(passthrough.samples()));
-            // A fair share is 100. Taking every 32nd open would leave some steps none.
-            assert!(sampled.iter().all(|count| (50..=150).contains(count)), "{sampled:?}");
-        }
-    }
 }

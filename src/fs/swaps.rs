@@ -142,9 +142,11 @@ impl Handover for NodeHandover<'_> {
         {
             let path = Some(open.reader().path().into());
             let successor = Reader::new(server, now.file.clone(), now.id, path);
+            successor.set_sight(open.reader().sight());
             self.fs.watches.hand_over(self.node, || Some(successor.clone()));
             open.move_to(now.node.clone(), successor).finish(server);
         }
+        self.fs.kernel_cache.interrupt_burst(self.node);
     }
 }
 

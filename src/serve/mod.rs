@@ -14,8 +14,10 @@ mod mapper;
 pub(crate) mod planner;
 mod read_io;
 mod reader;
+mod samples;
 mod stats;
 mod volumes;
+mod warmth;
 
 use std::io;
 use std::path::Path;
@@ -25,13 +27,15 @@ use colfs_format::ColumnMap;
 use colfs_plan::SeekModel;
 use colfs_workload::{Binding, Workload};
 use parking_lot::Mutex;
-pub(crate) use reader::Benefit;
+pub(crate) use reader::{Benefit, Sight};
 pub use reader::{Reader, Request};
 pub(crate) use stats::Counters;
 pub(crate) use volumes::{Role, Volume, Volumes};
+pub(crate) use warmth::Warmth;
 
 use self::access::AccessLog;
 use self::mapper::Mapper;
+use self::samples::Samples;
 use self::stats::ReadStats;
 use crate::device::IoGate;
 use crate::source::Source;
@@ -49,6 +53,7 @@ pub struct Server {
     pub stats: ReadStats,
     pub access_log: Option<AccessLog>,
     pub volumes: Volumes,
+    samples: Samples,
     /// Locks held while planning and starting a file's prefetch, picked by its inode number.
     prefetch_turns: [Mutex<()>; 251],
 }
@@ -70,6 +75,7 @@ impl Server {
             io_gate: IoGate::default(),
             mapper: Mapper::default(),
             prefetch_turns: [const { Mutex::new(()) }; _],
+            samples: Samples::default(),
             stats: ReadStats::default(),
             access_log: None,
         })

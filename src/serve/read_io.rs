@@ -137,6 +137,18 @@ impl ReadIo<'_> {
         Ok(0..length)
     }
 
+    /// Reads a byte of each part, so that the page cache counts it as used. Returns whether it could.
+    pub(super) fn touch(&self, parts: &[Part]) -> bool {
+        parts.iter().all(|part| {
+            match (part.copy.zip(self.content.layout()), self.content.source()) {
+                (Some((copy, layout)), _) => layout.file.read_at(&mut [0], copy.0).is_ok(),
+                (None, source) => {
+                    source.is_some_and(|file| file.read_at(&mut [0], part.pages.start).is_ok())
+                }
+            }
+        })
+    }
+
     fn read_parts(&self, parts: &[Part], bytes: &Range<u64>, buffer: &mut [u8]) -> io::Result<()> {
         let Self { server, id, content, .. } = *self;
         let origin = whole_pages(bytes).start;

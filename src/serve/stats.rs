@@ -78,6 +78,8 @@ struct Unread {
     /// The unread ranges of the source, and then those of the layout.
     pages: [RangeSet<u64>; 2],
     touched: Instant,
+    /// Whether the latest read took some of it.
+    was_used: bool,
     counters: TableCounters,
 }
 
@@ -144,6 +146,7 @@ impl ReadStats {
         let blank = || Unread {
             pages: Default::default(),
             touched: Instant::now(),
+            was_used: false,
             counters: counters.clone(),
         };
         for run in runs {
@@ -161,8 +164,14 @@ impl ReadStats {
     pub(super) fn served(&self, id: FileId, place: Location) {
         if let Some(mut unread) = self.unread.get_mut(&id) {
             let used = unread.take(&place);
+            unread.was_used = used > 0;
             unread.counters.bytes_prefetch_used.fetch_add(used, Relaxed);
         }
+    }
+
+    /// Whether the latest read of a file took bytes that had been prefetched for it.
+    pub(super) fn is_prefetching(&self, id: FileId) -> bool {
+        self.unread.get(&id).is_some_and(|unread| unread.was_used)
     }
 
     /// The visits to a file since mounting.

@@ -12,7 +12,7 @@ use parking_lot::RwLock;
 use rustix::fs::fstat;
 
 use super::Server;
-use crate::device::{Drive, ProbeError};
+use crate::device::{Drive, ProbeError, is_local_disk};
 use crate::source::{FileId, Source};
 use crate::store::Store;
 
@@ -40,13 +40,16 @@ enum Costs {
 pub struct Volume {
     pub role: Role,
     pub drive: Drive,
+    /// Whether only this kernel changes its files, and their pages can be evicted. Only then can the
+    /// kernel's cache of the mount stand in for the volume's own.
+    pub is_local_disk: bool,
     costs: RwLock<Costs>,
 }
 
 impl Volume {
     fn new(role: Role, dir: BorrowedFd, model: Option<SeekModel>) -> Arc<Self> {
         let costs = model.map_or(Costs::NotProbed, Costs::Known).into();
-        Arc::new(Self { role, drive: Drive::under(dir), costs })
+        Arc::new(Self { role, drive: Drive::under(dir), is_local_disk: is_local_disk(dir), costs })
     }
 
     /// The device's seek model, if it is known.

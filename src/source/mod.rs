@@ -32,7 +32,7 @@ use std::time::{Duration, Instant};
 use colfs_system::{is_gone, open_entry, reopen};
 pub(crate) use filter::Filter;
 pub(crate) use handle::handle_hash;
-pub(crate) use lease::Lease;
+pub(crate) use lease::{BreakListener, Lease};
 pub(crate) use locks::{LockKey, Locked, Locks};
 pub(crate) use maps::{FileMap, MapResult, NO_ROOM_FOR_MAP};
 use parking_lot::Mutex;

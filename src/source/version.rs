@@ -1,10 +1,17 @@
 //! Which file this is, and which version of it.
 
+use std::fs::File;
 use std::io;
 use std::os::fd::AsFd;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use rustix::fs::{Stat, fstat};
+
+use super::lease::Lease;
+
+/// By this long after a change the kernel has written the changed pages back, and the next write to
+/// any of them moves the file's times again.
+const WRITTEN_BACK: Duration = Duration::from_secs(60);
 
 /// Identifies a file by its device and inode, whatever its name or contents.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -42,6 +49,18 @@ impl FileVersion {
     /// The current version of an open file.
     pub fn of(file: impl AsFd) -> io::Result<Self> {
         Ok(Self::from(&fstat(file)?))
+    }
+
+    /// The current version of an open file, if any later change to its bytes is sure to change that
+    /// version. It is not while the file has a writer, whose writes to a mapping may move no time.
+    pub(crate) fn if_telling(file: &File) -> Option<Self> {
+        let lease = Lease::take(file).ok()?;
+        let settle = match lease {
+            Lease::Held(_) => Duration::ZERO,
+            Lease::Unavailable => WRITTEN_BACK,
+            Lease::Refused => return None,
+        };
+        Self::of(file).ok().filter(|version| version.time_until_settled(settle).is_zero())
     }
 
     /// Whether the versions differ at most in ctime, as after a rename or a chmod. A rewrite that

@@ -1,16 +1,17 @@
-//! `colfs demo`: generates a table, trains a mount on it, and times the same queries without colfs,
-//! before layouts are built and after.
+//! `colfs demo`: generates a table on an emulated hard disk, trains a mount on it, and times the
+//! same queries without colfs, before layouts are built and after.
 
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use colfs_maintenance::{self as maintenance, GenerateOptions, Synthetic};
+use colfs_plan::SeekModel;
 use colfs_system::cause;
 use colfs_workload::rainbow::Query;
 use serde::Serialize;
 
-use super::child::{Mount, check_interrupted, probe};
+use super::child::{ChildGuard, Mount, check_interrupted, probe};
 use super::meter::{self, Meter};
 use super::reader::{Batch, Engine, Reader};
 
@@ -18,10 +19,8 @@ use super::reader::{Batch, Engine, Reader};
 const TRAINING_QUERIES: usize = 150;
 /// How many further queries are timed in each pass.
 const MEASURED_QUERIES: usize = 8;
-/// A device that seeks faster than this is flash.
-const FLASH_MS: f64 = 1.5;
 
-/// The results of the demo.
+/// The results of the demo. Its passes are measured on the emulated disk.
 #[derive(Debug, Serialize)]
 pub struct Demo {
     /// The queries run directly on the source directory.
@@ -31,7 +30,9 @@ pub struct Demo {
     /// The queries run through the mount, once it has layouts.
     pub after: Pass,
     pub files_optimized: usize,
-    /// The device's measured access time. `None` where it cannot be probed.
+    /// How many times less wall time the queries took after than raw.
+    pub wall_gain: f64,
+    /// The measured access time of this machine's own disk. `None` where it cannot be probed.
     pub seek_ms: Option<f64>,
     /// The speed-up that the cost model predicts for the layouts on a hard disk.
     pub modelled_hdd_gain: f64,
@@ -40,8 +41,8 @@ pub struct Demo {
 /// The totals for one run of the measured queries, each from a cold cache.
 #[derive(Debug, Default, Serialize)]
 pub struct Pass {
-    /// The read requests that reached the device. `None` if the filesystem has no single device.
-    pub device_reads: Option<f64>,
+    /// The read requests that reached the disk.
+    pub device_reads: f64,
     pub seconds: f64,
     #[serde(skip)]
     digests: Vec<String>,
@@ -59,8 +60,9 @@ pub fn demo(dir: &Path, out: &mut dyn Write) -> Result<Demo> {
                 cause(error.kind())
             )
         })?;
-    let [source, store, mountpoint] =
-        ["table", "store", "mount"].map(|name| scratch.path().join(name));
+    let base = scratch.path().canonicalize()?;
+    let [real, source, store, mountpoint] =
+        ["files/table", "fs/table", "fs/store", "mount"].map(|name| base.join(name));
     let synthetic = Synthetic {
         columns: 600,
         chunk_bytes: 12e3,
@@ -82,38 +84,41 @@ pub fn demo(dir: &Path, out: &mut dyn Write) -> Result<Demo> {
         "Generating {} Parquet files of {} columns in {}",
         generated.files,
         schema.len(),
-        source.display()
+        base.display()
     )?;
-    let raw_files =
-        maintenance::write_table(&source, &schema, &generated, |_| check_interrupted())?;
-    let seek_ms = probe(&source).ok().map(|model| model.access_ms());
+    let written = maintenance::write_table(&real, &schema, &generated, |_| check_interrupted())?;
+    let under = |dir: &Path| -> Vec<PathBuf> {
+        written.iter().filter_map(|path| Some(dir.join(path.file_name()?))).collect()
+    };
+    let own_disk = probe(&real).ok();
+
+    writeln!(out, "Putting them on an EMULATED hard disk: 7200 rpm, 180 MB/s, 5 ms a seek")?;
+    let _disk = ChildGuard::colfs(|command| command.args(["disk", "--directory"]).arg(&base))?;
+    let meter = Meter::Emulated(base.join("dev/stats"));
 
     writeln!(out, "Mounting, and running {TRAINING_QUERIES} queries for colfs to learn from")?;
-    // Plan for a hard disk, and build only when asked, so that a pass without layouts can be timed.
+    // Skip the probe, and build only when asked, so that a pass without layouts can be timed.
     let mount = Mount::new(
         &source,
         &mountpoint,
         &store,
         &["--seek-model=hdd".into(), "--settle=1h".into()],
     )?;
-    let files: Vec<PathBuf> =
-        raw_files.iter().filter_map(|path| Some(mount.path.join(path.file_name()?))).collect();
-    let (reader, meter) = (Reader::start(Engine::Builtin, Path::new(""))?, Meter::under(&source)?);
-    for queries in training.chunks(1) {
-        check_interrupted().and_then(|()| reader.run(&Batch { files: &files[..1], queries }))?;
-    }
+    let (files, reader) = (under(&mount.path), Reader::start(Engine::Builtin, Path::new(""))?);
+    meter.without_delays(|| {
+        training.chunks(1).try_for_each(|queries| {
+            check_interrupted()?;
+            reader.run(&Batch { files: &files[..1], queries }).map(drop)
+        })
+    })?;
     let pass = |files: &[PathBuf]| -> Result<Pass> {
-        let mut pass = Pass {
-            device_reads: (!matches!(meter, Meter::Absent)).then_some(0.0),
-            ..Pass::default()
-        };
+        let mut pass = Pass::default();
         for queries in measured.chunks(1) {
             check_interrupted()?;
             meter::evict_files(&[&source, &store])?;
             let before = meter.read()?;
             let answered = reader.run(&Batch { files, queries })?;
-            let reads = (meter.read()? - before).reads;
-            pass.device_reads = pass.device_reads.map(|sum| sum + reads);
+            pass.device_reads += (meter.settled()? - before).reads;
             pass.seconds += answered.seconds;
             pass.digests.extend(answered.digests);
         }
@@ -124,7 +129,7 @@ pub fn demo(dir: &Path, out: &mut dyn Write) -> Result<Demo> {
         out,
         "Running {MEASURED_QUERIES} more from a cold cache, optimising, and running them again"
     )?;
-    let (raw, before) = (pass(&raw_files)?, pass(&files)?);
+    let (raw, before) = (pass(&under(&source))?, pass(&files)?);
     let status = mount.optimize(true)?;
     let after = pass(&files)?;
     ensure!(raw.digests == before.digests && raw.digests == after.digests, "the answers differ");
@@ -132,50 +137,45 @@ pub fn demo(dir: &Path, out: &mut dyn Write) -> Result<Demo> {
         status.tables.first().and_then(|table| table.predicted_gain).context("no plan was made")?;
 
     let demo = Demo {
+        wall_gain: raw.seconds / after.seconds,
         raw,
         before,
         after,
         files_optimized: status.files_optimized,
-        seek_ms,
+        seek_ms: own_disk.as_ref().map(SeekModel::access_ms),
         modelled_hdd_gain,
     };
     conclude(&demo, out)?;
+    writeln!(out, "{}", verdict(own_disk.as_ref()))?;
     Ok(demo)
 }
 
 fn conclude(demo: &Demo, out: &mut dyn Write) -> std::io::Result<()> {
-    writeln!(out, "\n{:<22} {:>12} {:>9}", "", "device reads", "time")?;
+    writeln!(out, "\n{:<22} {:>12} {:>9}", "on the emulated disk", "disk reads", "time")?;
     let passes = [
         ("without colfs", &demo.raw),
         ("mounted, before", &demo.before),
         ("mounted, after", &demo.after),
     ];
     for (name, pass) in passes {
-        let reads = pass.device_reads.map_or("unknown".into(), |reads| reads.to_string());
-        writeln!(out, "{name:<22} {reads:>12} {:>6.0} ms", pass.seconds * 1e3)?;
+        writeln!(out, "{name:<22} {:>12} {:>6.0} ms", pass.device_reads, pass.seconds * 1e3)?;
     }
     writeln!(
         out,
-        "\nThe answers are the same in all three, and {} files have layouts.",
-        demo.files_optimized
-    )?;
-    match demo.seek_ms {
-        Some(ms) if ms >= FLASH_MS => {
-            return writeln!(out, "A seek on this device takes {ms:.1} ms.");
-        }
-        Some(ms) => writeln!(
-            out,
-            "A seek here takes {ms:.2} ms: this is an SSD, and little is gained on it.\n\
-             Left to itself, a mount builds layouts only where they save real time."
-        ),
-        None => writeln!(
-            out,
-            "This directory is in memory or cannot be probed, so little is gained here."
-        ),
-    }?;
-    writeln!(
-        out,
-        "On a hard disk, this layout would take {:.1}x less disk time (modelled, not measured).",
-        demo.modelled_hdd_gain
+        "\nThe queries ran {:.1} times as fast. Their answers are the same, and {} files have layouts.",
+        demo.wall_gain, demo.files_optimized
     )
+}
+
+/// What colfs would do on a disk with this `model`, in one line.
+fn verdict(model: Option<&SeekModel>) -> String {
+    let Some(model) = model else {
+        return "This directory's own disk cannot be probed, so colfs would build nothing there."
+            .into();
+    };
+    let would = match model.seeks_slowly() {
+        true => "so colfs would build layouts there too",
+        false => "like an SSD, so colfs would build layouts only where they pay",
+    };
+    format!("This machine's own disk seeks in {:.2} ms, {would}.", model.access_ms())
 }

@@ -19,7 +19,7 @@ mod variant;
 pub use benchmark::{Benchmark, Data};
 pub use child::check_interrupted;
 pub use demo::demo;
-pub use disk::serve_disk;
+pub use disk::{serve_disk, serve_slow_directory};
 pub use plot::plot;
 pub use reader::Engine;
 pub use report::{Report, Row};

@@ -169,7 +169,8 @@ impl Bench<'_> {
     /// Returns its store.
     fn train(&mut self, queries: &Queries, files: &[&Path]) -> Result<PathBuf> {
         let store = self.dir.join("trained");
-        let mount = Mount::new(&self.table, self.mountpoint, &store, &["--observe".into()])?;
+        let flags = ["--observe", "--every-read"].map(String::from);
+        let mount = Mount::new(&self.table, self.mountpoint, &store, &flags)?;
         // This returns once the probe has had the device to itself.
         mount.optimize(false)?;
         for (done, query) in queries.training.iter().enumerate() {
@@ -289,7 +290,8 @@ impl Bench<'_> {
         if meter::drop_all_caches().is_ok() {
             return Ok("all dropped");
         }
-        meter::evict_files(&[&self.table, &self.dir])?;
+        // The mount goes first, since opening its files may read from the others.
+        meter::evict_files(&[self.mountpoint, &self.table, &self.dir])?;
         Ok("file data dropped")
     }
 }

@@ -10,6 +10,7 @@ mod pages;
 mod parquet;
 mod paths;
 mod sidecar;
+mod signs;
 mod thrift;
 mod wire;
 
@@ -20,6 +21,7 @@ pub use map::{Chunk, ColumnMap, GroupMetadata};
 pub use pages::{PAGE, joined, whole_pages};
 pub use parquet::Relocation;
 pub use sidecar::{sidecar_name, sidecar_of, sidecar_owner};
+pub use signs::{has_columnar_name, starts_columnar};
 
 /// The largest footer that is parsed. For ORC it also bounds the sum of all stripe footers.
 pub const MAX_FOOTER_BYTES: u64 = 64 << 20;

@@ -3,6 +3,7 @@
 use std::ffi::OsStr;
 use std::fs::File;
 use std::io;
+use std::num::NonZeroU64;
 use std::ops::Range;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 
@@ -49,6 +50,13 @@ pub fn read_range(file: &File, bytes: Range<u64>) -> io::Result<Vec<u8>> {
 /// Drops the clean pages of `file` from the page cache.
 pub fn evict(file: &File) {
     let _ = fadvise(file, 0, None, Advice::DontNeed);
+}
+
+/// Drops the clean pages that lie within `bytes` from the page cache.
+pub fn evict_range(file: &File, bytes: &Range<u64>) {
+    if let Some(length) = NonZeroU64::new(bytes.end.saturating_sub(bytes.start)) {
+        let _ = fadvise(file, bytes.start, Some(length), Advice::DontNeed);
+    }
 }
 
 /// An I/O error's message on one line, without the redundant `(os error N)`.

@@ -8,7 +8,9 @@ mod table_format;
 mod threads;
 
 pub use block::{BlockCounters, BlockDevice, bytes_requested};
-pub use files::{cause, evict, is_gone, open_entry, path_of, read_range, reopen, stat_entry};
+pub use files::{
+    cause, evict, evict_range, is_gone, open_entry, path_of, read_range, reopen, stat_entry,
+};
 pub use input::{MAX_INPUT_BYTES, read_input};
 pub use memory::{resident_bytes, trim_above};
 pub use table_format::Ancestors;

@@ -64,19 +64,20 @@ impl PatternCache {
         self.credit(columns, weight, weight, now, adaptation);
     }
 
-    /// Records a visit that `read` more columns than it `wanted`. Reports show what was read, but
+    /// Records visits that `read` more columns than they `wanted`. Reports show what was read, but
     /// plans and predictions use what was wanted. Some readers merge more gaps when reads are slow,
     /// and plans should not change with that.
     pub(crate) fn add_overread(
         &mut self,
         read: ColumnSet,
         wanted: ColumnSet,
+        weight: f64,
         now: Seconds,
         adaptation: &Adaptation,
     ) {
-        self.visits += 1.0;
-        self.credit(read, 1.0, 0.0, now, adaptation);
-        self.credit(wanted, 0.0, 1.0, now, adaptation);
+        self.visits += weight;
+        self.credit(read, weight, 0.0, now, adaptation);
+        self.credit(wanted, 0.0, weight, now, adaptation);
     }
 
     fn credit(
@@ -162,7 +163,8 @@ impl PatternCache {
         times.chain(self.evicted.values_mut()).for_each(|time| *time -= origin);
     }
 
-    fn lifetime(&self, adaptation: &Adaptation) -> Seconds {
+    /// How long an unused pattern is kept.
+    pub(crate) fn lifetime(&self, adaptation: &Adaptation) -> Seconds {
         let lifetime = adaptation.lifetime.as_secs_f64();
         self.stretched.clamp(lifetime, MAX_STRETCH * lifetime)
     }

@@ -15,6 +15,8 @@
 //! - A **landmark** is a column that a reader certainly wanted, as opposed to one that it read only
 //!   through alignment or by merging nearby reads.
 //! - A **sliver** is the part of a neighbouring chunk that alignment adds to a read.
+//! - A **sample** is an open that is observed although the kernel could serve it unseen. Its visits
+//!   count for those of the opens that were not observed.
 //! - A **tail probe** is a reader's read of the end of a file to find the footer.
 
 mod cache;
@@ -25,6 +27,7 @@ mod predict;
 pub mod rainbow;
 mod read_kind;
 mod registry;
+mod sampling;
 mod scans;
 mod table;
 mod tracker;
@@ -36,6 +39,7 @@ pub use paths::{is_hidden, is_partition, table_dir};
 pub use predict::Prediction;
 pub use read_kind::{Origin, ReadKind};
 pub use registry::{NamedPattern, Workload};
+pub use sampling::{SAMPLE_PERIOD, is_sample};
 pub use scans::{FileKey, RowGroupRef};
 pub use table::{Binding, Learned, Table};
 pub use tracker::{Seen, Tracker, Visit};

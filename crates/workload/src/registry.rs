@@ -28,6 +28,9 @@ pub struct NamedPattern {
     pub table: String,
     pub columns: Vec<String>,
     pub weight: f64,
+    /// Whether the weight was weighed up from a sample of the table's opens.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub estimated: bool,
 }
 
 /// Every table under a mount.
@@ -192,6 +195,7 @@ impl Workload {
                 table: table.name().to_owned(),
                 columns: pattern.columns.iter().map(|&c| learned.columns.name(c).into()).collect(),
                 weight: pattern.weight,
+                estimated: learned.is_estimated,
             }));
         }
         named.sort_by(|a, b| a.table.cmp(&b.table).then(b.weight.total_cmp(&a.weight)));
@@ -253,6 +257,7 @@ mod tests {
         let workload = workload();
         bind(&workload, "t/a", "x y z");
         let pattern = |table: &str, column: &str, weight| NamedPattern {
+            estimated: false,
             table: table.into(),
             columns: vec![column.into()],
             weight,

@@ -7,11 +7,12 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use colfs_format::{ColumnMap, MAX_COLUMNS};
 use parking_lot::{
-    MappedRwLockReadGuard, MappedRwLockWriteGuard, RwLock, RwLockReadGuard, RwLockWriteGuard,
+    MappedRwLockReadGuard, MappedRwLockWriteGuard, Mutex, RwLock, RwLockReadGuard, RwLockWriteGuard,
 };
 use serde::{Deserialize, Serialize};
 
 use super::predict::predict;
+use super::sampling::Sampling;
 use super::scans::{FileKey, Scans};
 use super::{
     Adaptation, ColumnId, ColumnNames, ColumnSet, PatternCache, Prediction, Process, RowGroupRef,
@@ -20,6 +21,8 @@ use super::{
 
 /// Tail probes longer than this are not worth a copy.
 const MAX_TAIL_PROBE: u64 = 1 << 20;
+/// Every read of a table is observed until it has had this many visits.
+const LEARNING_VISITS: f64 = 64.0;
 /// The memory that a table takes beside its names and patterns, including its counters and its
 /// schedule.
 const TABLE_BYTES: usize = 2048;
@@ -37,6 +40,9 @@ pub struct Learned {
     crossings_possible: f64,
     /// Pairs of consecutive row groups that one scan read.
     crossings: f64,
+    /// Whether some of its opens went unobserved, which makes its weights estimates.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_estimated: bool,
 }
 
 impl Learned {
@@ -60,6 +66,7 @@ pub struct Table {
     dir: String,
     adaptation: Adaptation,
     state: RwLock<State>,
+    sampling: Mutex<Sampling>,
     forgotten: AtomicBool,
 }
 
@@ -67,7 +74,7 @@ impl Table {
     /// A table that starts from what is in `learned`, with no scans under way.
     pub(super) fn new(name: String, dir: String, learned: Learned, adaptation: Adaptation) -> Self {
         let state = RwLock::new(State { learned, scans: Scans::default() });
-        Self { name, dir, adaptation, state, forgotten: false.into() }
+        Self { name, dir, adaptation, state, sampling: Mutex::default(), forgotten: false.into() }
     }
 
     /// Marks the table as removed from its workload, for those who still hold it.
@@ -86,11 +93,36 @@ impl Table {
         TABLE_BYTES + learned.columns.heap_bytes() + learned.cache.heap_bytes() + scans.heap_bytes()
     }
 
-    /// Forgets the patterns that have outlived their lifetime, and the scans that are over.
+    /// Forgets the patterns that have outlived their lifetime, and the scans that are over. A table
+    /// that is read unseen does not lose its last patterns, since its layouts would go with them.
     pub fn expire(&self, now: Seconds) {
         let State { learned, scans } = &mut *self.state.write();
-        learned.cache.expire(now, &self.adaptation);
+        let oldest = now - learned.cache.lifetime(&self.adaptation);
+        let all_expire = learned.cache.last_used().is_some_and(|last| last < oldest);
+        if !(all_expire && self.sampling.lock().was_open_after(oldest)) {
+            learned.cache.expire(now, &self.adaptation);
+        }
         scans.expire(now);
+    }
+
+    /// Whether too little is known of it to let any read go unobserved.
+    pub fn is_learning(&self) -> bool {
+        let cache = &self.learned().cache;
+        cache.visits() < LEARNING_VISITS || cache.patterns().is_empty()
+    }
+
+    /// Counts an open that the kernel could serve unseen. If it is to be a sample, returns how many
+    /// opens it stands for. Most samples wait until one `is_affordable`.
+    pub fn sample(&self, now: Seconds, is_affordable: bool) -> Option<u64> {
+        if !self.learned().is_estimated {
+            self.state.write().learned.is_estimated = true;
+        }
+        self.sampling.lock().open(now, self.adaptation.lifetime.as_secs_f64(), is_affordable)
+    }
+
+    /// Notes that it is still open through a handle that is not observed.
+    pub fn note_unseen(&self, now: Seconds) {
+        self.sampling.lock().note_unseen(now);
     }
 
     /// Its directory, with `#2`, `#3` and so on for further schemas in the same one.
@@ -170,10 +202,11 @@ impl Binding {
         self.indexes.get(&id).copied()
     }
 
-    /// Learns from a finished visit to `file`, which has the given `map`.
+    /// Learns from a finished visit to `file`, which has the given `map`. The visit stands for
+    /// `weight` visits. With a weight of 0 it only helps to predict the rest of its scan.
     pub fn record(
         &self,
-        visit: &Visit,
+        (visit, weight): (&Visit, u64),
         (file, map): (FileKey, &ColumnMap),
         process: Option<Process>,
         now: Seconds,
@@ -183,12 +216,20 @@ impl Binding {
         let place = RowGroupRef { file, row_group: visit.row_group };
         let (wanted, crossed) =
             scans.advance(process.unwrap_or(0), place, &columns, &landmarks, now);
-        learned.crossings += crossed as f64;
-        learned.crossings_possible += f64::from(visit.row_group + 1 < map.row_groups());
+        match weight {
+            0 => return,
+            1 => {
+                learned.crossings += crossed as f64;
+                learned.crossings_possible += f64::from(visit.row_group + 1 < map.row_groups());
+            }
+            // A sample misses the row groups that its query reads through other handles.
+            _ => learned.is_estimated = true,
+        }
+        let weight = weight as f64;
         if wanted.is_empty() || wanted == columns {
-            learned.cache.add(columns, 1.0, now, &self.table.adaptation);
+            learned.cache.add(columns, weight, now, &self.table.adaptation);
         } else {
-            learned.cache.add_overread(columns, wanted, now, &self.table.adaptation);
+            learned.cache.add_overread(columns, wanted, weight, now, &self.table.adaptation);
         }
     }
 

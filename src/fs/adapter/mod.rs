@@ -31,6 +31,7 @@ use super::attributes::SetAttributes;
 use super::creator::{Caller, Creator};
 use super::files::Write;
 use super::names::NameIn;
+use super::open_file::Serving;
 use super::originals::Change;
 use crate::serve;
 use crate::store::in_place::name_key;
@@ -133,19 +134,31 @@ impl fuser::Filesystem for Adapter {
 
     fn forget(&self, request: &Request, id: INodeNo, lookups: u64) {
         let _active = self.workers.begin(request.pid());
-        self.fs.nodes.forget(id, lookups);
+        self.fs.forget(id, lookups);
     }
 
     /// Handles the batch as one active request. fuser's default would start one for each node, and
     /// the thread might be parked with nodes still to forget.
     fn batch_forget(&self, request: &Request, nodes: &[Forget]) {
         let _active = self.workers.begin(request.pid());
-        nodes.iter().for_each(|node| self.fs.nodes.forget(node.ino(), node.nlookup()));
+        nodes.iter().for_each(|node| self.fs.forget(node.ino(), node.nlookup()));
     }
 
-    fn getattr(&self, request: &Request, id: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {
+    fn getattr(
+        &self,
+        request: &Request,
+        id: INodeNo,
+        handle: Option<FileHandle>,
+        reply: ReplyAttr,
+    ) {
         let (_active, reply) = self.begin_on(request, "getattr", id, reply);
-        reply.send(&self.fs, self.fs.lock_node(id).stat(id).map(|stat| (id, stat)));
+        // The kernel names a handle when it asks on behalf of a read call.
+        match handle.and_then(|handle| self.fs.file(handle).ok()) {
+            Some(open) if matches!(*open.serving(), Serving::Cached) => {
+                self.before_cached_read(open, reply)
+            }
+            _ => reply.send(&self.fs, self.fs.lock_node(id).stat(id).map(|stat| (id, stat))),
+        }
     }
 
     fn setattr(

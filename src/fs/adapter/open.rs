@@ -49,7 +49,9 @@ pub(super) fn created(
 fn flags(fs: &Filesystem, open: &OpenFile) -> FopenFlags {
     match *open.serving() {
         Serving::PassedThrough => FopenFlags::FOPEN_NOFLUSH,
-        Serving::Cached => FopenFlags::empty(),
+        Serving::Cached => FopenFlags::FOPEN_KEEP_CACHE | FopenFlags::FOPEN_NOFLUSH,
+        Serving::Sampled => FopenFlags::FOPEN_KEEP_CACHE | FopenFlags::FOPEN_DIRECT_IO,
+        Serving::Paged => FopenFlags::empty(),
         Serving::Writing(_) if fs.modes.page_cache => FopenFlags::empty(),
         Serving::Direct | Serving::Writing(_) => FopenFlags::FOPEN_DIRECT_IO,
     }

@@ -12,7 +12,7 @@ use crate::fs::names::Entry;
 use crate::fs::{Filesystem, HandleId, NodeId};
 use crate::source::{FileVersion, Time};
 
-/// How long the kernel may cache names and attributes: not at all. With a cached name, a reader
+/// How long the kernel may cache names, and as a rule attributes: not at all. With a cached name, a reader
 /// could silently open a table that has been renamed over.
 pub(super) const UNCACHED: Duration = Duration::ZERO;
 
@@ -45,6 +45,9 @@ replies! {
     ReplyLseek: |reply, offset: u64| reply.offset(offset as i64);
     ReplyOpen: |reply, handle: HandleId| reply.opened(handle, FopenFlags::empty());
     ReplyAttr: |reply, (id, stat): (NodeId, Stat)| reply.attr(&UNCACHED, &attributes(id, &stat));
+    ReplyAttr: |reply, (id, stat, life): (NodeId, Stat, Duration)| {
+        reply.attr(&life, &attributes(id, &stat))
+    };
     ReplyEntry: |reply, e: Entry| reply.entry(&UNCACHED, &attributes(e.id, &e.stat), Generation(0));
     // `room` is the size of the caller's buffer. Zero asks only for the size of the value.
     ReplyXattr: |reply, (room, value): (u32, Vec<u8>)| match room as usize {

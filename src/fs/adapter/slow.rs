@@ -5,11 +5,12 @@ use std::io;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use fuser::ReplyEmpty;
+use fuser::{ReplyAttr, ReplyEmpty};
 
 use super::Adapter;
 use super::lane::Lane;
 use super::reply::{Pending, Reply};
+use crate::fs::open_file::OpenFile;
 use crate::fs::originals::Change;
 use crate::fs::{Filesystem, NodeId};
 use crate::memory::Pool;
@@ -26,16 +27,19 @@ pub(super) struct Lanes {
     /// Removing the temporary files that swaps left, and truncating replacements to nothing.
     /// Neither needs the original back, so they must not wait behind a slow restore.
     pub clearing: Lane<Adapter>,
+    /// Dropping stale pages from the kernel's cache. That waits for reads, so it cannot share their
+    /// lane.
+    pub refreshes: Lane<Adapter>,
     /// Memory for the data of queued writes. Once it is used up, each further write takes a thread.
     pub queued_data: Arc<Pool>,
 }
 
 impl Lanes {
-    /// Divides `threads` among the lanes. Of the usual 56, they get 36, 12, 2 and 2.
+    /// Divides `threads` among the lanes. Of the usual 56, they get 36, 12, 2, 2 and 1.
     pub(super) fn new(threads: usize) -> Self {
-        let [reads, writes, restores, clearing] =
-            [36, 12, 2, 2].map(|share| Lane::new(threads * share / 56));
-        Self { reads, writes, restores, clearing, queued_data: Pool::new(32 << 20) }
+        let [reads, writes, restores, clearing, refreshes] =
+            [36, 12, 2, 2, 1].map(|share| Lane::new(threads * share / 56));
+        Self { reads, writes, restores, clearing, refreshes, queued_data: Pool::new(32 << 20) }
     }
 }
 
@@ -74,6 +78,21 @@ impl Adapter {
             }),
             checked => reply.send(&self.fs, checked.and_then(|_| operation(&self.fs))),
         }
+    }
+
+    /// Answers the request for attributes that comes before a read call on a cached handle, first
+    /// dropping the kernel's pages if the file has changed.
+    pub(super) fn before_cached_read(&self, open: Arc<OpenFile>, reply: Pending<ReplyAttr>) {
+        let id = open.node;
+        let fs = self.fs.lock_node(id);
+        if let Some(life) = fs.kernel_cache.check(id, &open.reader().source().file) {
+            return reply.send(&fs, fs.stat(id).map(|stat| (id, stat, life)));
+        }
+        drop(fs);
+        self.lanes.refreshes.run(self, move |Self { fs, .. }| {
+            let refreshed = fs.kernel_cache.refresh(id, &open.reader().source().file);
+            reply.send(fs, refreshed.and_then(|()| Ok((id, fs.lock_node(id).stat(id)?))));
+        });
     }
 
     /// Runs an `operation` in the write lane, because it waits for the device.

@@ -7,7 +7,7 @@ use colfs_system::read_range;
 use colfs_workload::{FileKey, Origin, Process, Seconds, Tracker, Visit};
 use parking_lot::MutexGuard;
 
-use super::{FileRole, Reader, TableFile};
+use super::{FileRole, Reader, Sight, TableFile};
 use crate::serve::Server;
 use crate::serve::access::{self, Record};
 use crate::serve::planner::Purpose;
@@ -30,6 +30,8 @@ pub(super) struct State {
     pub process: Option<Process>,
     /// A descriptor was closed, and there has been no read since.
     pub closed: bool,
+    /// Whether any visit has ended.
+    pub has_visited: bool,
     /// The file version that was last mapped, and its table if it belongs to one.
     table_file: Option<(FileVersion, Option<Arc<TableFile>>)>,
     /// The reads so far, while the file is mapped in the background.
@@ -49,7 +51,8 @@ impl State {
         self.table_file.as_ref().is_some_and(|(known, _)| *known == version)
     }
 
-    fn table_file(&self) -> Option<Arc<TableFile>> {
+    /// The file as part of its table, once it is mapped.
+    pub(super) fn table_file(&self) -> Option<Arc<TableFile>> {
         self.table_file.as_ref()?.1.clone()
     }
 }
@@ -66,6 +69,8 @@ impl Reader {
         let mut state = self.state.lock();
         state.released = true;
         self.end_visits(server, &mut state);
+        drop(state);
+        self.evict_duplicates(server);
     }
 
     /// Ends the handle's visits if a descriptor was closed and nothing has been read since.
@@ -81,7 +86,7 @@ impl Reader {
         let Some(mut state) = self.state.try_lock() else { return };
         if server.workload.now() - state.last_read > IDLE {
             let visits = state.tracker.finish();
-            self.report(server, &state, visits);
+            self.report(server, &mut state, visits);
         }
     }
 
@@ -213,12 +218,18 @@ impl Reader {
         self.report(server, state, visits);
     }
 
-    fn report(&self, server: &Server, state: &State, visits: Vec<Visit>) {
+    fn report(&self, server: &Server, state: &mut State, visits: Vec<Visit>) {
+        state.has_visited |= !visits.is_empty();
         let Some((_, Some(table_file))) = &state.table_file else { return };
         for visit in visits {
             let file = (FileKey(self.source.id.inode), &**table_file.map);
-            table_file.binding.record(&visit, file, state.process, server.workload.now());
-            server.stats.add_visits(self.source.id, 1);
+            let weight = match self.sight() {
+                Sight::All => 1,
+                Sight::Sample(weight) => weight,
+                Sight::Misses => 0,
+            };
+            table_file.binding.record((&visit, weight), file, state.process, server.workload.now());
+            server.stats.add_visits(self.source.id, weight);
             if let Some(log) = &server.access_log {
                 let names =
                     visit.columns.iter().map(|&c| table_file.map.columns()[c as usize].clone());

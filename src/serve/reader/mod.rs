@@ -2,6 +2,7 @@
 //!
 //! Lock order, outermost first: the I/O gate, a file's prefetch lock, a handle's state, a table.
 
+mod benefit;
 mod learn;
 mod miss;
 
@@ -11,6 +12,7 @@ use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
@@ -20,6 +22,8 @@ use colfs_workload::{Binding, Process, table_dir};
 use parking_lot::Mutex;
 use tracing::error;
 
+use self::benefit::Footprint;
+pub(crate) use self::benefit::{Benefit, Sight};
 use self::learn::State;
 use super::access::{self, Record};
 use super::planner::{CacheView, Location, Purpose};
@@ -27,8 +31,8 @@ use super::read_io::ReadIo;
 use super::stats::TableCounters;
 use super::{Server, Volume};
 use crate::device::PageCache;
-use crate::source::{FileId, FileMap};
-use crate::store::{FileContent, OpenSource, is_damage};
+use crate::source::{FileId, FileMap, FileVersion};
+use crate::store::{FileContent, Layout, OpenSource, is_damage};
 
 /// One read from the kernel. Its offset is in the file as readers see it.
 #[derive(Clone, Copy, Debug)]
@@ -50,17 +54,6 @@ enum FileRole {
     Other,
 }
 
-/// What the daemon can do for the reads of a handle, beyond passing the bytes on.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Benefit {
-    /// Nothing.
-    None,
-    /// It can only learn from them.
-    Learning,
-    /// It can make them faster, or the file is a replacement that only it can serve.
-    Serving,
-}
-
 /// A version of a file that belongs to a table.
 struct TableFile {
     map: Arc<FileMap>,
@@ -78,6 +71,9 @@ pub struct Reader {
     /// The byte range covered by the latest sequence of consecutive reads.
     run: Mutex<Option<Range<u64>>>,
     state: Mutex<State>,
+    footprint: Mutex<Footprint>,
+    /// Whether it has read from the start of the file, as a copy does.
+    is_copy: AtomicBool,
 }
 
 impl Reader {
@@ -92,7 +88,8 @@ impl Reader {
         };
         let (run, state) = (Mutex::new(None), Mutex::new(State::new()));
         let (cache, volume) = (PageCache::of(&file), server.volume_of(id, &path));
-        Arc::new(Self { source: OpenSource::new(file, id), path, role, cache, volume, run, state })
+        let (source, (footprint, is_copy)) = (OpenSource::new(file, id), Default::default());
+        Arc::new(Self { source, path, role, cache, volume, run, state, footprint, is_copy })
     }
 
     /// The file that it reads.
@@ -100,27 +97,9 @@ impl Reader {
         &self.source
     }
 
-    /// What the daemon can do for its reads, as the file is now.
-    pub(crate) fn benefit(&self, server: &Server) -> Benefit {
-        let OpenSource { file, id, .. } = &self.source;
-        let Ok((version, None)) = self.source.current(&server.store) else {
-            return Benefit::Serving;
-        };
-        let seeks_matter = || {
-            self.volume.model().is_none_or(|model| model.seeks_slowly())
-                || server.store.serving(*id, &version).is_some()
-        };
-        match self.role {
-            FileRole::Other => Benefit::None,
-            FileRole::Data if matches!(server.source.known_map(*id, version), Some(Err(_))) => {
-                Benefit::None
-            }
-            _ if seeks_matter() && !self.cache.seems_to_hold_all(file, version.size) => {
-                Benefit::Serving
-            }
-            FileRole::Data => Benefit::Learning,
-            FileRole::Sidecar => Benefit::None,
-        }
+    /// The filesystem that the file is on.
+    pub(crate) fn volume(&self) -> &Volume {
+        &self.volume
     }
 
     /// The path that the file was opened by. It is empty if nothing is learned from this handle.
@@ -157,10 +136,8 @@ impl Reader {
         if bytes.is_empty() {
             return Ok(0..0);
         }
-        let (id, source_cache, volume) = (self.source.id, self.cache, &*self.volume);
-        let content = FileContent::of(&self.source.file, version.size, embedded.as_deref());
-        let plain =
-            ReadIo { server, counters: &server.stats.other, id, content, source_cache, volume };
+        let plain = self.io(server, version, embedded.as_deref());
+        let (id, content) = (plain.id, plain.content);
         let mut table_file = None;
         let attempt = AssertUnwindSafe(|| {
             if self.role != FileRole::Data || self.streams(&bytes) {
@@ -189,8 +166,23 @@ impl Reader {
         let counters =
             table_file.as_ref().map_or(plain.counters, |table_file| &table_file.counters);
         let device_bytes = bytes_requested() - requested;
-        counters.reads.fetch_add(1, Relaxed);
-        counters.cache_hits.fetch_add((device_bytes == 0).into(), Relaxed);
+        let waited =
+            (device_bytes > 0 || server.stats.is_prefetching(id)).then(|| started.elapsed());
+        let sight = {
+            let footprint = &mut *self.footprint.lock();
+            footprint.waited += waited.unwrap_or_default();
+            footprint.add(&bytes);
+            footprint.sight
+        };
+        // The handles that a sample stands for were served from the kernel's cache.
+        let unseen = if let Sight::Sample(weight) = sight {
+            waited.inspect(|&waited| server.samples.charge(waited, server.workload.now()));
+            weight - 1
+        } else {
+            0
+        };
+        counters.reads.fetch_add(1 + unseen, Relaxed);
+        counters.cache_hits.fetch_add(u64::from(device_bytes == 0) + unseen, Relaxed);
         counters.device_bytes.fetch_add(device_bytes, Relaxed);
         if let Some(log) = server.access_log.as_ref().filter(|_| self.path != *"") {
             let (time, ms) = (access::now(), started.elapsed().as_micros() as f64 / 1e3);
@@ -201,6 +193,35 @@ impl Reader {
             );
         }
         Ok(found)
+    }
+
+    /// What reading this version of the file works with, leaving out any layout in the store.
+    fn io<'a>(
+        &'a self,
+        server: &'a Server,
+        version: FileVersion,
+        embedded: Option<&'a Layout>,
+    ) -> ReadIo<'a> {
+        ReadIo {
+            server,
+            counters: &server.stats.other,
+            id: self.source.id,
+            content: FileContent::of(&self.source.file, version.size, embedded),
+            source_cache: self.cache,
+            volume: &self.volume,
+        }
+    }
+
+    /// Runs `work` on the file as it is now, with its layout.
+    fn with_io<T>(
+        &self,
+        server: &Server,
+        work: impl FnOnce(ReadIo, FileVersion) -> T,
+    ) -> io::Result<T> {
+        let (version, embedded) = self.source.current(&server.store)?;
+        let io = self.io(server, version, embedded.as_deref());
+        let layout = io.content.source().and_then(|_| server.store.serving(io.id, &version));
+        Ok(work(ReadIo { content: io.content.with_layout(layout.as_deref()), ..io }, version))
     }
 
     /// How many bytes the handle has read sequentially just before `bytes`.
@@ -273,6 +294,7 @@ impl Reader {
             *streamed == Some(bytes.start) && (bytes.start > 0 || bytes.end.is_multiple_of(PAGE));
         if streams {
             *streamed = Some(bytes.end);
+            self.is_copy.store(true, Relaxed);
         }
         streams
     }

@@ -35,14 +35,22 @@ pub(super) enum Transfer {
     Write(Vec<u8>, ReplyWrite),
 }
 
+/// Where the bytes of a request really are, and where the drive takes them to be.
+pub(super) struct Place {
+    pub file: Arc<File>,
+    pub offset: u64,
+    pub on_disk: u64,
+}
+
 /// A request waiting in the drive's queue.
 struct Command {
-    offset: u64,
+    place: Place,
     transfer: Transfer,
     arrived: Instant,
 }
 
-/// A handle to the thread that serves requests from an image file, as slowly as a disk would.
+/// A handle to the thread that serves requests from files, as slowly as a disk would.
+#[derive(Clone)]
 pub(super) struct Drive {
     commands: Sender<Command>,
     /// The drive's totals. Busy time is modelled, and counts even while delays are off.
@@ -52,18 +60,18 @@ pub(super) struct Drive {
 }
 
 impl Drive {
-    /// Starts the drive's thread on `image`, with delays on.
-    pub(super) fn start(image: File) -> Self {
+    /// Starts the drive's thread, with delays on.
+    pub(super) fn start() -> Self {
         let (commands, inbox) = unbounded();
         let drive = Self { commands, counters: Arc::default(), delays: Arc::new(true.into()) };
         let (counters, delays) = (drive.counters.clone(), drive.delays.clone());
-        std::thread::spawn(move || work(&image, &inbox, &counters, &delays));
+        std::thread::spawn(move || work(&inbox, &counters, &delays));
         drive
     }
 
-    /// Queues a request at byte `offset`. The drive's thread sends the reply.
-    pub(super) fn submit(&self, offset: u64, transfer: Transfer) {
-        let _ = self.commands.send(Command { offset, transfer, arrived: Instant::now() });
+    /// Queues a request. The drive's thread sends the reply.
+    pub(super) fn submit(&self, place: Place, transfer: Transfer) {
+        let _ = self.commands.send(Command { place, transfer, arrived: Instant::now() });
     }
 }
 
@@ -75,12 +83,7 @@ fn approach(head: u64, offset: u64) -> f64 {
     if offset >= head { seek.min(distance / BYTES_PER_SECOND) } else { seek }
 }
 
-fn work(
-    image: &File,
-    inbox: &Receiver<Command>,
-    counters: &Mutex<MeterReading>,
-    delays: &AtomicBool,
-) {
+fn work(inbox: &Receiver<Command>, counters: &Mutex<MeterReading>, delays: &AtomicBool) {
     let _ = rustix::thread::set_current_timer_slack(std::num::NonZeroU64::new(1));
     let (mut queue, mut buffer) = (VecDeque::new(), Vec::new());
     let (mut head, mut idle_from) = (0, Instant::now());
@@ -92,22 +95,23 @@ fn work(
         queue.extend(inbox.try_iter());
         let eligible =
             if queue[0].arrived.elapsed() > STARVED { 1 } else { QUEUE_DEPTH.min(queue.len()) };
-        let seconds_to = |index: &usize| approach(head, queue[*index].offset);
+        let seconds_to = |index: &usize| approach(head, queue[*index].place.on_disk);
         let nearest = (0..eligible).min_by(|a, b| seconds_to(a).total_cmp(&seconds_to(b)));
-        let Some(Command { offset, transfer, arrived }) = nearest.and_then(|i| queue.remove(i))
+        let Some(Command { place, transfer, arrived }) = nearest.and_then(|i| queue.remove(i))
         else {
             return;
         };
 
+        let Place { file, offset, on_disk } = place;
         let (length, result) = match &transfer {
             Transfer::Read(length, _) => {
                 buffer.resize(*length as usize, 0);
-                (buffer.len() as u64, image.read_exact_at(&mut buffer, offset))
+                (buffer.len() as u64, file.read_exact_at(&mut buffer, offset))
             }
-            Transfer::Write(data, _) => (data.len() as u64, image.write_all_at(data, offset)),
+            Transfer::Write(data, _) => (data.len() as u64, file.write_all_at(data, offset)),
         };
-        let seconds = approach(head, offset) + length as f64 / BYTES_PER_SECOND;
-        head = offset + length;
+        let seconds = approach(head, on_disk) + length as f64 / BYTES_PER_SECOND;
+        head = on_disk + length;
         let mut counters = counters.lock();
         counters.busy_s += seconds;
         if matches!(transfer, Transfer::Read(..)) {

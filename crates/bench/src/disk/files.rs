@@ -1,28 +1,35 @@
 //! The drive as a FUSE directory of two files, `disk` and `stats`.
 
 use std::ffi::OsStr;
+use std::fs::File;
 use std::io;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::{Duration, UNIX_EPOCH};
+use std::time::UNIX_EPOCH;
 
 use fuser::*;
 
-use super::drive::{Drive, Transfer};
+use super::FOREVER;
+use super::drive::{Drive, Place, Transfer};
 
 const DISK: INodeNo = INodeNo(2);
 const STATS: INodeNo = INodeNo(3);
-const FOREVER: Duration = Duration::from_secs(1 << 30);
 
 /// The FUSE filesystem that exposes the drive's contents as `disk` and its counters as `stats`.
 pub(super) struct DriveFiles {
     drive: Drive,
+    image: Arc<File>,
     bytes: u64,
 }
 
 impl DriveFiles {
-    /// Exposes `drive` as a file of `bytes` bytes.
-    pub(super) fn new(drive: Drive, bytes: u64) -> Self {
-        Self { drive, bytes }
+    /// Exposes `drive`, whose contents are those of `image`.
+    pub(super) fn new(drive: Drive, image: File) -> io::Result<Self> {
+        Ok(Self { drive, bytes: image.metadata()?.len(), image: image.into() })
+    }
+
+    fn place(&self, offset: u64) -> Place {
+        Place { file: self.image.clone(), offset, on_disk: offset }
     }
 
     fn attributes(&self, ino: INodeNo) -> FileAttr {
@@ -81,7 +88,7 @@ impl Filesystem for DriveFiles {
         reply: ReplyData,
     ) {
         if ino == DISK {
-            return self.drive.submit(offset, Transfer::Read(length, reply));
+            return self.drive.submit(self.place(offset), Transfer::Read(length, reply));
         }
         // Counters move between reads, so they are given whole or not at all.
         let text = serde_json::to_vec(&*self.drive.counters.lock()).unwrap_or_default();
@@ -101,7 +108,7 @@ impl Filesystem for DriveFiles {
         reply: ReplyWrite,
     ) {
         if ino == DISK {
-            return self.drive.submit(offset, Transfer::Write(data.into(), reply));
+            return self.drive.submit(self.place(offset), Transfer::Write(data.into(), reply));
         }
         self.drive.delays.store(data.starts_with(b"1"), Relaxed);
         reply.written(data.len() as u32);

@@ -1,23 +1,48 @@
-//! ext4 on an emulated hard disk.
+//! A filesystem on an emulated hard disk.
 //!
-//! A FUSE file delays each request as a disk would, a loop device makes it a block device, and a
-//! real filesystem goes on that. `DIR/fs` is the filesystem. `DIR/dev/stats` reads as the disk's
+//! A FUSE file delays each request as a disk would, a loop device makes it a block device, and ext4
+//! goes on that. Without root there is no loop device, and a FUSE directory delays the reads of its
+//! files instead. Either way `DIR/fs` is the filesystem. `DIR/dev/stats` reads as the disk's
 //! counters, and writing 0 or 1 to it turns the delays off or on.
 
+mod directory;
 mod drive;
 mod files;
 
 use std::fs::{self, File};
 use std::path::Path;
 use std::process::Command;
+use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use colfs_system::cause;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 
+use self::directory::SlowDirectory;
 use self::drive::Drive;
 use self::files::DriveFiles;
+
+/// How long the kernel may keep names and attributes, which nothing changes behind its back.
+const FOREVER: Duration = Duration::from_secs(1 << 30);
+
+/// Like [`serve_disk`], without root. The files are kept in `DIR/files`, which may already have some.
+pub fn serve_slow_directory(dir: &Path, ready: impl FnOnce()) -> Result<()> {
+    let mut signals = Signals::new([SIGINT, SIGTERM, SIGHUP])?;
+    let [device_dir, filesystem, files] = ["dev", "fs", "files"].map(|name| dir.join(name));
+    [&device_dir, &filesystem, &files].into_iter().try_for_each(fs::create_dir_all)?;
+    let (drive, config) = (Drive::start(), fuser::Config::default());
+    let cannot_mount = |error| {
+        anyhow!("cannot mount the emulated disk: {}; it needs /dev/fuse and fuse3", cause(error))
+    };
+    let counters = DriveFiles::new(drive.clone(), tempfile::tempfile_in(dir)?)?;
+    let _counters = fuser::spawn_mount(counters, &device_dir, &config).map_err(cannot_mount)?;
+    let directory = SlowDirectory::new(drive, &files)?;
+    let _directory = fuser::spawn_mount(directory, &filesystem, &config).map_err(cannot_mount)?;
+    ready();
+    signals.forever().next();
+    Ok(())
+}
 
 /// Sets the disk up in `dir`, calls `ready`, and takes it down again at a signal.
 pub fn serve_disk(dir: &Path, bytes: u64, ready: impl FnOnce()) -> Result<()> {
@@ -37,7 +62,7 @@ pub fn serve_disk(dir: &Path, bytes: u64, ready: impl FnOnce()) -> Result<()> {
     fs::remove_file(&image_path)?;
     formatted?;
 
-    let files = DriveFiles::new(Drive::start(image), bytes);
+    let files = DriveFiles::new(Drive::start(), image)?;
     let _session = fuser::spawn_mount(files, &device_dir, &fuser::Config::default())?;
     let arguments = ["--find", "--show", "--direct-io=on"];
     let device = tool(Command::new("losetup").args(arguments).arg(device_dir.join("disk")))?;
