@@ -117,12 +117,12 @@ class Benchmark:
                 costs = {root: measure(kind, root, number) for root in order}
                 runs.append([costs[root] for root in roots])
             raw, *others = zip(*runs, strict=True)
-            (time, size, disk), *peer = (ratios(costs, raw) for costs in others)
-            figures = [(time, 8), (size, 8), (disk, 11), (peer[0][0] if peer else 0, 10)]
+            (wall, size, disk), *peer = (ratios(costs, raw) for costs in others)
+            figures = [(wall, 8), (size, 8), (disk, 11), (peer[0][0] if peer else 0, 10)]
             cells = "".join(f"{x:>{width}.2f}" if x else " " * width for x, width in figures)
             raw_ms = 1e3 * statistics.median(cost.seconds for cost in raw)
             print(f"{name:<28}{raw_ms:>9.1f}{cells}".rstrip(), flush=True)
-            self.worst = max(self.worst, (max(time, disk), f"{name} ({title.lower()})"))
+            self.worst = max(self.worst, (max(wall, disk), f"{name} ({title.lower()})"))
 
     def warm_up(self, roots: list[Path], numbers: range) -> None:
         for name, kind in self.kinds.items():

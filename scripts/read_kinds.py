@@ -119,6 +119,12 @@ def polars_lookup(root: Path, number: int) -> Any:
     return found.select(PAGED_QUERY).collect().rows()
 
 
+def serial(root: Path, number: int) -> Any:
+    """Asks for one chunk at a time."""
+    tables = (pq.ParquetFile(path, pre_buffer=False) for path in wide(root))
+    return pa.concat_tables(t.read(workload(root)[number], use_threads=False) for t in tables)
+
+
 def mapped_parquet(root: Path, number: int) -> Any:
     return pq.read_table(wide(root)[0], columns=workload(root)[number], memory_map=True)
 
@@ -156,6 +162,7 @@ def scattered(number: int) -> list[int]:
 
 KINDS: dict[str, Kind] = {
     **{f"query, {name}": query(name) for name in QUERY_ENGINES},
+    "query, serial": serial,
     "unseen columns": unseen_columns,
     "one column": one_column,
     "every column": lambda root, _: engine("duckdb")(wide(root)[:1], all_columns(root)),
@@ -168,7 +175,7 @@ KINDS: dict[str, Kind] = {
         f"select {', '.join(PAGED_QUERY)} from {{table}} limit 10", files(root / "paged")
     ),
     "limit, datafusion": lambda root, _: (
-        datafusion_frame(root).select(*PAGED_QUERY).limit(10).count()
+        datafusion_frame(root).select(*PAGED_QUERY).limit(10).to_pylist()
     ),
     "limit, polars": lambda root, _: (
         polars.scan_parquet(root / "paged/a.parquet").select(PAGED_QUERY).head(10).collect().rows()

@@ -97,12 +97,12 @@ def passthrough():
     return "--passthrough"
 
 
-@pytest.fixture(params=["direct", "page-cache", "passthrough"])
+@pytest.fixture(params=["default", "every-read", "page-cache", "passthrough"])
 def mode(request):
     """The flags for each way in which the kernel can read a mount."""
     if request.param == "passthrough":
         return [request.getfixturevalue("passthrough")]
-    return ["--page-cache"] * (request.param == "page-cache")
+    return [f"--{request.param}"] * (request.param != "default")
 
 
 @pytest.fixture

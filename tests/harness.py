@@ -116,6 +116,10 @@ def tracing(task, *options):
         lines.extend(trace)
 
 
+def cached_bytes(path):
+    return int(subprocess.check_output(["fincore", "--bytes", "--noheadings", "-o", "RES", path]))
+
+
 def evict(*directories):
     """Drops files from the page cache. A cached source is served in place of its layout."""
     for directory in directories:

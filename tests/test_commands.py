@@ -1,6 +1,7 @@
 """Mounting, unmounting, and what each command says to bad input."""
 
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -151,8 +152,11 @@ def test_gen_writes_a_table_that_plan_and_readers_accept(tmp_path):
 
 def test_the_demo_tells_its_story_and_cleans_up(tmp_path):
     story = colfs("demo", tmp_path).stdout
-    assert "The answers are the same in all three, and 3 files have layouts" in story
-    assert "this is an SSD" not in story or "modelled, not measured" in story
+    assert "EMULATED hard disk" in story
+    assert "Their answers are the same, and 3 files have layouts" in story
+    assert "own disk" in story.splitlines()[-1]
+    raw, after = map(int, re.findall(r"(?:without colfs|mounted, after) +(\d+)", story))
+    assert after < raw / 3, "requests to the disk"
     assert os.listdir(tmp_path) == []
 
 

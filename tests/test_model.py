@@ -2,6 +2,7 @@
 
 import os
 import random
+import time
 
 import pytest
 
@@ -45,6 +46,13 @@ def describe(stat):
     return stat.st_mode, stat.st_nlink, stat.st_size
 
 
+def describe_open(fd):
+    """After a burst of reads, only the size and times of an open file are current at once."""
+    size = os.fstat(fd).st_size
+    time.sleep(0.02)
+    return size, describe(os.fstat(fd))
+
+
 def operation(chance, versions):
     """A name, and a function that does the same to either side."""
     name, other = chance.choices(NAMES, k=2)
@@ -71,7 +79,8 @@ def operation(chance, versions):
         "open": (3, lambda s: s.hold(s.root / name, flags)),
         "pwrite": (1, lambda s: os.pwrite(s.fd(index), data, offset)),
         "pread": (6, lambda s: os.pread(s.fd(index), 100_000, offset)),
-        "fstat": (2, lambda s: describe(os.fstat(s.fd(index)))),
+        "burst": (3, lambda s: [os.pread(s.fd(index), 9000, offset // n) for n in range(1, 9)]),
+        "fstat": (2, lambda s: describe_open(s.fd(index))),
         "read": (12, lambda s: tables.scramble(s.root / name)),
         "stat": (3, lambda s: describe(os.stat(s.root / name))),
         "list": (1, lambda s: sorted(os.listdir(s.root / directory))),
@@ -94,11 +103,22 @@ def test_the_mount_matches_a_plain_directory(seed, mount, source, tmp_path):
     compare(seed, [], mount, source, tmp_path)
 
 
-def test_it_matches_with_passthrough_too(passthrough, mount, source, tmp_path):
-    compare(0, [passthrough], mount, source, tmp_path)
+@pytest.mark.parametrize("flag", ["--every-read", "--page-cache", "--passthrough"])
+def test_it_matches_under_every_other_way_of_serving(flag, mount, source, tmp_path, request):
+    if flag == "--passthrough":
+        request.getfixturevalue("passthrough")
+    compare(0, [flag], mount, source, tmp_path)
 
 
-def compare(seed, flags, mount, source, tmp_path):
+@pytest.mark.parametrize(
+    "seed", [0, 1, *(pytest.param(s, marks=pytest.mark.full) for s in range(2, 10))]
+)
+def test_it_matches_while_files_stay_warm(seed, mount, source, tmp_path):
+    mounted = compare(seed, [], mount, source, tmp_path, evictions=0.005)
+    assert mounted.status()["opens_cached"] > 50
+
+
+def compare(seed, flags, mount, source, tmp_path, evictions=0.1):
     versions = [
         tables.write(tmp_path / "v", 12, 2, 1500, number).read_bytes() for number in range(3)
     ]
@@ -112,10 +132,11 @@ def compare(seed, flags, mount, source, tmp_path):
     for step in range(1500):
         if chance.random() < 0.03:
             mounted.optimize("--force")
-        if chance.random() < 0.1:
+        if chance.random() < evictions:
             mounted.evict()
         description, action = operation(chance, versions)
         assert outcome(action, ours) == outcome(action, model), f"step {step}: {description}"
     for fd in ours.fds + model.fds:
         os.close(fd)
     assert mounted.counter("bytes_from_layouts") > 0
+    return mounted

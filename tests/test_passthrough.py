@@ -3,13 +3,12 @@
 import json
 import mmap
 import os
-import subprocess
 from contextlib import ExitStack
 
 import pytest
 
 import tables
-from harness import refusal, wait_until
+from harness import cached_bytes, refusal, wait_until
 
 NAME = "t/a.parquet"
 
@@ -39,8 +38,8 @@ def test_a_cached_file_is_left_to_the_kernel_but_for_a_sample(mount, wide, hot, 
     mounted, expected = mount(passthrough), tables.query(wide, hot, wide)
     assert all(tables.query(mounted / NAME, hot, wide) == expected for _ in range(89))
     assert passed(mounted) == 89 - 3
-    assert mounted.counter("reads") == 3 * (1 + len(expected))
-    assert mounted.patterns() == {frozenset(hot): 3 * 4}
+    assert mounted.counter("reads") == 3 * 32 * (1 + len(expected))
+    assert mounted.patterns() == {frozenset(hot): 3 * 32 * 4} and mounted.table()["estimated"]
 
 
 def test_a_cold_file_is_served_from_its_layout_beside_a_passed_handle(passing, wide, hot):
@@ -70,10 +69,6 @@ def test_direct_io_takes_unaligned_reads_as_without_it(mount, source, passthroug
     (source / "_log").write_bytes(b"unaligned")
     with open(os.open(mount(passthrough) / "_log", os.O_RDONLY | os.O_DIRECT), "rb") as file:
         assert os.pread(file.fileno(), 5, 2) == b"align"
-
-
-def cached_bytes(path):
-    return int(subprocess.check_output(["fincore", "--bytes", "--noheadings", "-o", "RES", path]))
 
 
 def test_advice_reaches_the_source_and_moves_no_bytes(mount, source, passthrough):

@@ -104,6 +104,9 @@ fn describe_table(table: &TableStatus) -> Vec<String> {
         ),
         format!("  reads: {}", describe_reads(&table.counters, table.estimated)),
     ];
+    lines.extend(table.prefetch.iter().filter(|payoff| payoff.backed_off).map(|payoff| {
+        format!("  prefetching is cut back for {}, where it did not pay", payoff.reader.describe())
+    }));
     if table.files_optimized > 0 {
         let of = table.files.map(|files| format!(" of {files}")).unwrap_or_default();
         lines.push(format!(

@@ -11,7 +11,7 @@ use super::Daemon;
 use crate::device::LiveLatencies;
 use crate::optimizer::{Building, Phase};
 use crate::serve::access::AccessLog;
-use crate::serve::{Counters, Role, Volume};
+use crate::serve::{Counters, PayoffStatus, Role, Volume};
 use crate::store::TableId;
 
 /// A snapshot of a mount, as `colfs status --json` prints it.
@@ -128,6 +128,9 @@ pub(crate) struct TableStatus {
     #[serde(default)]
     pub estimated: bool,
     pub counters: Counters,
+    /// What prefetching has cost and saved, for each kind of reader.
+    #[serde(default)]
+    pub prefetch: Vec<PayoffStatus>,
 }
 
 /// A file that colfs serves unchanged, and why.
@@ -176,6 +179,7 @@ impl Daemon {
                 measured_gain: state.trial().measured.map(|costs| costs.gain()),
                 estimated: learned.is_estimated,
                 counters: server.stats.of_table(table.name()),
+                prefetch: server.stats.payoff_of(table.name()),
             }
         });
         // Read the tables' counters before the totals, so that the totals are never the smaller.

@@ -13,7 +13,9 @@ use super::listing::TableFile;
 use super::policy::{self, Mode};
 use super::state::{Action, Event, Plan};
 use crate::device::DirectReader;
-use crate::serve::planner::{CacheView, Location, PrefetchPlan, PrefetchPlanner, ReadPlanner};
+use crate::serve::planner::{
+    CacheView, Location, PrefetchPlan, PrefetchPlanner, Reach, ReadPlanner,
+};
 use crate::store::{Layout, LayoutOffset};
 
 /// How many patterns are replayed.
@@ -159,7 +161,12 @@ fn reads_of(
             predictions.iter().flat_map(|prediction| map.chunks_of(row_group, prediction.column));
         let chunks = chunks.filter(|chunk| chunk.size() <= planner.largest_chunk());
         plain.source.extend(chunks.map(|chunk| whole_pages(&chunk.bytes)));
-        let prefetch = planner.plan(&(0..0), row_group, &predictions);
+        let reach = Reach {
+            row_group,
+            largest_chunk: planner.largest_chunk(),
+            row_groups_read: usize::MAX,
+        };
+        let prefetch = planner.plan(&(0..0), reach, &predictions);
         planned.source.extend(prefetch.source);
         if row_group == 0 {
             planned.layout = prefetch.layout;

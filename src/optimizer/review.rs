@@ -151,11 +151,19 @@ impl Review<'_> {
             plan::draft(self.shape, &self.patterns, self.models, budget, strategy, current)
         };
         let drafted = std::thread::scope(|scope| scope.spawn(draft).join());
-        drafted.unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+        let (blueprint, costs) = drafted.unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+        (blueprint, self.with_lookups(costs))
     }
 
     fn costs(&self, blueprint: &Blueprint) -> Costs {
-        Costs::of(blueprint, self.shape, &self.patterns, self.models)
+        self.with_lookups(Costs::of(blueprint, self.shape, &self.patterns, self.models))
+    }
+
+    /// Corrects `costs` for the visits that are page lookups. Those make a seek for each column,
+    /// with a layout or without.
+    fn with_lookups(&self, Costs { source_ms, layout_ms }: Costs) -> Costs {
+        let share = self.table.learned().lookup_share;
+        Costs { source_ms, layout_ms: layout_ms + share * (source_ms - layout_ms) }
     }
 
     /// The share of each file's size that a layout built to `blueprint` takes.

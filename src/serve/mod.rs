@@ -11,11 +11,13 @@
 
 pub(crate) mod access;
 mod mapper;
+mod payoff;
 pub(crate) mod planner;
 mod read_io;
 mod reader;
 mod samples;
 mod stats;
+mod unread;
 mod volumes;
 mod warmth;
 
@@ -27,6 +29,7 @@ use colfs_format::ColumnMap;
 use colfs_plan::SeekModel;
 use colfs_workload::{Binding, Workload};
 use parking_lot::Mutex;
+pub(crate) use payoff::PayoffStatus;
 pub(crate) use reader::{Benefit, Sight};
 pub use reader::{Reader, Request};
 pub(crate) use stats::Counters;

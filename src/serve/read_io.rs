@@ -11,6 +11,7 @@ use colfs_plan::{CostModels, SeekModel};
 
 use super::planner::{CacheView, Location, Part, PrefetchPlan, Purpose, ReadPlanner};
 use super::stats::TableCounters;
+use super::unread::Guess;
 use super::{Server, Volume};
 use crate::device::{PageCache, Run};
 use crate::source::FileId;
@@ -31,6 +32,8 @@ pub(super) struct ReadIo<'a> {
     pub source_cache: PageCache,
     /// The filesystem that its source is on.
     pub volume: &'a Volume,
+    /// Who answers for its prefetch, if that may include guesses.
+    pub guess: Option<Guess<'a>>,
 }
 
 impl CacheView for ReadIo<'_> {
@@ -93,20 +96,33 @@ impl ReadIo<'_> {
         plan.parts
     }
 
+    /// Counts `runs` as prefetched from the device that `model` describes.
+    fn count_prefetch(&self, runs: Vec<Location>, model: Option<&SeekModel>) {
+        let guess = self.guess.map(|guess| {
+            let runs = runs.iter().map(|run| match run {
+                Location::Source(at) => (at.start as f64, at.end as f64),
+                Location::Layout(at) => (at.start.0 as f64, at.end.0 as f64),
+            });
+            (guess, model.unwrap_or(guess.source).sweep_ms(runs))
+        });
+        self.server.stats.prefetched(self.id, &runs, self.counters, guess);
+    }
+
     fn prefetch(&self, PrefetchPlan { layout: copied, source }: PrefetchPlan) {
-        let Self { server, id, counters, volume, content, .. } = *self;
+        let Self { server, volume, content, .. } = *self;
         let (store, mut runs) = (&*server.volumes.store, Vec::<Run>::new());
         if let Some(layout) = content.layout().filter(|layout| layout.cache != PageCache::Bypassed)
         {
             runs.extend(copied.iter().map(|run| (&*layout.file, LayoutOffset::raw(run))));
-            server.stats.prefetched(id, copied.into_iter().map(Location::Layout), counters);
+            let model = content.source().and_then(|_| store.store_model());
+            self.count_prefetch(copied.into_iter().map(Location::Layout).collect(), model.as_ref());
             if content.source().is_some() && !std::ptr::eq(store, volume) {
-                store.drive.prefetch(std::mem::take(&mut runs), store.store_model().as_ref());
+                store.drive.prefetch(std::mem::take(&mut runs), model.as_ref());
             }
         }
         if let Some(file) = content.source().filter(|_| self.source_cache != PageCache::Bypassed) {
             runs.extend(source.iter().map(|run| (file, run.clone())));
-            server.stats.prefetched(id, source.into_iter().map(Location::Source), counters);
+            self.count_prefetch(source.into_iter().map(Location::Source).collect(), None);
         }
         volume.drive.prefetch(runs, volume.model().as_ref());
     }
@@ -133,7 +149,7 @@ impl ReadIo<'_> {
         }
         let length = read_fully(source, &mut buffer[..length], bytes.start)?;
         self.counters.bytes_from_source.fetch_add(length as u64, Relaxed);
-        self.server.stats.served(self.id, Location::Source(bytes.clone()));
+        self.server.stats.served(self.id, bytes, Location::Source(bytes.clone()));
         Ok(0..length)
     }
 
@@ -160,12 +176,16 @@ impl ReadIo<'_> {
             if let Some((copy, layout)) = copy.zip(content.layout()) {
                 let read = layout.read(copy, pages.start, &mut buffer[within(pages)]);
                 read.inspect_err(|error| server.store.report_failure(id, layout, error))?;
-                server.stats.served(id, Location::Layout(copy.extent(pages.end - pages.start)));
+                server.stats.served(
+                    id,
+                    &wanted,
+                    Location::Layout(copy.extent(pages.end - pages.start)),
+                );
                 copied += wanted.end - wanted.start;
             } else {
                 let source = content.source().ok_or(io::ErrorKind::UnexpectedEof)?;
                 source.read_exact_at(&mut buffer[within(&wanted)], wanted.start)?;
-                server.stats.served(id, Location::Source(pages.clone()));
+                server.stats.served(id, &wanted, Location::Source(pages.clone()));
             }
         }
         self.counters.bytes_from_layouts.fetch_add(copied, Relaxed);

@@ -4,16 +4,15 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use colfs_format::whole_pages;
 use dashmap::DashMap;
-use rangemap::RangeSet;
 use serde::{Deserialize, Serialize};
 
+use super::payoff::{Payoff, PayoffStatus};
 use super::planner::Location;
+use super::unread::{Guess, Unread};
 use crate::source::FileId;
-use crate::store::LayoutOffset;
 
 /// Prefetched pages that are still unread count as wasted once their file has been idle this long.
 const WASTED_AFTER: Duration = Duration::from_secs(5);
@@ -68,45 +67,23 @@ pub struct ReadStats {
     /// Counts reads of files in no table, whole-file copies, and reads before a file was mapped.
     pub(super) other: TableCounters,
     tables: DashMap<String, TableCounters>,
-    unread: DashMap<FileId, Unread>,
+    payoffs: DashMap<String, Arc<Payoff>>,
+    unread: DashMap<FileId, (Unread, TableCounters)>,
     /// Visits to each file since mounting, by which the optimizer judges whether a build repays.
     visits: DashMap<FileId, u64>,
 }
 
-/// What was prefetched of a file and has yet to be read.
-struct Unread {
-    /// The unread ranges of the source, and then those of the layout.
-    pages: [RangeSet<u64>; 2],
-    touched: Instant,
-    /// Whether the latest read took some of it.
-    was_used: bool,
-    counters: TableCounters,
-}
-
-impl Unread {
-    /// The pages of `place`, and the set that they would be in.
-    fn find(&mut self, place: &Location) -> (Range<u64>, &mut RangeSet<u64>) {
-        match place {
-            Location::Source(at) => (whole_pages(at), &mut self.pages[0]),
-            Location::Layout(at) => (LayoutOffset::raw(at), &mut self.pages[1]),
-        }
-    }
-
-    /// Removes `place` from the unread pages, and returns how many of its bytes were among them.
-    fn take(&mut self, place: &Location) -> u64 {
-        self.touched = Instant::now();
-        let (pages, set) = self.find(place);
-        let shared =
-            set.overlapping(&pages).map(|r| r.end.min(pages.end) - r.start.max(pages.start));
-        let bytes = shared.sum();
-        if bytes > 0 {
-            set.remove(pages);
-        }
-        bytes
-    }
-}
-
 impl ReadStats {
+    /// The accounts of a table's guesses, created on first use.
+    pub(super) fn payoff(&self, table: &str) -> Arc<Payoff> {
+        self.payoffs.entry(table.into()).or_default().clone()
+    }
+
+    /// A snapshot of those accounts.
+    pub(crate) fn payoff_of(&self, table: &str) -> Vec<PayoffStatus> {
+        self.payoffs.get(table).map(|payoff| payoff.status()).unwrap_or_default()
+    }
+
     /// The live counters of a table, created on first use.
     pub(super) fn counters(&self, table: &str) -> TableCounters {
         let known = self.tables.get(table).map(|counters| counters.clone());
@@ -128,6 +105,8 @@ impl ReadStats {
             is_kept(table)
         });
         self.tables.shrink_to_fit();
+        self.payoffs.retain(|table, _| is_kept(table));
+        self.payoffs.shrink_to_fit();
     }
 
     /// A snapshot of the counters of the whole mount.
@@ -136,42 +115,46 @@ impl ReadStats {
         tables.fold(load(&self.other), |sum, table| sum.zip(&table, |a, b| a + b))
     }
 
-    /// Counts the `runs` of a file as prefetched, and remembers them as unread.
+    /// Counts the `runs` of a file as prefetched, and remembers them as unread. A `guess` comes with
+    /// the milliseconds that they cost.
     pub(super) fn prefetched(
         &self,
         id: FileId,
-        runs: impl Iterator<Item = Location>,
+        runs: &[Location],
         counters: &TableCounters,
+        guess: Option<(Guess, f64)>,
     ) {
-        let blank = || Unread {
-            pages: Default::default(),
-            touched: Instant::now(),
-            was_used: false,
-            counters: counters.clone(),
-        };
-        for run in runs {
-            let mut unread = self.unread.entry(id).or_insert_with(blank);
-            // Pages that are asked for twice are fetched once.
-            let (again, (pages, set)) = (unread.take(&run), unread.find(&run));
-            counters.seeks.fetch_add(1, Relaxed);
-            counters.bytes_prefetched.fetch_add(pages.end - pages.start - again, Relaxed);
-            set.extend((!pages.is_empty()).then_some(pages));
-            unread.counters = counters.clone();
+        if runs.is_empty() {
+            return;
+        }
+        let blank = || (Unread::new(), counters.clone());
+        let (unread, owner) = &mut *self.unread.entry(id).or_insert_with(blank);
+        owner.clone_from(counters);
+        let added = runs.iter().map(|run| unread.add(run, guess.map(|(guess, _)| guess.kind)));
+        counters.bytes_prefetched.fetch_add(added.sum(), Relaxed);
+        counters.seeks.fetch_add(runs.len() as u64, Relaxed);
+        if let Some((guess, cost_ms)) = guess {
+            unread.charge(guess, cost_ms);
         }
     }
 
-    /// Counts as used whatever of `place` had been prefetched.
-    pub(super) fn served(&self, id: FileId, place: Location) {
-        if let Some(mut unread) = self.unread.get_mut(&id) {
-            let used = unread.take(&place);
-            unread.was_used = used > 0;
-            unread.counters.bytes_prefetch_used.fetch_add(used, Relaxed);
+    /// Notes that `bytes` of a file were read from `place`, which may have been prefetched.
+    pub(super) fn served(&self, id: FileId, bytes: &Range<u64>, place: Location) {
+        if let Some((unread, counters)) = self.unread.get_mut(&id).as_deref_mut() {
+            counters.bytes_prefetch_used.fetch_add(unread.serve(bytes, &place), Relaxed);
+        }
+    }
+
+    /// Books what the guesses in a file have cost and saved so far.
+    pub(super) fn settle(&self, id: FileId) {
+        if let Some((unread, _)) = self.unread.get_mut(&id).as_deref_mut() {
+            unread.settle();
         }
     }
 
     /// Whether the latest read of a file took bytes that had been prefetched for it.
     pub(super) fn is_prefetching(&self, id: FileId) -> bool {
-        self.unread.get(&id).is_some_and(|unread| unread.was_used)
+        self.unread.get(&id).is_some_and(|entry| entry.0.was_used())
     }
 
     /// The visits to a file since mounting.
@@ -205,11 +188,11 @@ impl ReadStats {
                 *visits > 0
             });
         }
-        self.unread.retain(|_, unread| {
+        self.unread.retain(|_, (unread, counters)| {
             let is_over = unread.touched.elapsed() > WASTED_AFTER;
             if is_over {
-                let left = unread.pages.iter().flat_map(RangeSet::iter).map(|r| r.end - r.start);
-                unread.counters.bytes_prefetch_wasted.fetch_add(left.sum(), Relaxed);
+                counters.bytes_prefetch_wasted.fetch_add(unread.bytes(), Relaxed);
+                unread.settle();
             }
             !is_over
         });

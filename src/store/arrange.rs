@@ -19,7 +19,7 @@ const MAX_EXTENTS: usize = 2 * colfs_format::MAX_CHUNKS;
 
 /// The pages at the end of a file that go in its layout. `probe` is the most bytes that a reader
 /// has been seen to read from the end to find the footer.
-pub(crate) fn tail_to_copy(map: &ColumnMap, probe: u64) -> Range<u64> {
+fn tail_to_copy(map: &ColumnMap, probe: u64) -> Range<u64> {
     let footer = map.footer();
     let indexes = map.tail().start.max(footer.start.saturating_sub(MAX_INDEX_BYTES));
     whole_pages(&(indexes.min(footer.end.saturating_sub(probe))..footer.end))

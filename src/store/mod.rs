@@ -27,7 +27,7 @@ mod state;
 mod tests;
 mod verify;
 
-pub(crate) use arrange::{arrange, metadata_to_copy, tail_to_copy};
+pub(crate) use arrange::{arrange, metadata_to_copy};
 pub use build::LayoutSpec;
 pub use catalog::Store;
 pub(crate) use catalog::Summary;

@@ -59,8 +59,11 @@ pub fn plan_runs(mut wants: Vec<Want>, model: &SeekModel) -> Vec<Range<u64>> {
 }
 
 /// Whether to read a gap rather than skip it. On a disk a short gap takes as long either way, and
-/// reading it may spare a later seek.
+/// reading it may spare a later seek. Flash serves separate requests at once, so there a gap is waste.
 fn reads_through(gap: u64, model: &SeekModel) -> bool {
+    if !model.seeks_slowly() {
+        return gap == 0;
+    }
     let transfer = model.transfer_ms(gap as f64);
     transfer <= 1.1 * model.jump_ms(gap as f64) && transfer <= 0.8 * model.access_ms()
 }

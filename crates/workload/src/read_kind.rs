@@ -4,6 +4,8 @@ use std::ops::Range;
 
 use colfs_format::{ColumnMap, PAGE};
 
+use super::Process;
+
 /// Hadoop's checksummed reads are aligned to this.
 pub(crate) const CHECKSUM_BLOCK: u64 = 512;
 
@@ -17,6 +19,11 @@ pub enum Origin {
 }
 
 impl Origin {
+    /// The origin of a read by `process`. The kernel names none when it fills its cache.
+    pub fn of(process: Option<Process>) -> Self {
+        if process.is_some() { Self::Direct } else { Self::Paged }
+    }
+
     /// The most that alignment adds at either end of a read.
     pub(super) fn sliver(self) -> u64 {
         match self {

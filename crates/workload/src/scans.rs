@@ -101,14 +101,16 @@ impl Scans {
         self.0.capacity() * size_of::<Scan>() + self.0.iter().map(bytes).sum::<usize>()
     }
 
-    /// The columns of each scan of `process` that has yet to read `place`.
+    /// For each scan of `process` that has yet to read `place`, its columns and how many row groups
+    /// it has read.
     pub(crate) fn heading_for(
         &self,
         process: Process,
         place: RowGroupRef,
         now: Seconds,
-    ) -> impl Iterator<Item = &ColumnSet> {
-        self.0.iter().filter(move |scan| scan.may_reach(process, place, now)).map(|s| &s.columns)
+    ) -> impl Iterator<Item = (&ColumnSet, usize)> {
+        let heading = self.0.iter().filter(move |scan| scan.may_reach(process, place, now));
+        heading.map(|scan| (&scan.columns, scan.places.len()))
     }
 }
 

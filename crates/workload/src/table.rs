@@ -23,6 +23,8 @@ use super::{
 const MAX_TAIL_PROBE: u64 = 1 << 20;
 /// Every read of a table is observed until it has had this many visits.
 const LEARNING_VISITS: f64 = 64.0;
+/// About how many visits the share of lookups is averaged over.
+const RECENT_VISITS: f64 = 256.0;
 /// The memory that a table takes beside its names and patterns, including its counters and its
 /// schedule.
 const TABLE_BYTES: usize = 2048;
@@ -40,9 +42,16 @@ pub struct Learned {
     crossings_possible: f64,
     /// Pairs of consecutive row groups that one scan read.
     crossings: f64,
+    /// The share of its recent visits that were page lookups, which a layout does not help.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub lookup_share: f64,
     /// Whether some of its opens went unobserved, which makes its weights estimates.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_estimated: bool,
+}
+
+fn is_zero(share: &f64) -> bool {
+    *share == 0.0
 }
 
 impl Learned {
@@ -226,6 +235,8 @@ impl Binding {
             _ => learned.is_estimated = true,
         }
         let weight = weight as f64;
+        let step = weight / (weight + learned.cache.visits().min(RECENT_VISITS));
+        learned.lookup_share += step * (f64::from(visit.is_lookup) - learned.lookup_share);
         if wanted.is_empty() || wanted == columns {
             learned.cache.add(columns, weight, now, &self.table.adaptation);
         } else {
@@ -254,8 +265,8 @@ impl Binding {
         let State { learned, scans, .. } = &*self.table.state.read();
         let fitting = scans
             .heading_for(process.unwrap_or(0), place, now)
-            .filter(|columns| landmarks.shared_with(columns) == landmarks.len());
-        let mut guesses = predict(fitting.map(|columns| (columns, 1.0)), &landmarks, None);
+            .filter(|(columns, _)| landmarks.shared_with(columns) == landmarks.len());
+        let mut guesses = predict(fitting.map(|(columns, _)| (columns, 1.0)), &landmarks, None);
         if guesses.is_empty() {
             let patterns = learned.cache.heats(now, &self.table.adaptation);
             guesses = predict(patterns, &landmarks, Some(learned.columns.len()));
@@ -264,6 +275,21 @@ impl Binding {
             Some(Prediction { column: self.index(predict.column)?, ..predict })
         };
         guesses.into_iter().filter_map(in_file).collect()
+    }
+
+    /// How many row groups the longest scan has read that a reader at `place` may be part of.
+    pub fn scanned(
+        &self,
+        seen: &Seen,
+        place: RowGroupRef,
+        process: Option<Process>,
+        now: Seconds,
+    ) -> usize {
+        let (landmarks, state) = (self.set(&seen.landmarks), self.table.state.read());
+        let scans = state.scans.heading_for(process.unwrap_or(0), place, now);
+        let fitting =
+            scans.filter(|(columns, _)| landmarks.shared_with(columns) == landmarks.len());
+        fitting.map(|(_, row_groups)| row_groups).max().unwrap_or(0)
     }
 
     fn set(&self, indexes: &BTreeSet<u32>) -> ColumnSet {

@@ -21,6 +21,8 @@ pub struct Visit {
     /// The columns that were certainly wanted: those at the ends of a read, and too large to have
     /// been included by alignment. The others may be gaps that the reader merged.
     pub landmarks: BTreeSet<u32>,
+    /// Whether it skipped pages in most of its columns, as a lookup through the page index does.
+    pub is_lookup: bool,
 }
 
 /// What a handle has read so far, in any row group. One handle serves one query.
@@ -33,15 +35,25 @@ pub struct Seen {
     pub doubtful: BTreeSet<u32>,
     /// The columns that were certainly wanted, as in `Visit`.
     pub landmarks: BTreeSet<u32>,
+    /// How many row groups it has read.
+    pub row_groups: usize,
+    /// Whether it has read the page index, which readers do when they have a filter.
+    pub used_page_index: bool,
+    /// Whether it has skipped pages within a chunk.
+    pub skips_pages: bool,
 }
 
-/// Whether the first and last bytes of a chunk have been read.
+/// What has been read of one chunk.
 #[derive(Default)]
 struct Cover {
     first: bool,
     last: bool,
     /// A read began with this chunk.
     led: bool,
+    /// The furthest offset that a read of it has reached.
+    reached: u64,
+    /// A read began further on than that.
+    skipped: bool,
 }
 
 /// A visit that may still get more reads.
@@ -84,6 +96,8 @@ impl Tracker {
             ReadKind::Columns => (self.run, self.only_run) = (bytes.clone(), self.open.is_empty()),
             ReadKind::Tail => {
                 let size = map.footer().end;
+                self.seen.used_page_index |=
+                    origin == Origin::Direct && bytes.end < map.footer().start;
                 // Hadoop sends a probe in pieces, and the first ones looked like columns.
                 let in_pieces = continues && size.saturating_sub(self.run.start) <= MAX_SPLIT_PROBE;
                 if in_pieces {
@@ -116,6 +130,8 @@ impl Tracker {
                 self.open.len() - 1
             });
             self.open[index].cover(group, bytes, &mut self.seen);
+            let is_alike = |open: &&OpenVisit| open.origin == origin;
+            self.seen.row_groups = self.open.iter().filter(is_alike).count();
         }
         ended.extend(self.end_oldest(self.open.len().saturating_sub(MAX_OPEN_VISITS)));
         ended
@@ -150,12 +166,17 @@ impl Tracker {
 
     fn end_oldest(&mut self, count: usize) -> Vec<Visit> {
         let counts = |open: &OpenVisit| open.origin == Origin::Direct || !self.reads_directly;
-        let ended = self.open.drain(..count).filter(counts).map(|open| open.visit);
+        let ended = self.open.drain(..count).filter(counts).map(OpenVisit::end);
         ended.filter(|visit| !visit.columns.is_empty()).collect()
     }
 }
 
 impl OpenVisit {
+    fn end(self) -> Visit {
+        let skipped = self.covers.values().filter(|cover| cover.skipped).count();
+        Visit { is_lookup: 2 * skipped > self.visit.columns.len(), ..self.visit }
+    }
+
     /// Whether `bytes` is a request for `chunk` from its start. A read that passes over the chunk,
     /// continues it, or only takes a sliver of it is not.
     fn leads(&self, chunk: &Chunk, bytes: &Range<u64>) -> bool {
@@ -185,6 +206,12 @@ impl OpenVisit {
             cover.first |= bytes.start <= chunk.bytes.start;
             cover.last |= bytes.end >= chunk.bytes.end;
             cover.led |= leads;
+            // A checksummed read of the next chunk may begin with a sliver of this one.
+            cover.skipped |= self.origin == Origin::Direct
+                && bytes.start > cover.reached.max(chunk.bytes.start) + sliver
+                && bytes.start + sliver < chunk.bytes.end;
+            cover.reached = cover.reached.max(bytes.end);
+            seen.skips_pages |= cover.skipped;
             let shared = chunk.bytes.end.min(bytes.end) - chunk.bytes.start.max(bytes.start);
             let small_and_whole = cover.first && cover.last && chunk.size() <= 2 * sliver;
             let aimed_at = bytes.start == chunk.bytes.start && !is_aligned(bytes.start);

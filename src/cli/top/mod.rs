@@ -36,6 +36,8 @@ pub(super) struct Args {
 #[derive(Serialize)]
 struct Rates {
     per_second: Counters<f64>,
+    /// Whether the reads and hits were weighed up from a sample of opens.
+    estimated: bool,
     /// The kernel's figures for the source's device.
     kernel_reads_per_second: Option<f64>,
     kernel_bytes_per_second: Option<f64>,
@@ -60,6 +62,7 @@ impl Rates {
         let rate = |now: u64, before| now.saturating_sub(before) as f64 / seconds;
         Self {
             per_second: per_second(&now.counters, &before.counters, seconds),
+            estimated: now.estimated,
             kernel_reads_per_second: kernel.map(|(now, then)| rate(now.reads, then.reads)),
             kernel_bytes_per_second: kernel
                 .map(|(now, then)| rate(now.read_bytes, then.read_bytes)),

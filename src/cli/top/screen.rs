@@ -73,7 +73,8 @@ fn draw(frame: &mut Frame, before: &Status, now: &Overview) {
         Some(building) => format!("Building {}, {} more queued", building.path, building.queued),
         None => "No build under way".into(),
     };
-    let title = format!("colfs on {} (q quits)", printable(&status.source));
+    let note = if status.estimated { "; reads and hits are estimates" } else { "" };
+    let title = format!("colfs on {} (q quits){note}", printable(&status.source));
     let stored = format!("{} layouts in {}", status.files_optimized, bytes(status.store_bytes));
     let lines = [title.bold().into(), Line::from(format!("{stored}. {}", printable(&activity)))];
     frame.render_widget(Text::from_iter(lines), head);

@@ -24,6 +24,9 @@ const MOUNT: &[Metric<Status>] = &[
     ("opens_passed_through_total", "Opens that the kernel served by itself.", |s| {
         Some(s.opens_passed_through? as f64)
     }),
+    ("opens_cached_total", "Opens that were left to the kernel's cache.", |s| {
+        Some(s.opens_cached as f64)
+    }),
     ("memory_bytes", "Memory that the daemon holds.", |s| Some(s.memory_bytes? as f64)),
     ("memory_limit_bytes", "The limit on it.", |s| Some(s.memory_limit_bytes as f64)),
 ];
@@ -55,6 +58,9 @@ const TABLES: &[Metric<TableStatus>] = &[
     ("table_store_bytes", "Extra space that layouts take.", |t| Some(t.store_bytes as f64)),
     ("table_patterns", "Sets of columns that are remembered.", |t| Some(t.patterns as f64)),
     ("table_visits_total", "Visits to row groups.", |t| Some(t.visits)),
+    ("table_estimated", "Whether visits and reads are estimated from a sample of opens.", |t| {
+        Some(t.estimated.into())
+    }),
     ("table_swaps_total", "Layouts swapped in.", |t| Some(t.builds as f64)),
     (
         "table_predicted_gain_ratio",

@@ -31,10 +31,11 @@ const times = (gain) => `${gain.toFixed(2)}×`;
 const share = (part, whole) => (whole ? `${Math.round((100 * part) / whole)}%` : "–");
 const clock = (seconds) => new Date(seconds * 1000).toLocaleString();
 
-function usage(c) {
+function usage({ counters: c, estimated }) {
+  const note = estimated ? " (estimate)" : "";
   return [
-    ["Reads", c.reads.toLocaleString()],
-    ["Cache hits", share(c.cache_hits, c.reads)],
+    [`Reads${note}`, c.reads.toLocaleString()],
+    [`Cache hits${note}`, share(c.cache_hits, c.reads)],
     ["Seeks", c.seeks.toLocaleString()],
     ["From the device", bytes(c.device_bytes)],
     ["Prefetch used", bytes(c.bytes_prefetch_used)],
@@ -134,7 +135,7 @@ function tableSection(view) {
       ["Measured gain", or(table.measured_gain, times)],
       ["Files with layouts", `${table.files_optimized}${table.files ? ` of ${table.files}` : ""}`],
       ["Extra space", bytes(table.store_bytes)],
-      ...usage(table.counters).slice(1, 4),
+      ...usage(table).slice(1, 4),
     ]),
     layouts(view, table.files_optimized > 0));
 }
@@ -163,7 +164,7 @@ fill(document.body, {}, [
   html("h1", {}, `colfs on ${mount.source}`),
   html("p", {}, `As of ${clock(overview.time)}. `, mount.paused && "Optimising is paused. ",
     mount.building && `Building ${mount.building.path}.`),
-  figures([...usage(mount.counters), ["Layouts", `${mount.files_optimized}, ${bytes(mount.store_bytes)}`]]),
+  figures([...usage(mount), ["Layouts", `${mount.files_optimized}, ${bytes(mount.store_bytes)}`]]),
   mount.devices.map(deviceSection),
   tables.map(tableSection),
   !tables.length && html("p", {}, "No table has been read yet."),

@@ -7,9 +7,31 @@ use colfs_format::ColumnMap;
 use colfs_plan::CostModels;
 use colfs_workload::{Origin, Prediction, ReadKind, Seen};
 
-use super::prefetch::{PrefetchPlan, PrefetchPlanner};
+use super::prefetch::{PrefetchPlan, PrefetchPlanner, Reach};
 use super::{ReadPlanner, readahead};
-use crate::store::tail_to_copy;
+use crate::serve::payoff::ReaderKind;
+
+/// A reader that has used the page index is taken for a lookup until it has read this many columns
+/// without skipping a page. The first ones may be those that it filters by.
+const SCAN_COLUMNS: usize = 3;
+/// A lookup is expected to read the whole of a chunk up to this size, which has few pages to skip.
+const SMALL_CHUNK: u64 = 128 << 10;
+
+/// Tells what kind of reader asks for `bytes`, from that read and what its handle has `seen`.
+pub(crate) fn reader_kind(
+    map: &ColumnMap,
+    bytes: &Range<u64>,
+    origin: Origin,
+    seen: &Seen,
+) -> ReaderKind {
+    match origin {
+        Origin::Paged => ReaderKind::Paged,
+        _ if seen.skips_pages => ReaderKind::Lookup,
+        _ if seen.used_page_index && seen.columns.len() < SCAN_COLUMNS => ReaderKind::Lookup,
+        _ if readahead::stops_early(map, bytes) => ReaderKind::Pieces,
+        _ => ReaderKind::Chunks,
+    }
+}
 
 /// What is known of a query when one of its reads misses the cache.
 pub(crate) struct TableRead<'a> {
@@ -17,8 +39,12 @@ pub(crate) struct TableRead<'a> {
     pub map: &'a ColumnMap,
     /// What reading the source and the layout costs.
     pub models: &'a CostModels,
-    /// The most that this table's readers take from the end of a file to find its footer.
-    pub tail_probe: u64,
+    /// How the handle reads.
+    pub kind: ReaderKind,
+    /// False where guesses have been losing. Then only the chunk that is being read is fetched.
+    pub may_guess: bool,
+    /// How many row groups its query has read through other handles, if it is heading for this one.
+    pub scanned: &'a dyn Fn(u32) -> usize,
     /// The columns that the handle has read so far.
     pub seen: &'a Seen,
     /// Predicts which columns it will read next in a given row group.
@@ -37,10 +63,15 @@ impl TableRead<'_> {
         let footers = map.groups().iter().map(|group| &group.footer);
         match ReadKind::of(map, bytes, Origin::Direct) {
             ReadKind::Columns => self.prefetch_columns(&planner, bytes),
-            // Readers work backwards through the tail, and may want no column at all.
+            // Readers work backwards through the footer, and may want nothing else.
+            ReadKind::Tail if bytes.end > map.footer().start => {
+                planner.plan_metadata(bytes.start.min(map.footer().start)..file.size, footers)
+            }
+            // Page indexes are read a column at a time. One seek's worth at most doubles the cost.
             ReadKind::Tail => {
-                let tail = file.layout.map_or(map.footer(), |_| tail_to_copy(map, self.tail_probe));
-                planner.plan_metadata(bytes.start.min(tail.start)..file.size, footers)
+                let ahead = models.source.bytes_in(models.source.access_ms()) as u64;
+                let end = file.size.min(bytes.end.max(bytes.start + ahead));
+                planner.plan_metadata(bytes.start..end, footers)
             }
             ReadKind::Footer(group) => planner.plan_metadata(bytes.clone(), footers.skip(group)),
             // An index is read a column at a time.
@@ -55,6 +86,16 @@ impl TableRead<'_> {
     fn prefetch_columns(&self, planner: &PrefetchPlanner, bytes: &Range<u64>) -> PrefetchPlan {
         let Self { map, seen, .. } = *self;
         let row_group = map.overlapping(bytes).last().map_or(0, |chunk| chunk.row_group);
+        let in_chunk = match self.kind {
+            ReaderKind::Lookup if self.run == 0 => bytes.clone(),
+            _ => readahead::within_chunk(map, bytes, self.run),
+        };
+        let mut reach =
+            Reach { row_group, largest_chunk: planner.largest_chunk(), row_groups_read: 1 };
+        if !self.may_guess {
+            return planner.plan(&in_chunk, reach, &[]);
+        }
+
         // A doubtful column has a small chunk that may have been read only because it shares a
         // block with a wanted one. At least one is likely to be wanted, so they share the chance.
         let odds = 1.0 / (1.0 + seen.doubtful.len() as f64);
@@ -74,9 +115,13 @@ impl TableRead<'_> {
         });
         let wanted = match scan {
             Some(window) if planner.file.has_source => return PrefetchPlan::of_source(window),
-            scan => scan.unwrap_or_else(|| readahead::within_chunk(map, bytes, self.run)),
+            scan => scan.unwrap_or(in_chunk),
         };
         likely.extend(seen.columns.iter().map(|&column| (column, Prediction::certain(column))));
-        planner.plan(&wanted, row_group, &Vec::from_iter(likely.into_values()))
+        match self.kind {
+            ReaderKind::Lookup => reach.largest_chunk = reach.largest_chunk.min(SMALL_CHUNK),
+            _ => reach.row_groups_read = seen.row_groups + (self.scanned)(row_group),
+        }
+        planner.plan(&wanted, reach, &Vec::from_iter(likely.into_values()))
     }
 }

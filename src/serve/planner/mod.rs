@@ -12,8 +12,8 @@ mod tests;
 use std::ops::Range;
 
 use colfs_format::whole_pages;
-pub(crate) use columns::TableRead;
-pub(crate) use prefetch::{PrefetchPlan, PrefetchPlanner};
+pub(crate) use columns::{TableRead, reader_kind};
+pub(crate) use prefetch::{PrefetchPlan, PrefetchPlanner, Reach};
 
 use crate::store::{LayoutOffset, PageMap};
 
@@ -25,6 +25,9 @@ const SIDECAR_WINDOW: u64 = 4 << 20;
 const PASS_WINDOW: u64 = 16 << 20;
 /// The most that is fetched of the row groups' footers, which a layout has before its tail.
 const MAX_BEFORE_TAIL: u64 = 4 << 20;
+/// How much of a layout's copy of a tail is fetched before the footer's size is known. The rest may
+/// be page indexes, which most readers never ask for.
+const LIKELY_FOOTER: u64 = 512 << 10;
 
 /// Some bytes of the source file, or of its layout.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -109,7 +112,7 @@ impl ReadPlanner<'_> {
     pub(crate) fn miss(&self, bytes: &Range<u64>, purpose: Purpose) -> ReadPlan {
         let prefetch = match purpose {
             Purpose::Query(read) => read.prefetch(*self, bytes),
-            Purpose::Mapping(asked) => self.footer_prefetch(asked),
+            Purpose::Mapping(asked) => self.footer_prefetch(bytes, asked),
             Purpose::Checksums | Purpose::Other(_) if !self.has_source => {
                 self.pass_prefetch(bytes, purpose)
             }
@@ -138,13 +141,19 @@ impl ReadPlanner<'_> {
         self.parts(bytes, is_first_choice).expect("a layout without a source has every page")
     }
 
-    /// A parser reads a footer backwards, so it is fetched forwards first: a layout's whole copy of
-    /// it, or else as much as the reader has `asked` for anyway.
-    fn footer_prefetch(&self, asked: &Range<u64>) -> PrefetchPlan {
+    /// A parser reads a footer backwards, so with the `bytes` that it needs now, more is fetched
+    /// forwards: from a layout, what is likely to be footers, or else as much as the reader has
+    /// `asked` for anyway.
+    fn footer_prefetch(&self, bytes: &Range<u64>, asked: &Range<u64>) -> PrefetchPlan {
         let copied = self.layout.and_then(|(pages, _)| {
             let (tail, copy) = pages.placed().find(|(source, _)| source.end >= self.size)?;
-            let start = LayoutOffset(copy.0.saturating_sub(MAX_BEFORE_TAIL));
-            Some(pages.data().start.max(start)..copy + (tail.end - tail.start))
+            let start = if copy > pages.data().start {
+                pages.data().start.max(LayoutOffset(copy.0.saturating_sub(MAX_BEFORE_TAIL)))
+            } else {
+                let footer = bytes.start.min(self.size.saturating_sub(LIKELY_FOOTER));
+                copy + whole_pages(&(footer..self.size)).start.saturating_sub(tail.start)
+            };
+            Some(start..copy + (tail.end - tail.start))
         });
         match copied {
             None if asked.end == self.size => PrefetchPlan::of_source(asked.clone()),

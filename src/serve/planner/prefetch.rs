@@ -24,6 +24,9 @@ const MAX_BYTES: u64 = 64 << 20;
 /// The source must be this many seeks cheaper to be preferred, since columns that were not
 /// predicted are likely to be nearby in the layout.
 const SOURCE_MARGIN: f64 = 1.0;
+/// What fetching a whole span may cost, relative to reading from the source as many row groups as
+/// the query has read. This is the most that a `LIMIT` can lose.
+const SPAN_ALLOWANCE: f64 = 1.1;
 
 /// The byte ranges to prefetch for one miss.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -39,6 +42,12 @@ impl PrefetchPlan {
     pub(crate) fn of_source(bytes: Range<u64>) -> Self {
         Self { layout: Vec::new(), source: vec![whole_pages(&bytes)] }
     }
+
+    fn cost_ms(&self, models: &CostModels) -> f64 {
+        let layout = self.layout.iter().map(|run| (run.start.0 as f64, run.end.0 as f64));
+        let source = self.source.iter().map(|run| (run.start as f64, run.end as f64));
+        models.store.sweep_ms(layout) + models.source.sweep_ms(source)
+    }
 }
 
 /// Plans the prefetch for a file whose columns are known.
@@ -49,6 +58,17 @@ pub(crate) struct PrefetchPlanner<'a> {
     pub map: &'a ColumnMap,
     /// What reading the source and the layout costs.
     pub models: &'a CostModels,
+}
+
+/// How far a prefetch may go beyond the read that missed.
+#[derive(Clone, Copy)]
+pub(crate) struct Reach {
+    /// The row group that is being read.
+    pub row_group: u32,
+    /// Larger chunks are fetched only as they are read.
+    pub largest_chunk: u64,
+    /// How many row groups the query has read, including this one. A `LIMIT` reads few.
+    pub row_groups_read: usize,
 }
 
 /// Pages, how likely they are to be read, and whether they are in the row group being read.
@@ -97,16 +117,22 @@ impl PrefetchPlanner<'_> {
     pub(crate) fn plan(
         &self,
         demand: &Range<u64>,
-        row_group: u32,
+        reach: Reach,
         predictions: &[Prediction],
     ) -> PrefetchPlan {
         let span = self.file.layout.map_or(1, |(_, span)| span);
-        let first = row_group / span * span;
+        let first = reach.row_group / span * span;
         let groups = first..self.map.row_groups().min(first.saturating_add(span));
-        self.route(
-            &self.needs(self.wanted(demand, row_group, groups.clone(), predictions)),
-            groups.len(),
-        )
+        let mut needs = self.needs(self.wanted(demand, reach, groups.clone(), predictions));
+        let whole_span = self.route(&needs, groups.len());
+        if reach.row_groups_read >= groups.len() {
+            return whole_span;
+        }
+        needs.retain(|need| need.current);
+        let this_group = self.route(&needs, 1);
+        let unaided_ms = self.source_ms(needs.iter()).max(this_group.cost_ms(self.models));
+        let allowed_ms = SPAN_ALLOWANCE * reach.row_groups_read as f64 * unaided_ms;
+        if whole_span.cost_ms(self.models) <= allowed_ms { whole_span } else { this_group }
     }
 
     /// Plans a prefetch of `demand`, and of as many of `others` as the layout can supply cheaply.
@@ -188,16 +214,18 @@ impl PrefetchPlanner<'_> {
     fn wanted(
         &self,
         demand: &Range<u64>,
-        row_group: u32,
+        Reach { row_group, largest_chunk: largest, .. }: Reach,
         groups: Range<u32>,
         predictions: &[Prediction],
     ) -> Vec<Wanted> {
-        let largest = self.largest_chunk();
+        // Where seeks are fast, a right guess saves too little to make up for a wrong one.
+        let is_worth_it = |prediction: &&Prediction| {
+            prediction.probability >= CERTAIN
+                || (prediction.seeks >= MIN_SEEKS && self.models.source.seeks_slowly())
+        };
         let mut wanted = vec![(whole_pages(demand), Prediction::certain(0), true)];
         for group in groups {
-            for prediction in
-                predictions.iter().filter(|f| f.probability >= CERTAIN || f.seeks >= MIN_SEEKS)
-            {
+            for prediction in predictions.iter().filter(is_worth_it) {
                 let chunks =
                     self.map.chunks_of(group, prediction.column).filter(|c| c.size() <= largest);
                 wanted.extend(
@@ -282,7 +310,9 @@ mod tests {
             cache: &cache,
         };
         let planner = PrefetchPlanner { file, map: &map, models: &models };
-        let plan = planner.plan(&chunk(0, columns[0].column), 0, columns);
+        let reach =
+            Reach { row_group: 0, largest_chunk: planner.largest_chunk(), row_groups_read: 2 };
+        let plan = planner.plan(&chunk(0, columns[0].column), reach, columns);
         (
             plan.layout.iter().map(|r| (r.start.0 / slot, r.end.0 / slot)).collect(),
             plan.source.len(),

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::ops::Range;
 
-use colfs_format::{Chunk, ColumnMap};
+use colfs_format::{Chunk, ColumnMap, PAGE};
 
 /// A read this large is assumed to be part of a longer one, since FUSE splits long reads.
 const LARGE_READ: u64 = 512 << 10;
@@ -21,6 +21,12 @@ const CHUNK_EVIDENCE: u64 = SCAN_EVIDENCE / 4;
 const GROWTH_IN_SCAN: u64 = 4;
 /// The most bytes to read ahead in a scan.
 const MAX_IN_SCAN: u64 = 48 << 20;
+
+/// Whether `demand` stops well before the end of a chunk, other than because FUSE split it.
+pub(super) fn stops_early(map: &ColumnMap, demand: &Range<u64>) -> bool {
+    demand.end - demand.start < LARGE_READ
+        && matches!(map.overlapping(demand), [only] if demand.end + PAGE < only.bytes.end)
+}
 
 /// Extends `demand` further into its chunk. `run` is how many bytes were read sequentially just
 /// before it.

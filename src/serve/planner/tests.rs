@@ -5,6 +5,7 @@ use colfs_plan::{CostModels, SeekModel};
 use colfs_workload::{Prediction, Seen};
 
 use super::*;
+use crate::serve::payoff::ReaderKind;
 
 impl<F: Fn(&Location) -> Option<bool>> CacheView for F {
     fn holds(&self, place: &Location) -> Option<bool> {
@@ -109,7 +110,9 @@ fn a_query_fetches_its_predicted_columns_from_the_layout_and_the_rest_from_the_s
         let read = TableRead {
             map: &map,
             models: &models,
-            tail_probe: 0,
+            kind: ReaderKind::Chunks,
+            may_guess: true,
+            scanned: &|_| 0,
             seen: &Seen { columns: [10].into(), ..Seen::default() },
             predict: &|_| predicted.iter().copied().map(Prediction::certain).collect(),
             read_elsewhere: &|_, _| false,

@@ -70,6 +70,7 @@ impl Reader {
         state.released = true;
         self.end_visits(server, &mut state);
         drop(state);
+        server.stats.settle(self.source.id);
         self.evict_duplicates(server);
     }
 
@@ -127,7 +128,7 @@ impl Reader {
         }
         state.process = process.or(state.process);
         state.last_read = server.workload.now();
-        let origin = if process.is_some() { Origin::Direct } else { Origin::Paged };
+        let origin = Origin::of(process);
         if let Some(backlog) = &mut state.backlog {
             backlog.extend((backlog.len() < MAX_BACKLOG).then(|| (bytes.clone(), origin)));
             return None;
@@ -186,6 +187,7 @@ impl Reader {
             let binding = server.bind(&self.path, &map)?;
             Some(TableFile {
                 counters: server.stats.counters(binding.table().name()),
+                payoff: server.stats.payoff(binding.table().name()),
                 binding,
                 map,
             })

@@ -8,8 +8,9 @@ use colfs_plan::CostModels;
 use colfs_workload::{FileKey, Origin, ReadKind, RowGroupRef};
 
 use super::{Reader, TableFile};
-use crate::serve::planner::{Part, Purpose, TableRead};
+use crate::serve::planner::{Part, Purpose, TableRead, reader_kind};
 use crate::serve::read_io::ReadIo;
+use crate::serve::unread::Guess;
 
 /// Most readers ask for many chunks at once. Where seeks are slow, a miss waits this long for the
 /// others, so that one prefetch serves them all.
@@ -18,7 +19,12 @@ const GATHER: Duration = Duration::from_micros(600);
 impl Reader {
     /// Starts a prefetch that includes `bytes`, unless another read has done so meanwhile, and
     /// returns where to read them.
-    pub(super) fn on_miss(&self, io: &ReadIo, file: &TableFile, bytes: &Range<u64>) -> Vec<Part> {
+    pub(super) fn on_miss(
+        &self,
+        io: &ReadIo,
+        file: &TableFile,
+        read @ (bytes, _): (&Range<u64>, Origin),
+    ) -> Vec<Part> {
         let Some(models) = io.models() else { return io.planner().unplanned(bytes) };
         // Two threads prefetching the same range would interleave and split it into tiny requests.
         let turns = &io.server.prefetch_turns;
@@ -28,7 +34,7 @@ impl Reader {
             if models.source.seeks_slowly() && kind == ReadKind::Columns {
                 std::thread::sleep(GATHER);
             }
-            self.prefetch(io, file, bytes, &models)
+            self.prefetch(io, file, read, &models)
         })
     }
 
@@ -38,7 +44,7 @@ impl Reader {
         &self,
         io: &ReadIo,
         file: &TableFile,
-        bytes: &Range<u64>,
+        read @ (bytes, _): (&Range<u64>, Origin),
         took: Duration,
     ) {
         let Some(models) = io.models().filter(|models| models.source.seeks_slowly()) else {
@@ -46,7 +52,7 @@ impl Reader {
         };
         let transfer_ms = models.source.transfer_ms((bytes.end - bytes.start) as f64);
         if took.as_secs_f64() * 1e3 > transfer_ms + models.source.access_ms() / 2.0 {
-            io.server.io_gate.reading(|| self.prefetch(io, file, bytes, &models));
+            io.server.io_gate.reading(|| self.prefetch(io, file, read, &models));
         }
     }
 
@@ -55,7 +61,7 @@ impl Reader {
         &self,
         io: &ReadIo,
         file: &TableFile,
-        bytes: &Range<u64>,
+        (bytes, origin): (&Range<u64>, Origin),
         models: &CostModels,
     ) -> Vec<Part> {
         let (seen, process) = {
@@ -66,11 +72,17 @@ impl Reader {
             file: FileKey(io.id.inode),
             row_group,
         });
-        let tail_probe = file.binding.table().learned().tail_probe;
+        let (model, kind) = (&models.source, reader_kind(&file.map, bytes, origin, &seen));
+        let seeks = 1.0 + model.transfer_ms((bytes.end - bytes.start) as f64) / model.access_ms();
+        let may_guess = file.payoff.allows_guess(kind, seeks);
+        let is_of_columns = ReadKind::of(&file.map, bytes, Origin::Direct) == ReadKind::Columns;
+        let guess = Guess { payoff: &file.payoff, kind, source: model };
         let read = TableRead {
             map: &file.map,
             models: &models.for_placement(io.content.placement()),
-            tail_probe,
+            kind,
+            may_guess,
+            scanned: &|row_group| file.binding.scanned(&seen, place(row_group), process, now),
             seen: &seen,
             predict: &|row_group| file.binding.predict(&seen, place(row_group), process, now),
             read_elsewhere: &|column, group| {
@@ -79,6 +91,7 @@ impl Reader {
             run: self.run_before(bytes),
         };
         io.counters.sweeps.fetch_add(1, Relaxed);
-        io.fetch(bytes, Purpose::Query(read))
+        ReadIo { guess: (may_guess && is_of_columns).then_some(guess), ..*io }
+            .fetch(bytes, Purpose::Query(read))
     }
 }

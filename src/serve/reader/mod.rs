@@ -18,7 +18,7 @@ use std::time::Instant;
 
 use colfs_format::{PAGE, sidecar_owner, whole_pages};
 use colfs_system::bytes_requested;
-use colfs_workload::{Binding, Process, table_dir};
+use colfs_workload::{Binding, Origin, Process, table_dir};
 use parking_lot::Mutex;
 use tracing::error;
 
@@ -26,6 +26,7 @@ use self::benefit::Footprint;
 pub(crate) use self::benefit::{Benefit, Sight};
 use self::learn::State;
 use super::access::{self, Record};
+use super::payoff::Payoff;
 use super::planner::{CacheView, Location, Purpose};
 use super::read_io::ReadIo;
 use super::stats::TableCounters;
@@ -59,6 +60,7 @@ struct TableFile {
     map: Arc<FileMap>,
     binding: Arc<Binding>,
     counters: TableCounters,
+    payoff: Arc<Payoff>,
 }
 
 /// Serves the reads of one open file handle, and records which columns they touch.
@@ -150,7 +152,7 @@ impl Reader {
                 Some(file) => self.read_table(
                     &ReadIo { counters: &file.counters, ..io },
                     file,
-                    &bytes,
+                    (&bytes, Origin::of(request.process)),
                     buffer,
                 ),
                 None => self.read_other(&plain, &bytes, buffer),
@@ -209,6 +211,7 @@ impl Reader {
             content: FileContent::of(&self.source.file, version.size, embedded),
             source_cache: self.cache,
             volume: &self.volume,
+            guess: None,
         }
     }
 
@@ -238,13 +241,13 @@ impl Reader {
         &self,
         io: &ReadIo,
         file: &TableFile,
-        bytes: &Range<u64>,
+        read @ (bytes, _): (&Range<u64>, Origin),
         buffer: &mut Vec<u8>,
     ) -> io::Result<Range<usize>> {
         let started = Instant::now();
-        let found = io.read_or(bytes, buffer, || self.on_miss(io, file, bytes))?;
+        let found = io.read_or(bytes, buffer, || self.on_miss(io, file, read))?;
         if io.hides_misses() {
-            self.prefetch_if_slow(io, file, bytes, started.elapsed());
+            self.prefetch_if_slow(io, file, read, started.elapsed());
         }
         Ok(found)
     }
