@@ -174,7 +174,8 @@ KINDS: dict[str, Kind] = {
     "large chunks, limit": lambda root, _: duckdb_sql(
         f"select {', '.join(PAGED_QUERY)} from {{table}} limit 10", files(root / "paged")
     ),
-    "limit, datafusion": lambda root, _: (
+    # Which rows it gives varies from run to run.
+    "limit, datafusion": lambda root, _: len(
         datafusion_frame(root).select(*PAGED_QUERY).limit(10).to_pylist()
     ),
     "limit, polars": lambda root, _: (

@@ -173,15 +173,35 @@ def test_swapping_a_directory_for_a_symlink_never_leads_the_daemon_outside(mount
     assert os.listdir(outside) == ["f"]
 
 
+def without_root(script, directory):
+    """Runs in a namespace of its own, where /dev/fuse is open to all as it is on most systems."""
+    (directory / "dev").mkdir()
+    (directory / "script").write_text(script)
+    device = (
+        "mount -t tmpfs none dev; mknod -m 666 dev/fuse c 10 229; mount --bind dev/fuse /dev/fuse"
+    )
+    user = f"setpriv --reuid={NOBODY} --regid={NOBODY} --clear-groups sh -e script"
+    command = ["unshare", "-m", "sh", "-ec", f"{device}; {user}"]
+    result = subprocess.run(command, cwd=directory, capture_output=True, text=True, timeout=150)
+    shutil.rmtree(f"/tmp/colfs-{NOBODY}", ignore_errors=True)
+    assert result.returncode == 0, result.stderr
+    return json.loads(result.stdout)
+
+
+def test_the_demo_works_without_root(source, tmp_path):
+    os.chown(source, NOBODY, NOBODY)
+    demo = without_root(f"timeout 120 {shutil.copy(COLFS, tmp_path)} demo src --json", tmp_path)
+    assert demo["after"]["device_reads"] < demo["raw"]["device_reads"] / 3
+    assert demo["files_optimized"] == 3 and os.listdir(source) == []
+
+
 def test_it_works_without_root(source, wide, hot, tmp_path):
-    """In a namespace of its own, where /dev/fuse is open to all as it is on most systems."""
     binary = shutil.copy(COLFS, tmp_path)
-    for name in ("mnt", "dev"):
-        (tmp_path / name).mkdir()
+    (tmp_path / "mnt").mkdir()
     for path in (source, tmp_path / "mnt"):
         os.chown(path, NOBODY, NOBODY)
     (tmp_path / "w.json").write_text(json.dumps([{"table": "t", "columns": hot, "weight": 1}]))
-    (tmp_path / "script").write_text(f"""
+    script = f"""
         timeout 60 {binary} mount src mnt --log src/.log & trap 'kill $!' EXIT
         until [ -e mnt/t ]; do kill -0 $!; sleep 0.05; done
         {binary} optimize mnt --workload w.json --force >&2
@@ -191,15 +211,7 @@ def test_it_works_without_root(source, wide, hot, tmp_path):
         {binary} status mnt --json
         {binary} umount mnt
         trap - EXIT
-    """)
-    device = (
-        "mount -t tmpfs none dev; mknod -m 666 dev/fuse c 10 229; mount --bind dev/fuse /dev/fuse"
-    )
-    user = f"setpriv --reuid={NOBODY} --regid={NOBODY} --clear-groups sh -e script"
-    command = ["unshare", "-m", "sh", "-ec", f"{device}; {user}"]
-    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=90)
-    shutil.rmtree(f"/tmp/colfs-{NOBODY}", ignore_errors=True)
-    assert result.returncode == 0, result.stderr
-    status = json.loads(result.stdout)
+    """
+    status = without_root(script, tmp_path)
     assert status["files_optimized"] == 1 and status["counters"]["bytes_from_layouts"] > 0
     assert (source / "new").stat().st_uid == NOBODY

@@ -7,7 +7,7 @@ use colfs_system::BlockDevice;
 use parking_lot::Mutex;
 
 use super::sampler::LatencySampler;
-use super::{Run, arm, fetch};
+use super::{ONE_REQUEST, Run, arm, fetch};
 
 /// Issues prefetches to one device in the way that suits it, and times some of them.
 pub struct Drive {
@@ -30,6 +30,8 @@ impl Drive {
             return;
         }
         let arm = model.is_some_and(SeekModel::has_one_arm).then(|| self.arm.lock());
+        // One request waits for the arm but does not keep it, so the disk can order it among others.
+        let arm = arm.filter(|_| !matches!(&runs[..], [(_, r)] if r.end - r.start <= ONE_REQUEST));
         match arm {
             // If the sampler chose to time these runs, it has already read them.
             _ if model.is_some_and(|model| self.sampler.sample(&runs, model)) => {}

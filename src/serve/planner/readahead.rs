@@ -32,6 +32,8 @@ pub(super) fn stops_early(map: &ColumnMap, demand: &Range<u64>) -> bool {
 /// before it.
 pub(super) fn within_chunk(map: &ColumnMap, demand: &Range<u64>, run: u64) -> Range<u64> {
     let (chunk, ahead) = match map.overlapping(demand) {
+        // Alignment alone can take a read this far into the next chunk.
+        [_, .., last] if demand.end < last.bytes.start + PAGE => return demand.clone(),
         [.., last] if demand.end - demand.start >= LARGE_READ => (last, MAX_IN_CHUNK),
         // A buffered read that runs over into a chunk says nothing about that one.
         [only] => (only, MAX_IN_CHUNK.min(GROWTH_IN_CHUNK * run)),
@@ -83,6 +85,7 @@ mod tests {
         assert_eq!(ahead(29_000_000..29_065_536, 1 << 20), 934_468, "to the end of the chunk");
         assert_eq!(ahead(29_990_000..30_055_536, 1 << 20), 0);
         assert_eq!(ahead(4..1 << 20, 0), 8 << 20);
+        assert_eq!(ahead(29_000_000..30_003_200, 0), 0, "a sliver of the next chunk");
     }
 
     #[test]

@@ -197,7 +197,8 @@ impl Reader {
         !is_worth_asking || file.read_at(&mut start, 0).is_err() || starts_columnar(&start)
     }
 
-    fn seeks_slowly(&self) -> bool {
+    /// Whether its device is, or may be, one where seeks matter.
+    pub(super) fn seeks_slowly(&self) -> bool {
         self.volume.model().is_none_or(|model| model.seeks_slowly())
     }
 }

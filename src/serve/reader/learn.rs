@@ -32,6 +32,8 @@ pub(super) struct State {
     pub closed: bool,
     /// Whether any visit has ended.
     pub has_visited: bool,
+    /// How many misses in a row have waited for other reads in vain.
+    pub idle_gathers: u8,
     /// The file version that was last mapped, and its table if it belongs to one.
     table_file: Option<(FileVersion, Option<Arc<TableFile>>)>,
     /// The reads so far, while the file is mapped in the background.

@@ -6,7 +6,9 @@ use std::time::Duration;
 
 use colfs_plan::CostModels;
 use colfs_workload::{FileKey, Origin, ReadKind, RowGroupRef};
+use parking_lot::MutexGuard;
 
+use super::learn::State;
 use super::{Reader, TableFile};
 use crate::serve::planner::{Part, Purpose, TableRead, reader_kind};
 use crate::serve::read_io::ReadIo;
@@ -15,6 +17,8 @@ use crate::serve::unread::Guess;
 /// Most readers ask for many chunks at once. Where seeks are slow, a miss waits this long for the
 /// others, so that one prefetch serves them all.
 const GATHER: Duration = Duration::from_micros(600);
+/// A handle stops waiting once this many waits in a row have shown no new column.
+const MAX_IDLE_GATHERS: u8 = 2;
 
 impl Reader {
     /// Starts a prefetch that includes `bytes`, unless another read has done so meanwhile, and
@@ -32,10 +36,21 @@ impl Reader {
         io.planner().cached(bytes).unwrap_or_else(|| {
             let kind = ReadKind::of(&file.map, bytes, Origin::Direct);
             if models.source.seeks_slowly() && kind == ReadKind::Columns {
-                std::thread::sleep(GATHER);
+                self.gather();
             }
             self.prefetch(io, file, read, &models)
         })
+    }
+
+    /// Waits for the handle's other reads, unless that has brought none before.
+    fn gather(&self) {
+        let columns = |state: &State| state.tracker.seen().columns.len();
+        let mut state = self.state.lock();
+        if state.idle_gathers < MAX_IDLE_GATHERS {
+            let before = columns(&state);
+            MutexGuard::unlocked(&mut state, || std::thread::sleep(GATHER));
+            state.idle_gathers = if columns(&state) > before { 0 } else { state.idle_gathers + 1 };
+        }
     }
 
     /// Starts a prefetch if the read of `bytes` `took` as long as a miss would. This is for files
@@ -76,6 +91,7 @@ impl Reader {
         let seeks = 1.0 + model.transfer_ms((bytes.end - bytes.start) as f64) / model.access_ms();
         let may_guess = file.payoff.allows_guess(kind, seeks);
         let is_of_columns = ReadKind::of(&file.map, bytes, Origin::Direct) == ReadKind::Columns;
+        let run = self.run.lock().before(bytes, origin);
         let guess = Guess { payoff: &file.payoff, kind, source: model };
         let read = TableRead {
             map: &file.map,
@@ -88,7 +104,7 @@ impl Reader {
             read_elsewhere: &|column, group| {
                 self.state.lock().tracker.read_elsewhere(column, group)
             },
-            run: self.run_before(bytes),
+            run,
         };
         io.counters.sweeps.fetch_add(1, Relaxed);
         ReadIo { guess: (may_guess && is_of_columns).then_some(guess), ..*io }

@@ -5,6 +5,7 @@
 mod benefit;
 mod learn;
 mod miss;
+mod run;
 
 use std::fs::File;
 use std::io;
@@ -25,13 +26,14 @@ use tracing::error;
 use self::benefit::Footprint;
 pub(crate) use self::benefit::{Benefit, Sight};
 use self::learn::State;
+use self::run::{Run, continues};
 use super::access::{self, Record};
 use super::payoff::Payoff;
 use super::planner::{CacheView, Location, Purpose};
 use super::read_io::ReadIo;
 use super::stats::TableCounters;
 use super::{Server, Volume};
-use crate::device::PageCache;
+use crate::device::{PageCache, fetch};
 use crate::source::{FileId, FileMap, FileVersion};
 use crate::store::{FileContent, Layout, OpenSource, is_damage};
 
@@ -70,8 +72,7 @@ pub struct Reader {
     role: FileRole,
     cache: PageCache,
     volume: Arc<Volume>,
-    /// The byte range covered by the latest sequence of consecutive reads.
-    run: Mutex<Option<Range<u64>>>,
+    run: Mutex<Run>,
     state: Mutex<State>,
     footprint: Mutex<Footprint>,
     /// Whether it has read from the start of the file, as a copy does.
@@ -88,7 +89,7 @@ impl Reader {
             _ if table_dir(&path).is_some() && server.source.filter.admits(&path) => FileRole::Data,
             _ => FileRole::Other,
         };
-        let (run, state) = (Mutex::new(None), Mutex::new(State::new()));
+        let (run, state) = (Mutex::default(), Mutex::new(State::new()));
         let (cache, volume) = (PageCache::of(&file), server.volume_of(id, &path));
         let (source, (footprint, is_copy)) = (OpenSource::new(file, id), Default::default());
         Arc::new(Self { source, path, role, cache, volume, run, state, footprint, is_copy })
@@ -140,22 +141,19 @@ impl Reader {
         }
         let plain = self.io(server, version, embedded.as_deref());
         let (id, content) = (plain.id, plain.content);
-        let mut table_file = None;
+        let (read, mut table_file) = ((&bytes, Origin::of(request.process)), None);
         let attempt = AssertUnwindSafe(|| {
-            if self.role != FileRole::Data || self.streams(&bytes) {
-                return self.read_other(&plain, &bytes, buffer);
+            if self.role != FileRole::Data || self.streams(read) {
+                return self.read_other(&plain, read, buffer);
             }
             let layout = content.source().and_then(|_| server.store.serving(id, &version));
             let io = ReadIo { content: content.with_layout(layout.as_deref()), ..plain };
             table_file = self.observe(&io, version, &bytes, request.process);
             match &table_file {
-                Some(file) => self.read_table(
-                    &ReadIo { counters: &file.counters, ..io },
-                    file,
-                    (&bytes, Origin::of(request.process)),
-                    buffer,
-                ),
-                None => self.read_other(&plain, &bytes, buffer),
+                Some(file) => {
+                    self.read_table(&ReadIo { counters: &file.counters, ..io }, file, read, buffer)
+                }
+                None => self.read_other(&plain, read, buffer),
             }
         });
         let found = catch_unwind(attempt).unwrap_or_else(|_| {
@@ -163,8 +161,7 @@ impl Reader {
             plain.read(&plain.planner().unplanned(&bytes), &bytes, buffer)
         })?;
 
-        let start = bytes.start - self.run_before(&bytes);
-        *self.run.lock() = Some(start..bytes.end);
+        self.run.lock().add(&bytes, read.1);
         let counters =
             table_file.as_ref().map_or(plain.counters, |table_file| &table_file.counters);
         let device_bytes = bytes_requested() - requested;
@@ -227,15 +224,6 @@ impl Reader {
         Ok(work(ReadIo { content: io.content.with_layout(layout.as_deref()), ..io }, version))
     }
 
-    /// How many bytes the handle has read sequentially just before `bytes`.
-    fn run_before(&self, bytes: &Range<u64>) -> u64 {
-        self.run
-            .lock()
-            .as_ref()
-            .filter(|run| run.end == bytes.start)
-            .map_or(0, |run| run.end - run.start)
-    }
-
     /// A query's read of a file of a table.
     fn read_table(
         &self,
@@ -256,20 +244,28 @@ impl Reader {
     fn read_other(
         &self,
         io: &ReadIo,
-        bytes: &Range<u64>,
+        (bytes, origin): (&Range<u64>, Origin),
         buffer: &mut Vec<u8>,
     ) -> io::Result<Range<usize>> {
-        let run = self.run_before(bytes);
+        let run = self.run.lock().before(bytes, origin);
         let Some(file) = io.content.source() else {
             return io.read_or(bytes, buffer, || io.fetch(bytes, Purpose::Other(run)));
         };
+        if run > 0 && origin == Origin::Paged && self.cache != PageCache::Bypassed {
+            io.server.io_gate.reading(|| {
+                // The lock keeps the next read from overtaking this request.
+                let mut run = self.run.lock();
+                run.read_ahead(bytes).inspect(|ahead| fetch(file, ahead));
+            });
+        }
         let is_held = io.holds(&Location::Source(bytes.clone()));
         if is_held == Some(true) {
             return io.read(&[], bytes, buffer);
         }
         io.server.io_gate.reading(|| {
             // Where the cache cannot be asked, only the first read is taken for a miss.
-            if self.role == FileRole::Sidecar && (is_held.is_some() || self.run.lock().is_none()) {
+            let is_miss = is_held.is_some() || !self.run.lock().has_begun();
+            if self.role == FileRole::Sidecar && is_miss && self.seeks_slowly() {
                 return io.read(&io.fetch(bytes, Purpose::Checksums), bytes, buffer);
             }
             // A sequential read is left to the kernel's readahead. Others are timed as samples of
@@ -289,14 +285,14 @@ impl Reader {
 
     /// Whether this read continues a sequential pass from the start of the file, as when it is
     /// copied.
-    fn streams(&self, bytes: &Range<u64>) -> bool {
+    fn streams(&self, (bytes, origin): (&Range<u64>, Origin)) -> bool {
         let State { streamed, closed, .. } = &mut *self.state.lock();
         *closed = false;
         // A checksummed read of the first column also starts at 0, but seldom ends on a page.
-        let streams =
-            *streamed == Some(bytes.start) && (bytes.start > 0 || bytes.end.is_multiple_of(PAGE));
+        let streams = streamed.is_some_and(|end| continues(end, bytes, origin))
+            && (bytes.start > 0 || bytes.end.is_multiple_of(PAGE));
         if streams {
-            *streamed = Some(bytes.end);
+            *streamed = Some(bytes.end).max(*streamed);
             self.is_copy.store(true, Relaxed);
         }
         streams
