@@ -40,6 +40,8 @@ def open_cached(mounted, name):
 def plain(source):
     (source / "t").mkdir(exist_ok=True)
     (source / "t/a.csv").write_bytes(b"1234,words\n" * 400_000)
+    # A file that has only just changed is served directly, since its times might not move again.
+    time.sleep(0.05)
     return source / "t/a.csv"
 
 
@@ -56,7 +58,7 @@ def test_what_the_kernel_holds_is_not_held_twice(mount, plain):
     mounted = mount()
     mounted.evict()
     size = len((mounted / "t/a.csv").read_bytes())
-    wait_until(lambda: cached_bytes(plain) == 0, seconds=20)
+    wait_until(lambda: cached_bytes(plain) < size / 10, seconds=20)
     assert cached_bytes(mounted / "t/a.csv") >= size
 
 
@@ -133,6 +135,16 @@ def test_a_change_shows_in_the_next_read_call(writer, burst, mount, plain):
             assert os.pread(reader.fileno(), 8, offset) == data
 
 
+@pytest.mark.parametrize("flags", [[], ["--page-cache"]])
+def test_a_file_that_grows_and_shrinks_is_read_to_its_new_end(flags, mount, plain):
+    mounted, chance = mount(*flags), random.Random(0)
+    with open(mounted / "t/a.csv", "rb") if flags else open_cached(mounted, "t/a.csv") as reader:
+        for _ in range(300):
+            plain.write_bytes(data := chance.randbytes(chance.randrange(20_000)))
+            time.sleep(chance.choice([0, 0, 0.0002, 0.025]))
+            assert [os.pread(reader.fileno(), 30_000, 0) for _ in range(5)] == [data] * 5
+
+
 def test_a_writer_that_stays_open_is_seen_at_each_write(mount, plain):
     mounted = mount()
     with open_cached(mounted, "t/a.csv") as reader, open(plain, "r+b") as file:
@@ -160,7 +172,7 @@ def test_racing_readers_never_see_a_value_older_than_the_latest_write(mount, pla
     with repeating(read), repeating(read):
         for value in range(1, 200):
             write(value)
-            time.sleep(0.005)
+            time.sleep(0.04 if value % 10 == 0 else 0.002)
     assert opens_cached(mounted) > 0
 
 

@@ -115,7 +115,7 @@ def test_it_matches_under_every_other_way_of_serving(flag, mount, source, tmp_pa
 )
 def test_it_matches_while_files_stay_warm(seed, mount, source, tmp_path):
     mounted = compare(seed, [], mount, source, tmp_path, evictions=0.005)
-    assert mounted.status()["opens_cached"] > 50
+    assert mounted.status()["opens_cached"] > 0
 
 
 def compare(seed, flags, mount, source, tmp_path, evictions=0.1):

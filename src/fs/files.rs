@@ -111,6 +111,12 @@ impl Filesystem {
         handle
     }
 
+    /// Whether the kernel's pages are checked against the file before each read call on `open`.
+    pub(super) fn checks_reads_of(&self, open: &OpenFile) -> bool {
+        matches!(*open.serving(), Serving::Cached)
+            || (self.modes.page_cache && open.reader().volume().is_local_disk)
+    }
+
     /// The open file for a handle, or `EBADF`.
     pub(super) fn file(&self, handle: HandleId) -> io::Result<Arc<OpenFile>> {
         Ok(self.files.get(&handle).ok_or(Errno::BADF)?.clone())

@@ -15,6 +15,7 @@ use std::collections::HashSet;
 use std::fs::File;
 use std::io;
 use std::ops::Range;
+use std::os::unix::fs::FileExt;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
@@ -28,6 +29,7 @@ use super::NodeId;
 use super::open_file::{OpenFile, Serving};
 use crate::serve::{Server, Sight, Warmth};
 use crate::source::{BreakListener, FileVersion, Lease};
+use crate::store::OpenSource;
 
 /// This many read calls within `BURST_TIME` are a burst. Slower ones hardly notice a round trip.
 const BURST_READS: u32 = 3;
@@ -49,10 +51,25 @@ pub(super) struct KernelCache {
     granted: AtomicU64,
 }
 
+/// How a refresh ended.
+#[derive(PartialEq, Eq)]
+pub(super) enum Refresh {
+    /// The kernel has the file's size, and no stale page.
+    Done,
+    /// The reply with the attributes must make the kernel drop its pages, by showing a new mtime.
+    LeftToReply,
+}
+
 /// One file, as the kernel's cache has it.
 #[derive(Default)]
 struct CachedNode {
     handles: usize,
+    /// How many of the handles can write. Pages that they map may be dirty.
+    writers: usize,
+    /// Held while a byte is stored in the kernel's cache, which no writer may be open for.
+    storing: Arc<Mutex<()>>,
+    /// Its size when the kernel's pages were last checked.
+    size: u64,
     /// Whether the kernel may hold pages of it.
     has_pages: bool,
     /// Those pages are right for as long as the file has this version.
@@ -74,6 +91,11 @@ impl KernelCache {
     /// and is safe.
     pub(super) fn open(&self, server: &Server, open: &OpenFile, is_eligible: bool) {
         let (node, reader) = (self.nodes.entry(open.node).or_default().clone(), open.reader());
+        if matches!(*open.serving(), Serving::Writing(_)) {
+            let storing = node.lock().storing.clone();
+            let _no_store = storing.lock();
+            node.lock().writers += 1;
+        }
         let node = &mut *node.lock();
         node.handles += 1;
         let is_cached = is_eligible
@@ -101,6 +123,7 @@ impl KernelCache {
             return false;
         }
         node.version = FileVersion::if_telling(file).filter(|_| self.drop_pages(id, node));
+        node.size = node.version.map_or(node.size, |version| version.size);
         node.version.is_some()
     }
 
@@ -135,33 +158,53 @@ impl KernelCache {
             let burst = node.burst.filter(|(began, _)| now - *began < BURST_TIME);
             let (began, reads) = burst.unwrap_or((now, 0));
             node.burst = Some((began, reads + 1));
-            match &mut node.lease {
-                Some((_, used)) => *used = now,
-                None if reads + 1 == BURST_READS => {
-                    node.lease = self.lease(id, file).zip(Some(now))
-                }
-                None => {}
-            }
+            let is_due = node.lease.is_none() && reads + 1 == BURST_READS;
+            let new_lease = is_due.then(|| self.lease(id, file)).flatten();
             // This comes after taking the lease, so that no writer can slip in between.
-            let is_current = node.version.is_some() && node.version == FileVersion::of(file).ok();
-            if !is_current {
+            if node.version.is_none() || node.version != FileVersion::of(file).ok() {
                 self.end_lease(id, node);
+                return None;
             }
-            is_current.then(|| if node.lease.is_some() { ATTRIBUTE_LIFE } else { Duration::ZERO })
+            node.lease = new_lease.or(node.lease.take().map(|(lease, _)| lease)).zip(Some(now));
+            Some(if node.lease.is_some() { ATTRIBUTE_LIFE } else { Duration::ZERO })
         })?
     }
 
-    /// Drops the kernel's pages of a file that has changed, or may have. It waits for the reads that
-    /// are under way.
-    pub(super) fn refresh(&self, id: NodeId, file: &File) -> io::Result<()> {
+    /// Brings the kernel up to date with a file that has changed, or may have. It waits for the
+    /// reads that are under way.
+    ///
+    /// An invalidation makes the kernel discard the reply that it is waiting for, new size and all.
+    /// So the size is first passed on by storing the file's last byte. That cannot shrink a file,
+    /// and could overwrite a writer's dirty page, so those cases are left to the reply.
+    pub(super) fn refresh(&self, id: NodeId, source: &OpenSource) -> io::Result<Refresh> {
+        let (Some((kernel, _)), Some(node)) =
+            (self.kernel.get(), self.nodes.get(&id).map(|node| node.clone()))
+        else {
+            return Ok(Refresh::LeftToReply);
+        };
+        let storing = node.lock().storing.clone();
+        let _storing = storing.lock();
+        let mut state = node.lock();
         // The lock keeps this check for writers from ending a lease that is taken meanwhile.
-        let version = self.with(id, |node| {
-            self.end_lease(id, node);
-            FileVersion::if_telling(file)
-        });
+        self.end_lease(id, &mut state);
+        let (version, size) =
+            (FileVersion::if_telling(&source.file), source.file.metadata()?.len());
+        state.version = None;
+        if std::mem::replace(&mut state.size, size) > size || state.writers > 0 {
+            return Ok(Refresh::LeftToReply);
+        }
+        drop(state);
+        let mut last = [0];
+        // A replacement shows its original's size, which never changes.
+        if size > 0
+            && source.size_if_replaced()?.is_none()
+            && source.file.read_at(&mut last, size - 1)? == 1
+        {
+            kernel.store(id, size - 1, &last)?;
+        }
         self.invalidate(id, 0)?;
-        self.with(id, |node| node.version = version.flatten());
-        Ok(())
+        node.lock().version = version;
+        Ok(Refresh::Done)
     }
 
     fn lease(&self, id: NodeId, file: &Arc<File>) -> Option<Lease<Arc<File>>> {
@@ -214,6 +257,7 @@ impl KernelCache {
         self.with(open.node, |node| {
             open.reader().report_warmth(&mut node.warmth);
             node.handles -= 1;
+            node.writers -= usize::from(matches!(*open.serving(), Serving::Writing(_)));
             if node.handles == 0 {
                 self.end_lease(open.node, node);
                 node.burst = None;

@@ -24,6 +24,8 @@ pub(super) struct Watches {
     /// from another machine), and all of them if inotify is unavailable.
     inotify: Option<OwnedFd>,
     nodes: Mutex<HashMap<NodeId, Watch>>,
+    /// Held from finding stale pages until they have been dropped.
+    dropping: Mutex<()>,
 }
 
 /// One watched file, and the version of it that the kernel has cached.
@@ -41,7 +43,7 @@ impl Watches {
     /// An empty set of watches, which uses inotify if that is available.
     pub(super) fn new() -> Self {
         let inotify = inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK).ok();
-        Self { inotify, nodes: Mutex::default() }
+        Self { inotify, nodes: Mutex::default(), dropping: Mutex::default() }
     }
 
     /// Starts watching a node. Call it before serving a read that fills the kernel's cache.
@@ -93,9 +95,18 @@ impl Watches {
         result
     }
 
-    /// Waits up to `patience` for a change, and returns the nodes whose cached pages are stale.
-    pub(crate) fn stale(&self, patience: Duration) -> Vec<NodeId> {
+    /// Notes that the caller is about to drop a node's stale pages. A second invalidation must not
+    /// overlap the read call that it does this for, or the kernel would ignore the file's new size.
+    pub(super) fn catch_up(&self, node: NodeId) {
+        let _dropping = self.dropping.lock();
+        self.expecting(node, || ());
+    }
+
+    /// Waits up to `patience` for a change, and calls `drop_pages` for each node whose cached pages
+    /// are stale.
+    pub(crate) fn drop_stale(&self, patience: Duration, drop_pages: impl FnMut(NodeId)) {
         self.wait(patience);
+        let _dropping = self.dropping.lock();
         let watched =
             Vec::from_iter(self.nodes.lock().iter().map(|(&n, w)| (n, w.reader.clone(), w.cached)));
         let changed = watched.into_iter().filter_map(|(node, reader, cached)| {
@@ -104,7 +115,7 @@ impl Watches {
             let watch = nodes.get_mut(&node).filter(|w| w.changing == 0 && w.cached == cached)?;
             (std::mem::replace(&mut watch.cached, now) != now).then_some(node)
         });
-        changed.collect()
+        changed.for_each(drop_pages);
     }
 
     /// Returns when a watched file may have changed, or after `patience`.

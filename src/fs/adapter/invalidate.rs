@@ -15,9 +15,7 @@ const REST: Duration = Duration::from_millis(2);
 /// because the kernel may wait for other requests to be answered before it complies.
 pub(crate) fn invalidate(fs: &Filesystem, kernel: &Notifier, node_bytes: usize) {
     // These fail only if the kernel has already dropped the inode, or the whole mount.
-    for node in fs.watches.stale(INTERVAL) {
-        let _ = kernel.inval_inode(node, 0, 0);
-    }
+    fs.watches.drop_stale(INTERVAL, |node| _ = kernel.inval_inode(node, 0, 0));
     let excess = fs.nodes.excess(node_bytes);
     let forgotten = excess.iter().filter(|(dir, name)| kernel.inval_entry(*dir, name).is_ok());
     if let count @ 1.. = forgotten.count() {

@@ -31,7 +31,6 @@ use super::attributes::SetAttributes;
 use super::creator::{Caller, Creator};
 use super::files::Write;
 use super::names::NameIn;
-use super::open_file::Serving;
 use super::originals::Change;
 use crate::serve;
 use crate::store::in_place::name_key;
@@ -154,9 +153,7 @@ impl fuser::Filesystem for Adapter {
         let (_active, reply) = self.begin_on(request, "getattr", id, reply);
         // The kernel names a handle when it asks on behalf of a read call.
         match handle.and_then(|handle| self.fs.file(handle).ok()) {
-            Some(open) if matches!(*open.serving(), Serving::Cached) => {
-                self.before_cached_read(open, reply)
-            }
+            Some(open) if self.fs.checks_reads_of(&open) => self.before_cached_read(open, reply),
             _ => reply.send(&self.fs, self.fs.lock_node(id).stat(id).map(|stat| (id, stat))),
         }
     }

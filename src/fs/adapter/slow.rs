@@ -10,6 +10,7 @@ use fuser::{ReplyAttr, ReplyEmpty};
 use super::Adapter;
 use super::lane::Lane;
 use super::reply::{Pending, Reply};
+use crate::fs::kernel_cache::Refresh;
 use crate::fs::open_file::OpenFile;
 use crate::fs::originals::Change;
 use crate::fs::{Filesystem, NodeId};
@@ -90,8 +91,17 @@ impl Adapter {
         }
         drop(fs);
         self.lanes.refreshes.run(self, move |Self { fs, .. }| {
-            let refreshed = fs.kernel_cache.refresh(id, &open.reader().source().file);
-            reply.send(fs, refreshed.and_then(|()| Ok((id, fs.lock_node(id).stat(id)?))));
+            fs.watches.catch_up(id);
+            let refreshed = fs.kernel_cache.refresh(id, open.reader().source());
+            let attributes = refreshed.and_then(|refresh| {
+                let mut stat = fs.lock_node(id).stat(id)?;
+                // No caller sees this time, since every `stat` asks again.
+                if refresh == Refresh::LeftToReply {
+                    stat.st_mtime = rand::random::<u32>().into();
+                }
+                Ok((id, stat))
+            });
+            reply.send(fs, attributes);
         });
     }
 
