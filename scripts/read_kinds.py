@@ -156,8 +156,8 @@ def blocks(size: int, offsets: Callable[[int], list[int]]) -> Kind:
     return read
 
 
-def scattered(number: int) -> list[int]:
-    return random.Random(number).sample(range(0, BLOB_MIB << 20, 4096), 50)
+def scattered(count: int, step: int) -> Callable[[int], list[int]]:
+    return lambda number: random.Random(number).sample(range(0, BLOB_MIB << 20, step), count)
 
 
 KINDS: dict[str, Kind] = {
@@ -191,7 +191,8 @@ KINDS: dict[str, Kind] = {
     "mapped copy": mapped_scan("orc/a.orc"),
     "csv lines": lines,
     "mapped scan": mapped_scan("plain/blob"),
-    "random blocks": blocks(4096, scattered),
+    "random blocks": blocks(4096, scattered(50, 4096)),
+    "random extents": blocks(400 << 10, scattered(20, 2 << 20)),
     "backward blocks": blocks(256 << 10, lambda _: list(range(12 << 20, 0, -256 << 10))),
 }
 

@@ -145,6 +145,42 @@ def test_a_file_that_grows_and_shrinks_is_read_to_its_new_end(flags, mount, plai
             assert [os.pread(reader.fileno(), 30_000, 0) for _ in range(5)] == [data] * 5
 
 
+@pytest.mark.parametrize("through", [False, True])
+def test_followers_of_a_growing_file_get_only_what_was_written(through, mount, plain):
+    mounted, start = mount(), plain.stat().st_size
+    with open_cached(mounted, "t/a.csv") as reader:
+        ends = {}
+
+        def follow(name):
+            data = os.pread(reader.fileno(), 65_536, ends.setdefault(name, start))
+            assert set(data) <= set(b"x")
+            ends[name] += len(data)
+
+        with (
+            repeating(lambda: follow("one")),
+            repeating(lambda: follow("other")),
+            repeating(lambda: os.stat(mounted / "t/a.csv")),
+            open(mounted / "t/a.csv" if through else plain, "ab", buffering=0) as writer,
+        ):
+            for _ in range(5000):
+                writer.write(b"x" * 50)
+                time.sleep(0.0001)
+        assert os.pread(reader.fileno(), 1 << 20, start) == b"x" * 250_000
+
+
+def test_a_change_behind_shows_beside_an_idle_writer_and_a_busy_stat(mount, plain):
+    mounted, chance = mount(), random.Random(0)
+    with (
+        open_cached(mounted, "t/a.csv") as reader,
+        open(mounted / "t/a.csv", "r+b"),
+        open(plain, "r+b") as behind,
+        repeating(lambda: os.stat(mounted / "t/a.csv")),
+    ):
+        for data in (chance.randbytes(8) for _ in range(2000)):
+            os.pwrite(behind.fileno(), data, 0)
+            assert os.pread(reader.fileno(), 8, 0) == data
+
+
 def test_a_writer_that_stays_open_is_seen_at_each_write(mount, plain):
     mounted = mount()
     with open_cached(mounted, "t/a.csv") as reader, open(plain, "r+b") as file:

@@ -77,7 +77,7 @@ def plain(disk):
 
 
 def test_cold_reads_are_timed_by_distance_and_warm_ones_are_hits(disk, plain, mount):
-    mounted, before = mount(source=plain), disk.counters()
+    mounted, before = mount("--every-read", source=plain), disk.counters()
     hop(mounted / "plain", GAPS)
     cold = mounted.status()
     [device], counters = cold["devices"], cold["counters"]

@@ -37,10 +37,9 @@ const ZFS: u32 = 0x2fc1_2fc1;
 const LOCAL_DISKS: [u32; 5] = [0xef53, 0x5846_5342, 0x9123_683e, 0xf2f5_2010, 0xca45_1a4e];
 
 /// Whether `dir` is on a filesystem that only this kernel changes, and whose only cache is a page
-/// cache that can be evicted.
+/// cache that can be evicted. Overlayfs is not: a lease there does not see a writable mapping.
 pub(crate) fn is_local_disk(dir: BorrowedFd) -> bool {
-    let kind = fstatfs(dir).map(|stat| stat.f_type as u32);
-    kind.is_ok_and(|kind| kind == OVERLAYFS || LOCAL_DISKS.contains(&kind))
+    fstatfs(dir).is_ok_and(|stat| LOCAL_DISKS.contains(&(stat.f_type as u32)))
 }
 
 /// Starts reading `bytes` into the page cache, skipping what is there or on its way.

@@ -11,6 +11,8 @@ use rustix::fs::{
 use rustix::io::Errno;
 
 use super::creator::Caller;
+use super::kernel_cache::Refresh;
+use super::open_file::OpenFile;
 use super::swaps::visible_stat;
 use super::{Filesystem, HandleId, NodeId};
 use crate::source::xattr;
@@ -31,6 +33,19 @@ impl Filesystem {
     /// A node's attributes as the mount shows them.
     pub(super) fn stat(&self, id: NodeId) -> io::Result<Stat> {
         visible_stat(self.nodes.fd(id)?)
+    }
+
+    /// Drops the kernel's stale pages of an open file, and returns the attributes to reply with. No
+    /// caller sees those that are `for_read`, since every `stat` asks again.
+    pub(super) fn refresh(&self, open: &OpenFile, for_read: bool) -> io::Result<Stat> {
+        self.watches.catch_up(open.node);
+        let mut stat = self.lock_node(open.node).stat(open.node)?;
+        let refresh =
+            self.kernel_cache.refresh(open.node, open.reader().source(), stat.st_size as u64)?;
+        if for_read && refresh == Refresh::LeftToReply {
+            stat.st_mtime = rand::random::<u32>().into();
+        }
+        Ok(stat)
     }
 
     /// Applies `changes` to a node, and returns its new attributes. Truncating retires its layout.
@@ -56,7 +71,8 @@ impl Filesystem {
         if let Some(times) = changes.times {
             fs::utimensat(CWD, path_of(&fd), &times, AtFlags::empty())?;
         }
-        visible_stat(&fd)
+        // The kernel never discards this reply, so only note a size that has fallen.
+        visible_stat(&fd).inspect(|stat| _ = self.kernel_cache.admits(id, stat.st_size as u64))
     }
 
     /// Checks access to a node, as access(2) does.

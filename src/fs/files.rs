@@ -35,6 +35,8 @@ const MAX_COPY_BYTES: u64 = 1 << 30;
 pub(super) struct Write {
     pub offset: u64,
     pub append: bool,
+    /// It writes back a mapped page, which the kernel may keep locked until the reply.
+    pub is_writeback: bool,
     /// The writer lacks the privilege to keep set-user-id and set-group-id bits.
     pub drop_privileges: bool,
 }
@@ -117,6 +119,12 @@ impl Filesystem {
             || (self.modes.page_cache && open.reader().volume().is_local_disk)
     }
 
+    /// One of a node's handles that are left to the kernel's cache.
+    pub(super) fn cached_handle(&self, node: NodeId) -> Option<Arc<OpenFile>> {
+        let is_cached = |open: &OpenFile| matches!(*open.serving(), Serving::Cached);
+        self.files.iter().find(|open| open.node == node && is_cached(open)).map(|open| open.clone())
+    }
+
     /// The open file for a handle, or `EBADF`.
     pub(super) fn file(&self, handle: HandleId) -> io::Result<Arc<OpenFile>> {
         Ok(self.files.get(&handle).ok_or(Errno::BADF)?.clone())
@@ -131,6 +139,17 @@ impl Filesystem {
         let open = self.file(handle)?;
         self.server.store.retire(open.reader().source().id);
         self.watches.expecting(open.node, || modify_file(&open.reader().source().file))
+    }
+
+    /// Like [`Self::modify_file`], for a change that may add data at the end of the file.
+    fn add_data<T>(
+        &self,
+        handle: HandleId,
+        write: impl FnOnce(&File) -> io::Result<T>,
+    ) -> io::Result<T> {
+        let open = self.file(handle)?;
+        let modify = || self.modify_file(handle, write);
+        self.kernel_cache.writing(open.node, open.reader().source(), modify)
     }
 
     /// Reads a range of an open file into `buffer`, and returns the bytes read.
@@ -171,7 +190,7 @@ impl Filesystem {
         }
         let length = length.min(MAX_COPY_BYTES) as usize;
         let (from, to_offset) = (Some(&mut from_offset), Some(&mut to_offset));
-        self.modify_file(to, |file| {
+        self.add_data(to, |file| {
             match fs::copy_file_range(&reader.source().file, from, file, to_offset, length) {
                 // After `ENOSYS`, the kernel would never send this request again.
                 Err(Errno::NOSYS) => Err(Errno::NOTSUP.into()),
@@ -182,7 +201,7 @@ impl Filesystem {
 
     /// Writes `data` to an open file, and returns how many bytes were written.
     pub(super) fn write(&self, handle: HandleId, data: &[u8], write: Write) -> io::Result<usize> {
-        self.modify_file(handle, |file| {
+        let put = |file: &File| {
             if write.drop_privileges {
                 drop_privileges(file)?;
             }
@@ -190,7 +209,8 @@ impl Filesystem {
                 true => Ok(pwritev2(file, &[IoSlice::new(data)], 0, ReadWriteFlags::APPEND)?),
                 false => file.write_at(data, write.offset),
             }
-        })
+        };
+        if write.is_writeback { self.modify_file(handle, put) } else { self.add_data(handle, put) }
     }
 
     /// Runs `fallocate` on an open file.

@@ -1,9 +1,9 @@
 //! Inodes, handles and POSIX operations, behind a thin FUSE adapter.
 //!
 //! The kernel caches no names, and pages only while they are current, so the mount shows the source
-//! as it is now. The daemon acts with its own rights, and where other users may come, the kernel checks theirs first. Each
-//! system call is relative to a descriptor and follows no symlink. `docs/semantics.md` states the
-//! resulting behaviour.
+//! as it is now. The daemon acts with its own rights, and where other users may come, the kernel
+//! checks theirs first. Each system call is relative to a descriptor and follows no symlink.
+//! `docs/semantics.md` states the resulting behaviour.
 //!
 //! Terms used in this module:
 //! - A *node* is an inode that the kernel has looked up. A *handle* is an open file or directory.

@@ -24,17 +24,18 @@ pub(super) struct Watches {
     /// from another machine), and all of them if inotify is unavailable.
     inotify: Option<OwnedFd>,
     nodes: Mutex<HashMap<NodeId, Watch>>,
-    /// Held from finding stale pages until they have been dropped.
-    dropping: Mutex<()>,
 }
 
 /// One watched file, and the version of it that the kernel has cached.
+#[derive(Clone)]
 struct Watch {
     reader: Arc<Reader>,
     /// How many changes through the mount are under way. The kernel already knows of those.
     changing: usize,
     /// The oldest version that the kernel may have pages of.
     cached: Option<FileVersion>,
+    /// Held from finding its pages stale until they have been dropped.
+    dropping: Arc<Mutex<()>>,
     /// The inotify watch descriptor.
     descriptor: Option<i32>,
 }
@@ -43,7 +44,7 @@ impl Watches {
     /// An empty set of watches, which uses inotify if that is available.
     pub(super) fn new() -> Self {
         let inotify = inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK).ok();
-        Self { inotify, nodes: Mutex::default(), dropping: Mutex::default() }
+        Self { inotify, nodes: Mutex::default() }
     }
 
     /// Starts watching a node. Call it before serving a read that fills the kernel's cache.
@@ -55,7 +56,8 @@ impl Watches {
             |fd| inotify::add_watch(fd, path_of(&reader.source().file), WatchFlags::MODIFY).ok();
         let descriptor = self.inotify.as_ref().and_then(watch);
         let (cached, reader) = (FileVersion::of(&reader.source().file).ok(), reader.clone());
-        self.nodes.lock().entry(node).or_insert(Watch { reader, changing: 0, cached, descriptor });
+        let watch = Watch { reader, changing: 0, cached, dropping: Arc::default(), descriptor };
+        self.nodes.lock().entry(node).or_insert(watch);
     }
 
     /// Moves a node's watch to the reader that `reader` returns, or ends the watch if there is
@@ -98,24 +100,25 @@ impl Watches {
     /// Notes that the caller is about to drop a node's stale pages. A second invalidation must not
     /// overlap the read call that it does this for, or the kernel would ignore the file's new size.
     pub(super) fn catch_up(&self, node: NodeId) {
-        let _dropping = self.dropping.lock();
+        let dropping = self.nodes.lock().get(&node).map(|watch| watch.dropping.clone());
+        let _dropping = dropping.as_ref().map(|dropping| dropping.lock());
         self.expecting(node, || ());
     }
 
     /// Waits up to `patience` for a change, and calls `drop_pages` for each node whose cached pages
     /// are stale.
-    pub(crate) fn drop_stale(&self, patience: Duration, drop_pages: impl FnMut(NodeId)) {
+    pub(crate) fn drop_stale(&self, patience: Duration, drop_pages: impl Fn(NodeId)) {
         self.wait(patience);
-        let _dropping = self.dropping.lock();
-        let watched =
-            Vec::from_iter(self.nodes.lock().iter().map(|(&n, w)| (n, w.reader.clone(), w.cached)));
-        let changed = watched.into_iter().filter_map(|(node, reader, cached)| {
-            let now = FileVersion::of(&reader.source().file).ok();
+        let watched = Vec::from_iter(self.nodes.lock().iter().map(|(&n, w)| (n, w.clone())));
+        for (node, Watch { reader, cached, dropping, .. }) in watched {
+            let (_dropping, now) = (dropping.lock(), FileVersion::of(&reader.source().file).ok());
             let mut nodes = self.nodes.lock();
-            let watch = nodes.get_mut(&node).filter(|w| w.changing == 0 && w.cached == cached)?;
-            (std::mem::replace(&mut watch.cached, now) != now).then_some(node)
-        });
-        changed.for_each(drop_pages);
+            let watch = nodes.get_mut(&node).filter(|w| w.changing == 0 && w.cached == cached);
+            if watch.is_some_and(|watch| std::mem::replace(&mut watch.cached, now) != now) {
+                drop(nodes);
+                drop_pages(node);
+            }
+        }
     }
 
     /// Returns when a watched file may have changed, or after `patience`.

@@ -128,7 +128,9 @@ impl fuser::Filesystem for Adapter {
 
     fn lookup(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
         let (_active, reply) = self.begin(request, "lookup", (parent, name), reply);
-        reply.send(&self.fs, self.fs.lock_name(name).lookup((parent, name)));
+        let fs = self.fs.lock_name(name);
+        let entry = fs.lookup((parent, name));
+        reply.send(&fs, entry.inspect(|e| fs.kernel_cache.screen(e.id, e.stat.st_size as u64)));
     }
 
     fn forget(&self, request: &Request, id: INodeNo, lookups: u64) {
@@ -151,11 +153,7 @@ impl fuser::Filesystem for Adapter {
         reply: ReplyAttr,
     ) {
         let (_active, reply) = self.begin_on(request, "getattr", id, reply);
-        // The kernel names a handle when it asks on behalf of a read call.
-        match handle.and_then(|handle| self.fs.file(handle).ok()) {
-            Some(open) if self.fs.checks_reads_of(&open) => self.before_cached_read(open, reply),
-            _ => reply.send(&self.fs, self.fs.lock_node(id).stat(id).map(|stat| (id, stat))),
-        }
+        self.attributes(id, handle, reply);
     }
 
     fn setattr(
@@ -378,9 +376,10 @@ impl fuser::Filesystem for Adapter {
         reply: ReplyWrite,
     ) {
         let (_active, reply) = self.begin_on(request, "write", id, reply);
-        let append = flags.0 & libc::O_APPEND != 0 && !how.contains(WriteFlags::FUSE_WRITE_CACHE);
+        let is_writeback = how.contains(WriteFlags::FUSE_WRITE_CACHE);
+        let append = flags.0 & libc::O_APPEND != 0 && !is_writeback;
         let drop_privileges = how.contains(WriteFlags::FUSE_WRITE_KILL_SUIDGID);
-        let write = Write { offset, append, drop_privileges };
+        let write = Write { offset, append, is_writeback, drop_privileges };
         let lanes = &self.lanes;
         match lanes.writes.is_full().then(|| lanes.queued_data.try_reserve(data.len())).flatten() {
             Some(memory) => {

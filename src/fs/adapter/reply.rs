@@ -12,8 +12,8 @@ use crate::fs::names::Entry;
 use crate::fs::{Filesystem, HandleId, NodeId};
 use crate::source::{FileVersion, Time};
 
-/// How long the kernel may cache names, and as a rule attributes: not at all. With a cached name, a reader
-/// could silently open a table that has been renamed over.
+/// How long the kernel may cache names, and as a rule attributes: not at all. With a cached name,
+/// a reader could silently open a table that has been renamed over.
 pub(super) const UNCACHED: Duration = Duration::ZERO;
 
 /// A reply that carries a `T`, or an error.

@@ -9,11 +9,9 @@ use fuser::{ReplyAttr, ReplyEmpty};
 
 use super::Adapter;
 use super::lane::Lane;
-use super::reply::{Pending, Reply};
-use crate::fs::kernel_cache::Refresh;
-use crate::fs::open_file::OpenFile;
+use super::reply::{Pending, Reply, UNCACHED};
 use crate::fs::originals::Change;
-use crate::fs::{Filesystem, NodeId};
+use crate::fs::{Filesystem, HandleId, NodeId};
 use crate::memory::Pool;
 use crate::source::LockKey;
 
@@ -36,10 +34,10 @@ pub(super) struct Lanes {
 }
 
 impl Lanes {
-    /// Divides `threads` among the lanes. Of the usual 56, they get 36, 12, 2, 2 and 1.
+    /// Divides `threads` among the lanes. Of the usual 55, they get 33, 12, 2, 2 and 3.
     pub(super) fn new(threads: usize) -> Self {
         let [reads, writes, restores, clearing, refreshes] =
-            [36, 12, 2, 2, 1].map(|share| Lane::new(threads * share / 56));
+            [33, 12, 2, 2, 3].map(|share| Lane::new(threads * share / 55));
         Self { reads, writes, restores, clearing, refreshes, queued_data: Pool::new(32 << 20) }
     }
 }
@@ -81,27 +79,34 @@ impl Adapter {
         }
     }
 
-    /// Answers the request for attributes that comes before a read call on a cached handle, first
-    /// dropping the kernel's pages if the file has changed.
-    pub(super) fn before_cached_read(&self, open: Arc<OpenFile>, reply: Pending<ReplyAttr>) {
-        let id = open.node;
+    /// Answers a request for a node's attributes. The kernel names a `handle` when it asks on behalf
+    /// of a read call, which must find no stale page.
+    pub(super) fn attributes(
+        &self,
+        id: NodeId,
+        handle: Option<HandleId>,
+        reply: Pending<ReplyAttr>,
+    ) {
         let fs = self.fs.lock_node(id);
-        if let Some(life) = fs.kernel_cache.check(id, &open.reader().source().file) {
-            return reply.send(&fs, fs.stat(id).map(|stat| (id, stat, life)));
-        }
+        let stat = match fs.stat(id) {
+            Ok(stat) => stat,
+            failed => return reply.send(&fs, failed.map(|stat| (id, stat))),
+        };
+        let size = stat.st_size as u64;
+        let reading = handle.and_then(|handle| fs.file(handle).ok());
+        let reading = reading.filter(|open| fs.checks_reads_of(open));
+        let life = match &reading {
+            Some(open) => fs.kernel_cache.check(id, &open.reader().source().file, size),
+            None => fs.kernel_cache.admits(id, size).then_some(UNCACHED),
+        };
+        let is_for_read = reading.is_some();
+        let stale = life.is_none().then(|| reading.or_else(|| fs.cached_handle(id))).flatten();
+        let Some(open) = stale else {
+            return reply.send(&fs, Ok((id, stat, life.unwrap_or(UNCACHED))));
+        };
         drop(fs);
         self.lanes.refreshes.run(self, move |Self { fs, .. }| {
-            fs.watches.catch_up(id);
-            let refreshed = fs.kernel_cache.refresh(id, open.reader().source());
-            let attributes = refreshed.and_then(|refresh| {
-                let mut stat = fs.lock_node(id).stat(id)?;
-                // No caller sees this time, since every `stat` asks again.
-                if refresh == Refresh::LeftToReply {
-                    stat.st_mtime = rand::random::<u32>().into();
-                }
-                Ok((id, stat))
-            });
-            reply.send(fs, attributes);
+            reply.send(fs, fs.refresh(&open, is_for_read).map(|stat| (id, stat)));
         });
     }
 

@@ -9,7 +9,9 @@ use colfs_workload::Origin;
 
 /// How far out of order the kernel's reads arrive: two of its readahead windows.
 const DISORDER: u64 = 256 << 10;
-/// The most that is read ahead of a paged pass. Until then it is half the length of the pass.
+/// A shorter run may be one large read call, so it is put in order but not read ahead of.
+const MIN_PASS: u64 = 1 << 20;
+/// The most that is read ahead of a paged pass. Until then it is half the length beyond `MIN_PASS`.
 const MAX_AHEAD: u64 = 4 << 20;
 
 /// Whether a read of `bytes` carries on from reads that have reached `end`.
@@ -53,7 +55,12 @@ impl Run {
 
     /// What to fetch before a paged read of `bytes` that continues the run, if anything.
     pub(super) fn read_ahead(&mut self, bytes: &Range<u64>) -> Option<Range<u64>> {
-        let ahead = MAX_AHEAD.min(bytes.end.saturating_sub(self.bytes.start) / 2);
+        // Another thread may have begun a new run since the caller looked.
+        if !continues(self.bytes.end, bytes, Origin::Paged) {
+            return None;
+        }
+        self.fetched = self.fetched.max(bytes.start.saturating_sub(DISORDER));
+        let ahead = MAX_AHEAD.min(bytes.end.saturating_sub(self.bytes.start + MIN_PASS) / 2);
         // Waiting until half has been used up makes for few and large requests.
         (self.fetched < bytes.end + ahead / 2).then(|| {
             let end = (bytes.end + ahead).next_multiple_of(colfs_format::PAGE);
@@ -82,7 +89,7 @@ mod tests {
             run.add(&bytes, Origin::Paged);
             assert!(fetched.last().unwrap().end >= bytes.end);
         }
-        assert!(fetched.is_sorted_by(|a, b| a.end == b.start) && fetched.len() < 80);
+        assert!(fetched.is_sorted_by(|a, b| a.end == b.start) && fetched.len() < 90);
     }
 
     #[test]
@@ -92,5 +99,6 @@ mod tests {
         assert_eq!(run.before(&window(20), Origin::Direct), 10 * WINDOW);
         assert_eq!(run.before(&window(21), Origin::Direct), 0);
         assert_eq!([9, 23].map(|number| run.before(&window(number), Origin::Paged)), [0, 0]);
+        assert_eq!(run.read_ahead(&window(999)), None);
     }
 }

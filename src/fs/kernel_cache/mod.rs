@@ -8,14 +8,17 @@
 //! lease and lets the kernel keep the attributes. A writer must wait for the lease, and the daemon
 //! gives it up only after making the kernel ask again.
 //!
+//! [`changes`] deals with a file that changes while the kernel has pages of it.
+//!
 //! Locking: a node's state comes after the mount's other locks, except those of its readers. It is
 //! never held while waiting for the kernel to finish a read.
+
+mod changes;
 
 use std::collections::HashSet;
 use std::fs::File;
 use std::io;
 use std::ops::Range;
-use std::os::unix::fs::FileExt;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
@@ -25,6 +28,7 @@ use dashmap::DashMap;
 use fuser::Notifier;
 use parking_lot::Mutex;
 
+pub(super) use self::changes::Refresh;
 use super::NodeId;
 use super::open_file::{OpenFile, Serving};
 use crate::serve::{Server, Sight, Warmth};
@@ -51,24 +55,19 @@ pub(super) struct KernelCache {
     granted: AtomicU64,
 }
 
-/// How a refresh ended.
-#[derive(PartialEq, Eq)]
-pub(super) enum Refresh {
-    /// The kernel has the file's size, and no stale page.
-    Done,
-    /// The reply with the attributes must make the kernel drop its pages, by showing a new mtime.
-    LeftToReply,
-}
-
 /// One file, as the kernel's cache has it.
 #[derive(Default)]
 struct CachedNode {
     handles: usize,
+    /// How many of them are left to the kernel's cache.
+    cached_handles: usize,
+    /// How many writes through the mount are under way.
+    writes: usize,
     /// How many of the handles can write. Pages that they map may be dirty.
     writers: usize,
     /// Held while a byte is stored in the kernel's cache, which no writer may be open for.
     storing: Arc<Mutex<()>>,
-    /// Its size when the kernel's pages were last checked.
+    /// The size that the kernel has for it. A larger one would expose the zeros in its last page.
     size: u64,
     /// Whether the kernel may hold pages of it.
     has_pages: bool,
@@ -94,17 +93,21 @@ impl KernelCache {
         if matches!(*open.serving(), Serving::Writing(_)) {
             let storing = node.lock().storing.clone();
             let _no_store = storing.lock();
-            node.lock().writers += 1;
+            let node = &mut *node.lock();
+            node.writers += 1;
+            // The open may have truncated the file.
+            node.size = node.size.min(changes::size_of(reader.source()).unwrap_or(0));
         }
         let node = &mut *node.lock();
         node.handles += 1;
         let is_cached = is_eligible
             && self.kernel.get().is_some()
             && reader.suits_kernel_cache(server, &mut node.warmth)
-            && self.validate(open.node, node, &reader.source().file);
+            && self.validate(open.node, node, reader.source());
         if is_cached {
             let sight = reader.choose_sight(server, &mut node.warmth);
             reader.set_sight(sight);
+            node.cached_handles += usize::from(sight == Sight::Misses);
             self.granted.fetch_add((sight == Sight::Misses).into(), Relaxed);
             open.serve(if sight == Sight::Misses { Serving::Cached } else { Serving::Sampled });
         } else if node.handles == 1 {
@@ -114,7 +117,8 @@ impl KernelCache {
     }
 
     /// Makes sure at an open that the kernel holds no stale page, and that a change will show.
-    fn validate(&self, id: NodeId, node: &mut CachedNode, file: &File) -> bool {
+    fn validate(&self, id: NodeId, node: &mut CachedNode, source: &OpenSource) -> bool {
+        let file = &source.file;
         if node.version.is_some() && node.version == FileVersion::of(file).ok() {
             return true;
         }
@@ -123,7 +127,9 @@ impl KernelCache {
             return false;
         }
         node.version = FileVersion::if_telling(file).filter(|_| self.drop_pages(id, node));
-        node.size = node.version.map_or(node.size, |version| version.size);
+        if node.version.is_some() {
+            node.size = changes::size_of(source).unwrap_or(0);
+        }
         node.version.is_some()
     }
 
@@ -150,9 +156,10 @@ impl KernelCache {
         });
     }
 
-    /// Checks the kernel's pages before a read call on a cached handle. Returns how long further
-    /// calls may go unchecked, or `None` if the pages must first be [refreshed](Self::refresh).
-    pub(super) fn check(&self, id: NodeId, file: &Arc<File>) -> Option<Duration> {
+    /// Checks the kernel's pages before a read call on a cached handle, whose file had `size` a
+    /// moment ago. Returns how long further calls may go unchecked, or `None` if the pages must
+    /// first be [refreshed](Self::refresh).
+    pub(super) fn check(&self, id: NodeId, file: &Arc<File>, size: u64) -> Option<Duration> {
         self.with(id, |node| {
             let now = Instant::now();
             let burst = node.burst.filter(|(began, _)| now - *began < BURST_TIME);
@@ -161,50 +168,16 @@ impl KernelCache {
             let is_due = node.lease.is_none() && reads + 1 == BURST_READS;
             let new_lease = is_due.then(|| self.lease(id, file)).flatten();
             // This comes after taking the lease, so that no writer can slip in between.
-            if node.version.is_none() || node.version != FileVersion::of(file).ok() {
+            if size != node.size
+                || node.version.is_none()
+                || node.version != FileVersion::of(file).ok()
+            {
                 self.end_lease(id, node);
                 return None;
             }
             node.lease = new_lease.or(node.lease.take().map(|(lease, _)| lease)).zip(Some(now));
             Some(if node.lease.is_some() { ATTRIBUTE_LIFE } else { Duration::ZERO })
         })?
-    }
-
-    /// Brings the kernel up to date with a file that has changed, or may have. It waits for the
-    /// reads that are under way.
-    ///
-    /// An invalidation makes the kernel discard the reply that it is waiting for, new size and all.
-    /// So the size is first passed on by storing the file's last byte. That cannot shrink a file,
-    /// and could overwrite a writer's dirty page, so those cases are left to the reply.
-    pub(super) fn refresh(&self, id: NodeId, source: &OpenSource) -> io::Result<Refresh> {
-        let (Some((kernel, _)), Some(node)) =
-            (self.kernel.get(), self.nodes.get(&id).map(|node| node.clone()))
-        else {
-            return Ok(Refresh::LeftToReply);
-        };
-        let storing = node.lock().storing.clone();
-        let _storing = storing.lock();
-        let mut state = node.lock();
-        // The lock keeps this check for writers from ending a lease that is taken meanwhile.
-        self.end_lease(id, &mut state);
-        let (version, size) =
-            (FileVersion::if_telling(&source.file), source.file.metadata()?.len());
-        state.version = None;
-        if std::mem::replace(&mut state.size, size) > size || state.writers > 0 {
-            return Ok(Refresh::LeftToReply);
-        }
-        drop(state);
-        let mut last = [0];
-        // A replacement shows its original's size, which never changes.
-        if size > 0
-            && source.size_if_replaced()?.is_none()
-            && source.file.read_at(&mut last, size - 1)? == 1
-        {
-            kernel.store(id, size - 1, &last)?;
-        }
-        self.invalidate(id, 0)?;
-        node.lock().version = version;
-        Ok(Refresh::Done)
     }
 
     fn lease(&self, id: NodeId, file: &Arc<File>) -> Option<Lease<Arc<File>>> {
@@ -257,6 +230,7 @@ impl KernelCache {
         self.with(open.node, |node| {
             open.reader().report_warmth(&mut node.warmth);
             node.handles -= 1;
+            node.cached_handles -= usize::from(matches!(*open.serving(), Serving::Cached));
             node.writers -= usize::from(matches!(*open.serving(), Serving::Writing(_)));
             if node.handles == 0 {
                 self.end_lease(open.node, node);
@@ -271,7 +245,8 @@ impl KernelCache {
 
     /// Forgets a node whose inode the kernel has dropped, pages and all.
     pub(super) fn forget(&self, id: NodeId) {
-        self.nodes.remove_if(&id, |_, node| node.try_lock().is_some_and(|node| node.handles == 0));
+        self.nodes
+            .remove_if(&id, |_, node| Arc::strong_count(node) == 1 && node.lock().handles == 0);
         if !self.nodes.contains_key(&id) {
             self.leased.lock().remove(&id);
         }
