@@ -159,6 +159,8 @@ class Benchmark:
     def compare_cold(self, title: str, source: Path, mountpoint: Path, meter: Meter) -> None:
         def measure(kind: Kind, root: Path, number: int) -> Cost:
             evict(mountpoint, source)
+            # A disk's head then starts from the same place, whoever ran last.
+            (source / "wide/schema.txt").read_bytes()
             before, started = settled(meter), time.perf_counter()
             kind(root, number)
             seconds = time.perf_counter() - started

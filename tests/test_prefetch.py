@@ -73,11 +73,11 @@ def test_a_limit_does_not_fetch_the_row_groups_that_it_never_reaches(mount, sour
 
 
 def test_guesses_that_lose_are_cut_back_for_that_kind_of_reader_only(mount, source):
-    path, columns = tables.write(source / NAME, 40, 2, 60_000), names(*range(2, 40, 4))
+    path, columns = tables.write(source / NAME, 120, 2, 25_000), names(*range(2, 120, 8))
     mounted = mount("--observe")
     starts = [(group[column][0], 1000) for group in tables.chunks(path) for column in columns]
     costs = [fetched(mounted, lambda: pread(mounted / NAME, starts)) for _ in range(8)]
-    assert max(costs) > 4_000_000 and min(costs[-2:]) <= len(starts) * 2 * PAGE
+    assert max(costs) > 2_000_000 and min(costs[-2:]) <= len(starts) * 2 * PAGE
     assert "prefetching is cut back" in colfs("status", mounted.path).stdout
 
     sweeps = mounted.counter("sweeps")

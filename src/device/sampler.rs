@@ -8,7 +8,7 @@ use std::fs::File;
 use std::ops::Range;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use colfs_format::PAGE;
 use colfs_plan::SeekModel;
@@ -28,8 +28,12 @@ const SHARE: f64 = 0.02;
 const BURST_MS: f64 = 1000.0;
 /// Limits a burst to the time of this many seeks, where that is less than `BURST_MS`.
 const BURST_SEEKS: f64 = 200.0;
-/// The flat charge for sampling a prefetch of a single run, which loses no parallelism.
+/// The least charge for sampling a prefetch of a single run. It is otherwise charged one seek, so
+/// that few of a busy reader's reads are slowed.
 const LONE_RUN_MS: f64 = 0.3;
+/// How long single runs go untimed once another read has come during one. Such a read spoils the
+/// timing, and may take the head away between the run's two parts.
+const CROWDED: Duration = Duration::from_secs(5);
 /// A prefetch with more runs than this is not sampled.
 const MAX_RUNS: usize = 64;
 /// Only longer runs are used to measure bandwidth. The time of a shorter one says more about the
@@ -56,6 +60,8 @@ struct SamplerState {
     credited: Instant,
     /// Whether sampling is paused until enough credit has built up.
     resting: bool,
+    /// When another read last came while a single run was timed.
+    crowded: Option<Instant>,
 }
 
 impl SamplerState {
@@ -78,6 +84,7 @@ impl LatencySampler {
             credit_ms: BURST_MS,
             credited,
             resting: false,
+            crowded: None,
         };
         Self { block, passed: AtomicU64::new(0), turn: turn.into(), latencies: Mutex::default() }
     }
@@ -89,15 +96,23 @@ impl LatencySampler {
 
     /// Reads `runs` into the page cache and times them, or else does nothing and returns false.
     pub(crate) fn sample(&self, runs: &[Run], model: &SeekModel) -> bool {
-        let turn = self.turn.try_lock().filter(|_| runs.len() <= MAX_RUNS);
+        let suits = |turn: &SamplerState| match runs.len() {
+            1 => turn.crowded.is_none_or(|when| when.elapsed() > CROWDED),
+            count => count <= MAX_RUNS,
+        };
+        let turn = self.turn.try_lock().filter(|turn| suits(turn));
         let Some(mut turn) = turn.and_then(|mut turn| turn.has_credit(model).then_some(turn))
         else {
             self.note_untimed();
             return false;
         };
-        let started = Instant::now();
+        let (started, passed) = (Instant::now(), self.passed.load(Relaxed));
         runs.iter().for_each(|(file, run)| self.time(&mut turn, file, run, model));
-        turn.credit_ms -= if runs.len() == 1 { LONE_RUN_MS } else { ms_since(started) };
+        turn.credit_ms -=
+            if runs.len() == 1 { LONE_RUN_MS.max(model.access_ms()) } else { ms_since(started) };
+        if runs.len() == 1 && self.passed.load(Relaxed) != passed {
+            turn.crowded = Some(Instant::now());
+        }
         true
     }
 

@@ -19,6 +19,8 @@ const MIN_SEEKS: f64 = 0.002;
 /// A chunk whose transfer takes longer than this many seeks is fetched only as it is read, since a
 /// reader that skips pages may want little of it.
 const MAX_CHUNK_SEEKS: f64 = 4.0;
+/// A chunk with no wanted neighbour is guessed at only if its transfer takes less than this many seeks.
+const LONE_CHUNK_SEEKS: f64 = 0.25;
 /// A prefetch stops growing past this many bytes, each weighted by how likely it is to be read.
 const MAX_BYTES: u64 = 64 << 20;
 /// The source must be this many seeks cheaper to be preferred, since columns that were not
@@ -126,13 +128,34 @@ impl PrefetchPlanner<'_> {
         let mut needs = self.needs(self.wanted(demand, reach, groups.clone(), predictions));
         let whole_span = self.route(&needs, groups.len());
         if reach.row_groups_read >= groups.len() {
-            return whole_span;
+            return self.without_idle_guesses(whole_span, &needs, demand);
         }
         needs.retain(|need| need.current);
         let this_group = self.route(&needs, 1);
         let unaided_ms = self.source_ms(needs.iter()).max(this_group.cost_ms(self.models));
         let allowed_ms = SPAN_ALLOWANCE * reach.row_groups_read as f64 * unaided_ms;
-        if whole_span.cost_ms(self.models) <= allowed_ms { whole_span } else { this_group }
+        let plan =
+            if whole_span.cost_ms(self.models) <= allowed_ms { whole_span } else { this_group };
+        self.without_idle_guesses(plan, &needs, demand)
+    }
+
+    /// Leaves out each large chunk of the source that would be a run of its own. It costs a disk the
+    /// same seek whenever it is read, and fetching it early only holds up other readers.
+    fn without_idle_guesses(
+        &self,
+        mut plan: PrefetchPlan,
+        needs: &[Need],
+        demand: &Range<u64>,
+    ) -> PrefetchPlan {
+        let model = &self.models.source;
+        let large = model.bytes_in(LONE_CHUNK_SEEKS * model.access_ms()) as u64;
+        let is_idle = |run: &Range<u64>| {
+            run.end - run.start > large
+                && (run.end <= demand.start || demand.end <= run.start)
+                && needs.iter().any(|need| need.segment.source == *run)
+        };
+        plan.source.retain(|run| !(model.has_one_arm() && is_idle(run)));
+        plan
     }
 
     /// Plans a prefetch of `demand`, and of as many of `others` as the layout can supply cheaply.
