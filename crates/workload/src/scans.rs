@@ -139,7 +139,7 @@ mod tests {
     fn expected(scans: &Scans, process: Process, file: u64, now: Seconds) -> Vec<Vec<u32>> {
         scans
             .heading_for(process, RowGroupRef { file: FileKey(file), row_group: 0 }, now)
-            .map(|c| c.to_vec())
+            .map(|(columns, _)| columns.to_vec())
             .collect()
     }
 

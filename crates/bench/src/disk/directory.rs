@@ -46,7 +46,7 @@ impl SlowDirectory {
     }
 
     fn path(&self, parent: INodeNo, name: &OsStr) -> PathBuf {
-        Path::new(&path_of(&self.file(parent))).join(name)
+        Path::new(&path_of(self.file(parent))).join(name)
     }
 
     fn enter(&self, path: &Path) -> io::Result<FileAttr> {
@@ -197,7 +197,7 @@ impl Filesystem for SlowDirectory {
         mut reply: ReplyDirectory,
     ) {
         let mut list = || {
-            for (next, entry) in (1..).zip(fs::read_dir(path_of(&self.file(ino)))?) {
+            for (next, entry) in (1..).zip(fs::read_dir(path_of(self.file(ino)))?) {
                 let entry = entry?;
                 let (ino, kind) = (INodeNo(entry.ino()), kind(entry.file_type()?.is_dir()));
                 if next > offset && reply.add(ino, next, kind, entry.file_name()) {
