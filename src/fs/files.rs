@@ -271,6 +271,7 @@ impl Filesystem {
         // them.
         if let Ok(open) = self.file(handle) {
             open.reader().finish(&self.server);
+            self.kernel_cache.evict_duplicates(&self.server, &open);
         }
         let Some((_, open)) = self.files.remove(&handle) else { return };
         self.passthrough.release(open.node);

@@ -125,7 +125,7 @@ impl Filesystem {
         self.server.store.tick();
         for file in self.open_files() {
             file.reader().finish_if_idle(&self.server);
-            file.reader().evict_duplicates(&self.server);
+            self.kernel_cache.evict_duplicates(&self.server, &file);
             self.kernel_cache.note_open(&self.server, &file);
         }
     }

@@ -225,6 +225,15 @@ impl KernelCache {
         }
     }
 
+    /// Evicts from the source what a handle has put in the kernel's cache, unless another handle
+    /// that the daemon serves would then have to read it from the device again.
+    pub(super) fn evict_duplicates(&self, server: &Server, open: &OpenFile) {
+        let own = usize::from(!matches!(*open.serving(), Serving::Cached));
+        if self.with(open.node, |node| node.handles - node.cached_handles == own) == Some(true) {
+            open.reader().evict_duplicates(server);
+        }
+    }
+
     /// Counts the release of a handle, and learns from it whether its file is warm.
     pub(super) fn release(&self, open: &OpenFile) {
         self.with(open.node, |node| {

@@ -73,7 +73,6 @@ impl Reader {
         self.end_visits(server, &mut state);
         drop(state);
         server.stats.settle(self.source.id);
-        self.evict_duplicates(server);
     }
 
     /// Ends the handle's visits if a descriptor was closed and nothing has been read since.
