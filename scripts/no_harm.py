@@ -147,12 +147,13 @@ class Benchmark:
             raw, source = self.copy(self.work / "raw"), self.copy(self.work / "cached")
             roots = [raw, cleanup.enter_context(self.mount(source))]
             if shutil.which("mergerfs"):
-                roots.append(peer := self.work / "mergerfs")
-                peer.mkdir()
-                run(
-                    "mergerfs", "-o", "cache.files=auto-full", self.copy(self.work / "branch"), peer
-                )
-                cleanup.callback(run, "fusermount3", "-u", peer)
+                (peer := self.work / "mergerfs").mkdir()
+                branch = self.copy(self.work / "branch")
+                if subprocess.call(["mergerfs", "-o", "cache.files=auto-full", branch, peer]) == 0:
+                    roots.append(peer)
+                    cleanup.callback(run, "fusermount3", "-u", peer)
+                else:
+                    print("mergerfs is left out, since it could not mount.")
             self.warm_up(roots, range(self.runs, self.runs + WARM_UPS))
             self.compare("Cached", roots, measure)
 
