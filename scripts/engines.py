@@ -65,6 +65,10 @@ def spark_session() -> Any:
     os.environ["SPARK_LOCAL_IP"] = "127.0.0.1"
     builder = SparkSession.builder.master("local[*]").config("spark.ui.enabled", "false")
     builder = builder.config("spark.ui.showConsoleProgress", "false")
+    # Hadoop reads each range on a thread of its own, and each would keep its buffer. Once they fill
+    # the JVM's direct memory, a query hangs.
+    keep_small = "-Djdk.nio.maxCachedBufferSize=262144"
+    builder = builder.config("spark.driver.defaultJavaOptions", keep_small)
     builder = builder.config("spark.driver.host", "127.0.0.1").config("spark.log.level", "ERROR")
     return builder.getOrCreate()
 

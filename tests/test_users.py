@@ -188,6 +188,7 @@ def without_root(script, directory):
     return json.loads(result.stdout)
 
 
+@pytest.mark.full
 def test_the_demo_works_without_root(source, tmp_path):
     os.chown(source, NOBODY, NOBODY)
     demo = without_root(f"timeout 120 {shutil.copy(COLFS, tmp_path)} demo src --json", tmp_path)
