@@ -69,11 +69,13 @@ def spark_class(name: str, *arguments: str | Path) -> list[str | Path]:
 class Worker:
     """A mount in a new namespace, and a Spark worker that has entered it."""
 
-    def __init__(self, colfs: str, home: Path, master: str, cleanup: ExitStack) -> None:
+    def __init__(
+        self, colfs: str, home: Path, master: str, cleanup: ExitStack, source: Path, flag: str
+    ) -> None:
         self.colfs, self.home, self.mountpoint = colfs, home, home.with_name("warehouse")
         home.mkdir()
-        mount: list[str | Path] = [colfs, "mount", home.with_name("shared"), self.mountpoint]
-        mount += ["--store", home / "store", "--seek-model=hdd"]
+        mount: list[str | Path] = [colfs, "mount", source, self.mountpoint]
+        mount += ["--store", home / "store", flag]
         daemon = cleanup.enter_context(
             running("unshare", "--mount", *mount, log=home / "colfs.log")
         )
@@ -129,37 +131,45 @@ def exercise(spark: SparkSession, workers: list[Worker], work: Path) -> None:
     check(all(served), "both workers served from their layouts")
 
 
+def start_cluster(
+    colfs: str, work: Path, source: Path, flag: str, cleanup: ExitStack
+) -> tuple[SparkSession, list[Worker]]:
+    """Starts a cluster whose workers each see `source` at `work/warehouse`, mounted with a flag."""
+    os.environ.update(SPARK_HOME=str(SPARK_HOME), SPARK_LOCAL_IP=HOST)
+    # The driver only lists files and reads a footer, so a link will do in place of a mount.
+    (work / "warehouse").mkdir()
+    (work / "warehouse/table").symlink_to(source / "table")
+
+    master = start_master(work, cleanup)
+    workers = [Worker(colfs, work / f"worker-{n}", master, cleanup, source, flag) for n in (1, 2)]
+    wait_for(work / "master.log", "Registering worker", times=2)
+    settings: dict[str, Any] = {
+        "spark.driver.host": HOST,
+        "spark.ui.enabled": "false",
+        "spark.ui.showConsoleProgress": "false",
+        "spark.log.level": "ERROR",
+        "spark.cores.max": "2",
+        "spark.scheduler.minRegisteredResourcesRatio": "1",
+    }
+    spark = SparkSession.builder.master(master).config(map=settings).getOrCreate()
+    cleanup.callback(spark.stop)
+    return spark, workers
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("dir", nargs="?", default="/var/tmp", help="where to work")
     parser.add_argument("--colfs", default=str(Path(__file__).parent / "../target/release/colfs"))
     args = parser.parse_args()
     colfs = str(Path(args.colfs).resolve())
-    os.environ.update(SPARK_HOME=str(SPARK_HOME), SPARK_LOCAL_IP=HOST)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
 
     with ExitStack() as cleanup:
         work = Path(cleanup.enter_context(tempfile.TemporaryDirectory(dir=args.dir))).resolve()
         shape = ["--columns=300", "--files=8", "--row-groups=2", "--spread=0", "--crc"]
         subprocess.run([colfs, "gen", work / "shared", *shape], check=True)
-        # The driver only lists files and reads a footer, so a link will do in place of a mount.
-        (work / "warehouse").mkdir()
-        (work / "warehouse/table").symlink_to(work / "shared/table")
-
-        master = start_master(work, cleanup)
-        workers = [Worker(colfs, work / f"worker-{n}", master, cleanup) for n in (1, 2)]
-        wait_for(work / "master.log", "Registering worker", times=2)
-        settings: dict[str, Any] = {
-            "spark.driver.host": HOST,
-            "spark.ui.enabled": "false",
-            "spark.ui.showConsoleProgress": "false",
-            "spark.log.level": "ERROR",
-            "spark.cores.max": "2",
-            "spark.scheduler.minRegisteredResourcesRatio": "1",
-            "spark.sql.files.maxPartitionBytes": "12m",
-        }
-        spark = SparkSession.builder.master(master).config(map=settings).getOrCreate()
-        cleanup.callback(spark.stop)
+        spark, workers = start_cluster(colfs, work, work / "shared", "--seek-model=hdd", cleanup)
+        spark.conf.set("spark.sql.files.maxPartitionBytes", "12m")
         exercise(spark, workers, work)
 
 

@@ -73,10 +73,10 @@ def spark_session() -> Any:
     return builder.getOrCreate()
 
 
-def spark_engine(kind: str = "parquet", vectored: bool = True) -> Engine:
+def spark_engine(kind: str = "parquet", vectored: bool = True, session: Any = None) -> Engine:
     from pyspark.sql.types import StructType
 
-    spark = spark_session()
+    spark = session or spark_session()
     schemas: dict[str, Any] = {}
 
     def read(files: list[str], columns: list[str]) -> Any:

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
-use colfs_bench::{self as bench, Benchmark, Data, Engine, Variant};
+use colfs_bench::{self as bench, Benchmark, Data, Device, Engine, Variant};
 
 use super::generate::Shape;
 use super::output::{Output, progress_bar};
@@ -19,9 +19,10 @@ pub(super) struct Args {
     /// Where to work. It is left as it was
     #[arg(default_value = "/var/tmp")]
     dir: PathBuf,
-    /// Set up an emulated hard disk in DIR, and measure that. Needs root
-    #[arg(long, conflicts_with_all = ["table", "counters"])]
-    emulate: bool,
+    /// Set up an emulated device in DIR, and measure that. All but `remote` need root
+    #[arg(long, value_enum, value_name = "DEVICE", conflicts_with_all = ["table", "counters"])]
+    #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "disk")]
+    emulate: Option<Device>,
     /// The stats file of an emulated disk that DIR is already on
     #[arg(long, value_name = "FILE")]
     counters: Option<PathBuf>,
@@ -39,7 +40,8 @@ pub(super) struct Args {
     #[arg(
         long,
         value_delimiter = ',',
-        default_value = "prefetch,order,span,colfs,colfs@5%,colfs@100%,rewrite"
+        default_value = "prefetch,order,span,colfs,colfs@5%,colfs@100%,rewrite",
+        default_value_if("emulate", "remote", "prefetch,colfs,colfs@5%")
     )]
     variants: Vec<Variant>,
     /// Queries to train on

@@ -43,7 +43,7 @@ pub(super) struct Args {
     /// Settings for the mount and its tables, in TOML. `colfs reload` reads them again
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
-    /// Where layouts and state are kept [default: SRC/.colfs]
+    /// Where layouts and state are kept. Give a local one if SRC is on a network [default: SRC/.colfs]
     #[arg(long, value_name = "DIR")]
     store: Option<PathBuf>,
     /// Extra space: a share of each table, or a total size [default: 20%; with --in-place, 5%]

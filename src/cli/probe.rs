@@ -3,19 +3,19 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Result, anyhow};
-use colfs_plan::Curve;
+use anyhow::{Result, anyhow, bail};
+use colfs_plan::{Curve, NetworkModel};
 use colfs_system::cause;
 
 use super::duration;
 use super::output::{Output, bar, bytes, save};
-use crate::device::{self, IoGate, Probe};
+use crate::device::{self, Client, IoGate, Probe};
 use crate::source::Source;
 
 /// Measure the seeks and the bandwidth of the device under DIR
 ///
 /// It reads large files under DIR with O_DIRECT, or if there are too few, a 64 MiB scratch file that
-/// it writes and removes.
+/// it writes and removes. On a network filesystem it times about fifty reads, and writes nothing.
 #[derive(clap::Args)]
 pub(super) struct Args {
     dir: PathBuf,
@@ -36,8 +36,7 @@ impl Args {
         let source = Source::open(&self.dir).map_err(|error| {
             anyhow!("cannot open {shown}: {}; give a directory on the device", cause(error))
         })?;
-        let files = source.files_to_probe("".as_ref())?;
-        let probe = device::probe(source.root(), files, self.time, &IoGate::default())
+        let probe = measure(&source, self.time)
             .map_err(|error| anyhow!("cannot probe {shown}: {error}"))?;
         if let Some(path) = &self.out {
             save(path, serde_json::to_string_pretty(&probe)? + "\n")?;
@@ -46,7 +45,35 @@ impl Args {
     }
 }
 
+fn measure(source: &Source, time: Duration) -> Result<Probe> {
+    if let Some(client) = Client::of(source.root()) {
+        match source.file_to_probe("".as_ref()).and_then(|file| device::probe_link(&file)) {
+            Ok(model) if client.is_remote(&model) => return Ok(Probe::of_network(model)),
+            Err(error) if client == Client::Kernel => bail!("{}", cause(error)),
+            _ => {}
+        }
+    }
+    Ok(device::probe(source.root(), source.files_to_probe("".as_ref())?, time, &IoGate::default())?)
+}
+
+fn describe_network(model: &NetworkModel) -> Vec<String> {
+    let blocks = if model.has_blocks { ", which the source fetches whole" } else { "" };
+    vec![
+        format!("{:<22} {:>8.1} ms", "first byte", model.first_byte_ms),
+        format!("{:<22} {:>8.0} MB/s", "bandwidth of one", model.bytes_per_second / 1e6),
+        format!("{:<22} {:>8.0} MB/s", "bandwidth of all", model.total_bytes_per_second / 1e6),
+        format!("{:<22} {:>8.1}", "requests at once", model.parallelism),
+        format!(
+            "A network filesystem. Requests will be of up to {}{blocks}.",
+            bytes(model.request_bytes)
+        ),
+    ]
+}
+
 fn describe(probe: &Probe) -> Vec<String> {
+    if let Some(network) = &probe.network {
+        return describe_network(network);
+    }
     let model = &probe.model;
     let points = if let Curve::Points(points) = &model.forward { &points[..] } else { &[] };
     let longest =

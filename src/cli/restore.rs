@@ -73,7 +73,7 @@ impl Args {
         });
         self.output.print(&restored, |restored| {
             let kept = source
-                .left_alone()
+                .left_alone(|_| false)
                 .into_iter()
                 .map(|(path, why)| format!("{}: {why}", path.display()));
             let summary = format!("{} files restored", restored.files_restored);

@@ -7,7 +7,9 @@ use anyhow::Result;
 use super::output::{Output, bytes, describe_balance, seconds};
 use crate::daemon::{CallerStatus, DeviceStatus, Status, TableStatus};
 use crate::daemon::{Client, Request};
+use crate::device::LinkStatus;
 use crate::serve::Counters;
+use crate::store::CacheUsage;
 
 /// Files left alone beyond this many are only counted.
 const MAX_LISTED: usize = 20;
@@ -31,14 +33,18 @@ impl Args {
 
 /// Formats a status as lines of text.
 pub(super) fn describe(status: &Status) -> Vec<String> {
-    let (files, stored) = (status.files_optimized, bytes(status.store_bytes));
     let mut lines = vec![
         match status.version.is_empty() {
             true => "saved   unknown: the daemon is too old to count it, so mount again".into(),
             false => format!("saved   {}", describe_balance(&status.device_time)),
         },
         format!("source  {}", status.source),
-        format!("store   {}: {files} layouts, {stored}, budget {}", status.store, status.budget),
+        format!(
+            "store   {}: {}, budget {}",
+            status.store,
+            describe_store(status, ","),
+            status.budget
+        ),
     ];
     lines.extend(status.devices.iter().map(describe_device));
     lines.extend(status.namenode.iter().map(|namenode| {
@@ -76,6 +82,28 @@ pub(super) fn describe(status: &Status) -> Vec<String> {
     lines
 }
 
+/// What the store holds. `joint` comes between the count of layouts and their size.
+pub(super) fn describe_store(status: &Status, joint: &str) -> String {
+    let CacheUsage { files, bytes: cached } = status.cache;
+    let layouts =
+        format!("{} layouts{joint} {}", status.files_optimized, bytes(status.store_bytes - cached));
+    let cache = format!("{} cached of {files} files", bytes(cached));
+    match (status.files_optimized, files) {
+        (_, 0) => layouts,
+        (0, _) => cache,
+        _ => format!("{layouts}, {cache}"),
+    }
+}
+
+fn describe_network(link: &LinkStatus) -> String {
+    let costs = link.model.map_or("not probed yet".into(), |model| {
+        let (ms, rate) = (model.first_byte_ms, model.total_bytes_per_second / 1e6);
+        format!("{ms:.1} ms to the first byte, {rate:.0} MB/s in all")
+    });
+    let LinkStatus { requests, failures, .. } = link;
+    format!("{costs}; {requests} requests for {}, {failures} failed", bytes(link.bytes_fetched))
+}
+
 fn describe_device(device: &DeviceStatus) -> String {
     let costs = match (&device.model, &device.probe_error, &device.path) {
         (Some(model), ..) => {
@@ -85,6 +113,7 @@ fn describe_device(device: &DeviceStatus) -> String {
         (.., Some(_)) => "to be probed once a table there is read".into(),
         _ => "being probed".into(),
     };
+    let costs = device.network.as_ref().map_or(costs, describe_network);
     let place = match &device.path {
         Some(path) => format!(", at {path}"),
         None if device.role == "store" => ", with the store".into(),
@@ -129,6 +158,13 @@ fn describe_table(table: &TableStatus) -> Vec<String> {
             "  {}{of} files have layouts, in {}",
             table.files_optimized,
             bytes(table.store_bytes)
+        ));
+    }
+    if table.cache.files > 0 {
+        lines.push(format!(
+            "  {} of {} files are cached",
+            bytes(table.cache.bytes),
+            table.cache.files
         ));
     }
     if table.groups > 0 {

@@ -32,7 +32,7 @@ use std::io;
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use anyhow::{Context, Result, ensure};
 pub(crate) use client::Client;
@@ -75,6 +75,8 @@ struct Daemon {
     /// Whether the socket for viewers is open.
     has_viewers: AtomicBool,
     is_restarting: AtomicBool,
+    /// The age of the column cache when that was last saved.
+    saved_turnover: AtomicU64,
 }
 
 /// What the main thread waits for.

@@ -229,11 +229,15 @@ impl Daemon {
     }
 }
 
-/// Starts the threads that map files and keep the `kernel`'s cache current. Returns the flag that
+/// Starts the threads that map and warm files, and keep the `kernel`'s cache current. Returns the flag that
 /// ends the invalidator.
 fn start_helpers(daemon: &Arc<Daemon>, kernel: fuser::Notifier) -> Result<Arc<AtomicBool>> {
     let server = daemon.server.clone();
     spawn("mapper", move || server.mapper.run(&server))?;
+    if daemon.server.store.cache.settings().is_some() {
+        let context = daemon.optimizer.clone();
+        spawn("warmer", move || optimizer::warmer::run(&context))?;
+    }
     if daemon.settings.datanode.is_some() {
         datanode::stop_readahead(&daemon.resources.manifest.get().mount());
         let server = daemon.server.clone();

@@ -1,9 +1,11 @@
 //! Builds a daemon's parts from the mount's resources, and saves what they have learned.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::thread;
 
 use anyhow::{Result, anyhow};
+use colfs_plan::Placement;
 use colfs_system::cause;
 use colfs_workload::Workload;
 use crossbeam_channel::Sender;
@@ -16,7 +18,10 @@ use crate::optimizer::{self, calibrate};
 use crate::serve::Server;
 use crate::serve::access::AccessLog;
 use crate::source::Source;
-use crate::store::{Store, StoreDir};
+use crate::store::{CacheSettings, Store, StoreDir};
+
+/// The name under which the age of the column cache's heats is saved.
+const TURNOVER: &str = "turnover";
 
 impl Daemon {
     /// Opens the source and the store, and loads the saved state.
@@ -61,6 +66,7 @@ impl Daemon {
             invalidating: Default::default(),
             is_restarting: false.into(),
             has_viewers: Default::default(),
+            saved_turnover: Default::default(),
         })
     }
 
@@ -68,6 +74,7 @@ impl Daemon {
     pub(super) fn save_changes(&self) {
         self.optimizer.tables.save_visited();
         self.optimizer.save_history();
+        self.save_turnover();
     }
 
     /// Ends every visit and saves everything, as the process is about to end.
@@ -75,6 +82,16 @@ impl Daemon {
         self.fs.finish_visits();
         self.optimizer.tables.save_all();
         self.optimizer.save_history();
+        self.save_turnover();
+    }
+
+    fn save_turnover(&self) {
+        let (store, turnover) = (&self.server.store, self.server.store.cache.turnover());
+        if self.saved_turnover.swap(turnover, Relaxed) != turnover
+            && let Err(error) = store.save(TURNOVER, &turnover)
+        {
+            tracing::warn!(%error, "cannot save the age of the column cache");
+        }
     }
 }
 
@@ -87,6 +104,13 @@ fn open_server(settings: &Settings, resources: &Resources) -> Result<Server> {
     source.limit_memory(&settings.memory);
     store.limit_memory(&settings.memory);
     source.hide(store.dir())?;
+    let optimizer::Settings { budget, observe, placement, .. } = settings.optimizer;
+    if placement == Placement::Store && settings.datanode.is_none() {
+        // A file has a layout or is cached, never both, so the two share their memory.
+        let (lifetime, memory) = (settings.adaptation.lifetime, settings.memory.layouts);
+        let saved = || Ok(store.load_all(TURNOVER)?.pop().unwrap_or(0));
+        store.cache.start(CacheSettings { budget, lifetime, is_frozen: observe, memory }, saved)?;
+    }
     if let Some(datanode) = &settings.datanode {
         source.set_blocks(datanode.open(&store)?);
     }

@@ -8,11 +8,11 @@ use colfs_system::{BlockCounters, BlockDevice};
 use serde::{Deserialize, Serialize};
 
 use super::Daemon;
-use crate::device::LiveLatencies;
+use crate::device::{LinkStatus, LiveLatencies};
 use crate::optimizer::{Building, Phase, Verdict};
 use crate::serve::access::AccessLog;
 use crate::serve::{Balances, CallerUsage, Counters, PayoffStatus, ReadLatencies, Role, Volume};
-use crate::store::{GroupId, TableId};
+use crate::store::{CacheUsage, GroupId, TableId};
 
 /// A snapshot of a mount, as `colfs status --json` prints it.
 #[derive(Debug, Serialize, Deserialize)]
@@ -36,8 +36,10 @@ pub(crate) struct Status {
     pub files_optimized: usize,
     /// Those among them that were reordered in place.
     pub files_in_place: usize,
-    /// The size of the layouts in the store, and what files have grown by in place.
+    /// The size of the layouts and the column cache, and what files have grown by in place.
     pub store_bytes: u64,
+    #[serde(default)]
+    pub cache: CacheUsage,
     /// `None` until the probe has finished, or if it failed.
     pub seek_model: Option<CostModels>,
     pub probe_error: Option<String>,
@@ -108,6 +110,9 @@ pub(crate) struct DeviceStatus {
     pub kernel: Option<BlockCounters>,
     pub model: Option<SeekModel>,
     pub live: LiveLatencies,
+    /// Present for a network filesystem with a column cache.
+    #[serde(default)]
+    pub network: Option<LinkStatus>,
 }
 
 impl DeviceStatus {
@@ -125,12 +130,14 @@ impl DeviceStatus {
             kernel: sampler.block.as_ref().and_then(BlockDevice::counters),
             model: volume.model(),
             live: sampler.live(),
+            network: volume.remote().map(|remote| remote.link.status()),
         }
     }
 
-    /// The kernel's name for the device, or `unnamed` if it has none.
+    /// The kernel's name for the device, or else `network` or `unnamed`.
     pub(crate) fn name(&self) -> &str {
-        self.kernel.as_ref().map_or("unnamed", |kernel| &kernel.name)
+        let other = if self.network.is_some() { "network" } else { "unnamed" };
+        self.kernel.as_ref().map_or(other, |kernel| &kernel.name)
     }
 }
 
@@ -164,6 +171,9 @@ pub(crate) struct TableStatus {
     /// Why `--in-place` leaves most of its files alone.
     pub not_in_place: Option<String>,
     pub store_bytes: u64,
+    /// What the column cache has of its directory, if it is the first table there.
+    #[serde(default)]
+    pub cache: CacheUsage,
     /// How often a file has got a layout since mounting, and the space that all those took.
     pub builds: u64,
     #[serde(default)]
@@ -212,6 +222,11 @@ impl Daemon {
             own.files_in_groups += usize::from(summary.group.is_some());
             own.groups.extend(summary.group);
         }
+        let cached = server.store.cache.usage();
+        let cache = CacheUsage {
+            files: cached.values().map(|usage| usage.files).sum(),
+            bytes: cached.values().map(|usage| usage.bytes).sum(),
+        };
         let (mut extra_bytes, nothing) = (0, Stored::default());
         let tables = server.workload.tables().into_iter().map(|table| {
             let record = self.optimizer.tables.record(&table).clone();
@@ -221,6 +236,7 @@ impl Daemon {
             let own = stored.get(&TableId::of(table.name())).unwrap_or(&nothing);
             extra_bytes += record.in_place.extra_bytes;
             let state = record.state();
+            let cache = cached.get(&TableId::of(table.name())).copied().unwrap_or_default();
             TableStatus {
                 table: table.name().into(),
                 state: phase,
@@ -238,7 +254,8 @@ impl Daemon {
                     .not_in_place
                     .clone()
                     .filter(|_| self.settings.optimizer.placement == Placement::InPlace),
-                store_bytes: own.bytes + record.in_place.extra_bytes,
+                store_bytes: own.bytes + record.in_place.extra_bytes + cache.bytes,
+                cache,
                 builds: record.builds,
                 bytes_built: record.bytes_built,
                 files_in_groups: own.files_in_groups,
@@ -256,7 +273,7 @@ impl Daemon {
         let tables: Vec<_> = tables.collect();
         let files_in_place = tables.iter().map(|table| table.files_in_place).sum();
         let volumes = &server.volumes;
-        let left_alone = server.source.left_alone().into_iter();
+        let left_alone = server.source.left_alone(volumes.remote_paths()).into_iter();
         let left_alone = left_alone
             .map(|(path, reason)| LeftAlone { path: path.to_string_lossy().into(), reason });
         let (opens_cached, opens_passed_through) =
@@ -287,7 +304,10 @@ impl Daemon {
             budget: self.settings.optimizer.budget.to_string(),
             files_optimized: files_in_place + stored.values().map(|own| own.files).sum::<usize>(),
             files_in_place,
-            store_bytes: extra_bytes + stored.values().map(|own| own.bytes).sum::<u64>(),
+            cache,
+            store_bytes: extra_bytes
+                + cache.bytes
+                + stored.values().map(|own| own.bytes).sum::<u64>(),
             seek_model: volumes.models(&volumes.source),
             probe_error: volumes.source.probe_error().or_else(|| volumes.store.probe_error()),
             tables,

@@ -1,4 +1,4 @@
-//! The page cache of the backing filesystem, which is the only data cache that colfs has.
+//! The page cache of the backing filesystem, which is the only cache of a local file's data.
 
 use std::fs::File;
 use std::num::NonZeroU64;
@@ -30,8 +30,9 @@ const SYS_CACHESTAT: libc::c_long = 451;
 /// The `statfs` magic number of overlayfs. It, FUSE and ZFS may keep a file's bytes somewhere other
 /// than the file's own page cache.
 const OVERLAYFS: u32 = 0x794c_7630;
-const FUSE: u32 = 0x6573_5546;
 const ZFS: u32 = 0x2fc1_2fc1;
+/// The `statfs` magic number of FUSE.
+pub(super) const FUSE: u32 = 0x6573_5546;
 
 /// The `statfs` magic numbers of ext4, XFS, Btrfs, F2FS and bcachefs.
 const LOCAL_DISKS: [u32; 5] = [0xef53, 0x5846_5342, 0x9123_683e, 0xf2f5_2010, 0xca45_1a4e];

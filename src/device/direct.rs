@@ -8,8 +8,8 @@ use std::os::unix::fs::FileExt;
 use std::time::Instant;
 
 use colfs_format::{PAGE, whole_pages};
-use colfs_system::reopen;
-use rustix::fs::OFlags;
+
+use super::open_direct;
 
 const BUFFER_BYTES: usize = super::ONE_REQUEST as usize;
 
@@ -20,7 +20,7 @@ impl DirectReader {
     /// Reopens `file` with `O_DIRECT`. Fails with `InvalidInput` where the filesystem has no direct
     /// I/O.
     pub(crate) fn open(file: impl AsFd) -> io::Result<Self> {
-        reopen(file, OFlags::RDONLY | OFlags::DIRECT).map(Self)
+        open_direct(file).map(Self)
     }
 
     /// Reads the pages that hold `bytes`, and returns the milliseconds that it took.

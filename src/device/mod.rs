@@ -8,6 +8,7 @@
 //! - The **latency sampler** times some of a mount's real reads, to correct that model.
 //! - The **I/O gate** holds readers back during a measurement, and tells background work when they
 //!   are busy.
+//! - A **link** takes the place of a device for a network filesystem.
 
 mod arm;
 mod cache;
@@ -16,6 +17,8 @@ mod drive;
 mod extents;
 mod io_gate;
 mod latencies;
+mod link;
+mod link_probe;
 mod probe;
 mod sampler;
 
@@ -27,6 +30,8 @@ pub(crate) use direct::DirectReader;
 pub(crate) use drive::Drive;
 pub(crate) use io_gate::IoGate;
 pub(crate) use latencies::{LiveLatencies, Seek};
+pub(crate) use link::{Client, Link, LinkStatus, open_direct};
+pub(crate) use link_probe::probe_link;
 pub(crate) use probe::{Probe, ProbeError, probe};
 
 /// Whole pages of a file that are read as one.

@@ -9,7 +9,7 @@ use std::os::fd::BorrowedFd;
 use std::time::{Duration, Instant};
 
 use colfs_format::PAGE;
-use colfs_plan::{Curve, SeekModel};
+use colfs_plan::{Curve, NetworkModel, SeekModel};
 use rand::rngs::SmallRng;
 use rand::seq::IndexedRandom;
 use rand::{Rng, RngExt, SeedableRng};
@@ -60,6 +60,17 @@ pub(crate) struct Probe {
     pub physical_distances: bool,
     /// Whether a scratch file was read, because the existing files were too small.
     pub scratch_file: bool,
+    /// What was found instead of a device, if that is a network.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub network: Option<NetworkModel>,
+}
+
+impl Probe {
+    /// The result for a network filesystem.
+    pub(crate) fn of_network(network: NetworkModel) -> Self {
+        let (model, network) = (network.as_seek_model(), Some(network));
+        Self { model, samples: 1, physical_distances: false, scratch_file: false, network }
+    }
 }
 
 /// Why a device could not be measured.
@@ -113,7 +124,13 @@ pub(crate) fn probe(
         (rounds, spent) = (rounds + 1, spent + took);
     }
     let model = samples.fit().ok_or_else(|| io::Error::other("the files are too fragmented"))?;
-    Ok(Probe { model, samples: rounds, physical_distances: surface.physical, scratch_file })
+    Ok(Probe {
+        model,
+        samples: rounds,
+        physical_distances: surface.physical,
+        scratch_file,
+        network: None,
+    })
 }
 
 /// Creates an unlinked file to probe. It is written in full with incompressible bytes, because a

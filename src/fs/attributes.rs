@@ -63,8 +63,10 @@ impl Filesystem {
             (Some(size), Some(handle)) => self.modify_file(handle, |file| file.set_len(size))?,
             (Some(size), None) => {
                 let file = reopen(&fd, OFlags::WRONLY)?;
-                self.server.store.retire(self.server.source.id(&fs::fstat(&file)?));
+                let file_id = self.server.source.id(&fs::fstat(&file)?);
+                self.server.store.retire(file_id);
                 file.set_len(size)?;
+                self.server.discard_cached(file_id, || self.nodes.path(id));
             }
             (None, _) => {}
         }

@@ -3,13 +3,18 @@
 //! A root daemon takes the caller's filesystem ids for the one call, so a file has the right owner
 //! from its first instant. It keeps its capabilities: the kernel has checked access already, with
 //! supplementary groups that a request does not carry.
+//!
+//! The server of a network filesystem goes by ids alone, so there the daemon takes them for every call.
 
 use std::cell::Cell;
 use std::io;
 
 use rustix::fs::Mode;
-use rustix::process::{getegid, geteuid, umask};
-use rustix::thread::{CapabilitySet, UnshareFlags, capabilities, set_capabilities, unshare_unsafe};
+use rustix::process::{Gid, getegid, geteuid, getgroups, umask};
+use rustix::thread::{
+    CapabilitySet, CapabilitySets, UnshareFlags, capabilities, set_capabilities, set_thread_groups,
+    unshare_unsafe,
+};
 
 /// The owner and the umask for a file that is being created.
 #[derive(Clone, Copy, Debug)]
@@ -42,9 +47,9 @@ impl Creator {
         // Drop `CAP_FSETID`. Before Linux 6.0, only the source filesystem stops a caller from
         // creating a set-group-id file for a group that they are not in.
         kept.effective.remove(CapabilitySet::FSETID);
-        set_filesystem_ids((self.uid, self.gid));
+        let before = set_filesystem_ids((self.uid, self.gid));
         let created = set_capabilities(None, kept).and_then(|()| create(Mode::from_raw_mode(mode)));
-        set_filesystem_ids(own);
+        set_filesystem_ids(before);
         set_capabilities(None, all)?;
         Ok(created?)
     }
@@ -61,11 +66,23 @@ fn has_own_umask() -> bool {
     unshared
 }
 
-fn set_filesystem_ids((uid, gid): (u32, u32)) {
+/// Sets this thread's user and group for file access, and returns what they were.
+fn set_filesystem_ids((uid, gid): (u32, u32)) -> (u32, u32) {
     // SAFETY: the calls take only integers, and affect only this thread.
-    unsafe {
-        libc::setfsgid(gid);
-        libc::setfsuid(uid);
+    unsafe { (libc::setfsuid(uid) as u32, libc::setfsgid(gid) as u32) }
+}
+
+/// While this is held, the thread has a caller's ids and groups, beside its own capabilities.
+pub(super) struct Acting {
+    ids: (u32, u32),
+    groups: Vec<Gid>,
+    capabilities: CapabilitySets,
+}
+
+impl Drop for Acting {
+    fn drop(&mut self) {
+        set_filesystem_ids(self.ids);
+        let _ = set_capabilities(None, self.capabilities).and(set_thread_groups(&self.groups));
     }
 }
 
@@ -86,12 +103,28 @@ impl Caller {
 
     /// Whether the caller is known to be in `group`, as its primary or a supplementary group.
     pub(super) fn is_in(self, group: u32) -> bool {
-        let is_supplementary = || {
-            let status =
-                std::fs::read_to_string(format!("/proc/{}/status", self.pid)).unwrap_or_default();
-            let groups = status.lines().find_map(|line| line.strip_prefix("Groups:"));
-            groups.unwrap_or_default().split_whitespace().any(|id| id.parse() == Ok(group))
-        };
-        self.gid == Some(group) || is_supplementary()
+        self.gid == Some(group) || self.groups().contains(&Gid::from_raw(group))
+    }
+
+    /// Its supplementary groups, as far as they can be found.
+    fn groups(self) -> Vec<Gid> {
+        let status = std::fs::read(format!("/proc/{}/status", self.pid)).unwrap_or_default();
+        let status = String::from_utf8_lossy(&status);
+        let groups = status.lines().find_map(|line| line.strip_prefix("Groups:"));
+        groups
+            .unwrap_or_default()
+            .split_whitespace()
+            .flat_map(str::parse)
+            .map(Gid::from_raw)
+            .collect()
+    }
+
+    /// Makes this thread act as the caller. `None` if that is root, or the daemon is not.
+    pub(super) fn act(self) -> Option<Acting> {
+        let ids = self.uid.zip(self.gid).filter(|_| !self.is_root() && geteuid().is_root())?;
+        let (groups, capabilities) = (getgroups().ok()?, capabilities(None).ok()?);
+        let acting = Acting { ids: set_filesystem_ids(ids), groups, capabilities };
+        set_capabilities(None, capabilities).and(set_thread_groups(&self.groups())).ok()?;
+        Some(acting)
     }
 }

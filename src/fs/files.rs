@@ -108,7 +108,9 @@ impl Filesystem {
             OFlags::RDONLY => (Serving::Direct, self.nodes.path(node.0)),
             _ => {
                 self.has_written.store(true, Relaxed);
-                (Serving::Writing(self.server.source.add_writer(id)), None)
+                let writer = self.server.source.add_writer(id);
+                self.server.discard_cached(id, || self.nodes.path(node.0));
+                (Serving::Writing(writer), None)
             }
         };
         OpenFile::new(node, Reader::new(&self.server, file.into(), id, path), serving, flags)
@@ -177,6 +179,11 @@ impl Filesystem {
         let open = self.file(handle)?;
         let modify = || self.modify_file(handle, write);
         self.kernel_cache.writing(open.node, open.reader().source(), modify)
+    }
+
+    /// Whether a read is likely to wait for a network.
+    pub(super) fn needs_network(&self, handle: HandleId, request: Request) -> bool {
+        self.file(handle).is_ok_and(|open| open.reader().needs_network(&self.server, request))
     }
 
     /// Reads a range of an open file into `buffer`, and returns the bytes read.
@@ -321,6 +328,11 @@ impl Filesystem {
         if let Ok(open) = self.file(handle) {
             open.reader().finish(&self.server);
             self.kernel_cache.evict_duplicates(&self.server, &open);
+            // A reader may have got past the discard at the open.
+            if matches!(*open.serving(), Serving::Writing(_)) {
+                self.server
+                    .discard_cached(open.reader().source().id, || self.nodes.path(open.node));
+            }
         }
         self.erase_handle(handle);
         let Some((_, open)) = self.files.remove(&handle) else { return };

@@ -193,6 +193,12 @@ impl Filesystem {
         }
     }
 
+    /// Whether requests go to the source under their callers' ids. An NFS server may deny root what it
+    /// allows them.
+    fn acts_as_callers(&self) -> bool {
+        self.modes.shared && self.server.volumes.source.remote().is_some()
+    }
+
     /// Subtracts from a node's lookup count, and forgets the node when that reaches zero.
     fn forget(&self, id: NodeId, lookups: u64) {
         if self.nodes.forget(id, lookups, self.kernel_cache.is_open(id)) {

@@ -74,7 +74,7 @@ impl Filesystem {
         let (id, fd) = self.nodes.remember(parent, name, fd, is_dir)?;
         if is_dir {
             let path = || self.nodes.path(id).unwrap_or_default();
-            self.server.volumes.add(self.server.source.id(&stat).device, fd.as_fd(), path);
+            self.server.add_volume(self.server.source.id(&stat).device, fd.as_fd(), path);
         }
         Ok(Entry { id, stat, fd })
     }
@@ -125,6 +125,7 @@ impl Filesystem {
         let occupant = self.occupant(&dir, &name)?.ok_or(Errno::NOENT)?;
         if !flags.contains(AtFlags::REMOVEDIR) {
             self.nodes.release(occupant.id);
+            self.discard_cached(&occupant, at);
         }
         remove_hidden_twin(&dir, &name)?;
         fs::unlinkat(&dir, &*name, flags)?;
@@ -146,6 +147,8 @@ impl Filesystem {
         };
 
         remove_hidden_twin(&from_dir, &from_name)?;
+        self.discard_cached(&moving, from);
+        displaced.iter().for_each(|displaced| self.discard_cached(displaced, to));
         let renaming = self.nodes.renaming();
         fs::renameat_with(&from_dir, &*from_name, &to_dir, &*to_name, flags)?;
         self.nodes.moved(moving.id, from, to);
@@ -181,6 +184,12 @@ impl Filesystem {
             return Err(Errno::PERM.into());
         }
         Ok(Some(Occupant { id: self.nodes.number_at(&fd, c"")?, stat }))
+    }
+
+    /// Drops what the column cache has of a file that is about to leave the name that it is `at`.
+    fn discard_cached(&self, occupant: &Occupant, at: NameIn) {
+        let path = || Some(self.nodes.path(at.0)?.join(at.1));
+        self.server.discard_cached(self.server.source.id(&occupant.stat), path);
     }
 
     /// Notes that a file is no longer `at` a name. If that was its last link, retires its layout and

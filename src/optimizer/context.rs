@@ -120,6 +120,13 @@ impl Context {
         (own.unwrap_or(self.settings.budget), own.is_some())
     }
 
+    /// Returns a test for whether a table is on a network filesystem, and so is served by the column
+    /// cache. Nothing may look at its files unasked, since each call may be slow and billed.
+    pub(super) fn remote_tables(&self) -> impl Fn(&Table) -> bool + use<> {
+        let is_remote = self.server.volumes.remote_paths();
+        move |table| is_remote(table.dir().as_ref())
+    }
+
     /// Whether a table's layouts are built and kept however little it is read.
     pub(super) fn is_pinned(&self, table: &Table) -> bool {
         self.server.config().of(table).is_pinned

@@ -47,6 +47,13 @@ impl Context {
             _ if self.server.source.filter().excludes(table.dir().as_ref()) => {
                 Phase::Waiting(Wait::Excluded)
             }
+            _ if self.remote_tables()(table) && self.settings.observe => {
+                return (
+                    Phase::Cached,
+                    "on a network; nothing new is cached, because of --observe".into(),
+                );
+            }
+            _ if self.remote_tables()(table) => Phase::Cached,
             phase => phase,
         };
         let has_enough = || table.learned().cache.visits() >= FIRST_VISITS;
@@ -184,6 +191,10 @@ impl Context {
             Phase::Incomplete => plain(
                 "Some builds failed, or free space is short. `colfs status` has each file's reason.",
                 "Remove the cause. A build is tried again within a minute.",
+            ),
+            Phase::Cached => plain(
+                "It is on a network filesystem, where no layout would help. The store keeps what is read.",
+                "Nothing. `colfs optimize` fetches its hot columns for the files that lack them.",
             ),
             Phase::Optimized => plain(
                 &format!("Its plan predicts {gain:.2}x, and has every layout that it calls for."),

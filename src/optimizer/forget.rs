@@ -46,6 +46,8 @@ impl MissingTables {
         }
         cx.server.forget_unmounted_volumes();
         let (mut tables, started) = (cx.server.workload.tables(), Instant::now());
+        let is_remote = cx.remote_tables();
+        tables.retain(|table| !is_remote(table));
         let missing =
             self.missing_dirs(&cx.server.source, tables.iter().map(|table| table.dir()).collect());
         let since = &mut self.missing_since;
@@ -123,7 +125,10 @@ fn find_moved<'t>(
         sought.extend(table.learned().witnesses.iter().map(|&file| (file, table)));
     }
     let source = &cx.server.source;
-    let enter = |dir: &Path| !dir.file_name().is_some_and(is_hidden) && !cx.commands.is_stopping();
+    let is_remote = cx.server.volumes.remote_paths();
+    let enter = |dir: &Path| {
+        !dir.file_name().is_some_and(is_hidden) && !is_remote(dir) && !cx.commands.is_stopping()
+    };
     let mut files = source.walk(enter).flatten();
     while let Some(file) = (!sought.is_empty()).then(|| files.next()).flatten() {
         if let Some(&table) = sought.get(&file.version.fingerprint())

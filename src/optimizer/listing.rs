@@ -177,8 +177,10 @@ impl Lister {
 
     /// Lists the tables that are `due` a review, have a plan or are being restored.
     pub(crate) fn list(&mut self, due: &[Arc<Table>], mode: Mode) -> FileListing {
-        let active =
+        let mut active =
             self.cx.tables.matching(|state| state.plan().is_some() || state.is_restoring());
+        let is_remote = self.cx.remote_tables();
+        active.retain(|table| !is_remote(table));
         let dirs = active.iter().chain(due).map(|table| table.dir().into()).collect();
         let mut files = HashMap::<String, Vec<SourceFile>>::new();
         let (found, mut unlisted) = self.files_in(&dirs);

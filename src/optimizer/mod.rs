@@ -6,6 +6,9 @@
 //! nothing between rounds that a listing could tell it, so files may change behind the mount at any
 //! time.
 //!
+//! Tables on a network filesystem get no layouts. A third thread fills the column cache for their new
+//! files (`warmer`).
+//!
 //! The decisions are pure functions: `policy` says what is worth building, and `state` how a table
 //! moves between learning and having layouts.
 //!
@@ -16,6 +19,7 @@
 //! - A file has *settled* once it has been unchanged for the `--settle` time.
 //! - A *share* is the space budget as a fraction of each file's size.
 
+mod arrivals;
 mod builder;
 pub(crate) mod calibrate;
 mod commands;
@@ -31,6 +35,7 @@ mod listing;
 mod measure;
 mod models;
 mod names;
+mod network;
 mod placement;
 mod planner;
 mod policy;
@@ -43,6 +48,8 @@ mod tables;
 mod throttle;
 mod typical;
 mod verdict;
+mod warm;
+pub(crate) mod warmer;
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
@@ -72,6 +79,7 @@ use self::restore::{Restorer, abandon_if_cold};
 use self::state::Event;
 use crate::serve::Role;
 use crate::source::FileId;
+use crate::store::TableId;
 
 /// How often an idle optimizer checks whether a table is due for review.
 const TICK: Duration = Duration::from_millis(500);
@@ -142,6 +150,7 @@ impl Optimizer<'_> {
         let cx = self.cx;
         cx.take_failures();
         cx.server.keep_space_free();
+        cx.server.store.cache.tend();
         // No table may go, or lose its plan, during a review. Waiting would hold up the builds.
         if let Some(mut planning) = self.planning.try_lock() {
             let gone = self.missing.check(cx);
@@ -222,12 +231,17 @@ impl Optimizer<'_> {
         let mut tables = chosen.clone();
         tables.retain(|table| mode == Mode::Forced || !table.learned().cache.patterns().is_empty());
         let listing = self.list(&tables, mode);
+        let is_remote = self.cx.remote_tables();
+        let remote = Vec::from_iter(tables.extract_if(.., |table| is_remote(table)));
+        self.cx.warm_all((&remote, &listing), progress);
         planner::review_all(self.cx, &mut self.lister, (&tables, &listing), mode, progress);
         let files_built = self.build((&chosen, &listing), mode, progress);
         ensure!(!commands.is_paused(), PAUSED);
         let volumes = server.volumes.all();
-        let has_model =
-            volumes.iter().any(|v| v.role != Role::Store && server.volumes.models(v).is_some());
+        let has_model = volumes.iter().any(|volume| {
+            volume.remote().is_some()
+                || (volume.role != Role::Store && server.volumes.models(volume).is_some())
+        });
         if mode == Mode::Requested && !has_model {
             bail!("{}", volumes.iter().find_map(|volume| volume.probe_error()).unwrap_or_default());
         }
@@ -237,6 +251,10 @@ impl Optimizer<'_> {
 
     fn drop_layouts(&mut self, name: &str) -> Result<()> {
         let table = self.cx.find_table(name)?;
+        self.cx.server.store.cache.discard_table(TableId::of(table.dir()));
+        if self.cx.remote_tables()(&table) {
+            return Ok(());
+        }
         ensure!(!(placement::may_replace(self.cx) && self.cx.commands.is_paused()), PAUSED);
         self.restorer.drop_table(self.cx, &mut self.lister, &table)
     }
@@ -276,6 +294,11 @@ impl Optimizer<'_> {
             "this mount builds nothing; mount it without --observe"
         );
         self.cx.calibrator.calibrate(server, &server.volumes.source, mode);
+        server
+            .volumes
+            .all()
+            .iter()
+            .for_each(|volume| self.cx.calibrator.calibrate_link(server, volume, mode));
         let renamed = |pattern: &NamedPattern| NamedPattern {
             table: self.cx.current_name(&pattern.table),
             ..pattern.clone()

@@ -23,10 +23,10 @@ const FULL_EFFORTS: f64 = 2.0;
 /// Reviews the tables that have been read enough, or differently enough, since their last review.
 pub(super) fn review_due(cx: &Context, lister: &mut Lister) {
     let workload = &cx.server.workload;
-    let mut due = workload.tables();
+    let (mut due, is_remote) = (workload.tables(), cx.remote_tables());
     due.retain(|table| {
         let is_dropped = cx.tables.record(table).state().phase() == Phase::Waiting(Wait::Dropped);
-        !is_dropped && cx.schedules.is_due(table, workload.adaptation())
+        !is_dropped && !is_remote(table) && cx.schedules.is_due(table, workload.adaptation())
     });
     if due.is_empty() {
         return;

@@ -114,6 +114,8 @@ pub(crate) enum Phase {
     Building,
     Optimized,
     Incomplete,
+    /// It is on a network filesystem, so it has the column cache and no plan.
+    Cached,
     #[serde(untagged)]
     Waiting(Wait),
 }
@@ -271,6 +273,7 @@ impl Phase {
             Self::Settling => "waiting for files to settle",
             Self::Building => "building layouts",
             Self::Optimized => "optimized",
+            Self::Cached => "on a network; the columns that are read are cached",
             Self::Incomplete => "some files are left alone",
             Self::Waiting(Wait::Rejected) => {
                 "its layout measured slower than the source, and was dropped"

@@ -7,7 +7,8 @@
 //!
 //! To *map* a file is to parse its footer to learn where its column chunks are. A *sidecar* is
 //! Hadoop's checksum file, `.NAME.crc`. A *replacement* is a file that was reordered in place, so
-//! that its layout is its only copy. A *volume* is a filesystem that the mount reads from.
+//! that its layout is its only copy. A *volume* is a filesystem that the mount reads from. One
+//! on a network is read in another way, by `remote`.
 
 pub(crate) mod access;
 mod callers;
@@ -20,6 +21,7 @@ mod payoff;
 pub(crate) mod planner;
 mod read_io;
 mod reader;
+mod remote;
 mod samples;
 mod savings;
 mod space;
@@ -41,6 +43,7 @@ use parking_lot::{Mutex, RwLock};
 pub(crate) use payoff::PayoffStatus;
 pub(crate) use reader::{Benefit, Sight};
 pub use reader::{Reader, Request};
+pub(crate) use remote::{Remote, RemoteHandle, Traffic};
 pub(crate) use savings::{Balance, Balances, DAY, DeviceTime, Histories, History};
 pub(crate) use stats::{Counters, ReadLatencies};
 pub(crate) use volumes::{Role, Volume, Volumes};

@@ -4,17 +4,18 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
-use colfs_plan::{CostModels, SeekModel};
+use colfs_plan::{CostModels, NetworkModel, SeekModel};
 use colfs_system::is_gone;
 use dashmap::DashMap;
 use parking_lot::RwLock;
 use rustix::fs::fstat;
 
-use super::Server;
-use crate::device::{Drive, ProbeError, is_local_disk};
+use super::{Remote, Server};
+use crate::device::{Client, Drive, ProbeError, is_local_disk};
 use crate::source::{FileId, Source};
-use crate::store::Store;
+use crate::store::{ColumnCache, Store};
 
 /// Why a mount uses a filesystem. If several roles apply, it gets the first listed here.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -44,12 +45,36 @@ pub struct Volume {
     /// kernel's cache of the mount stand in for the volume's own.
     pub is_local_disk: bool,
     costs: RwLock<Costs>,
+    /// Present if it is read through the column cache, or was until a probe found it to be local.
+    remote: Option<Arc<Remote>>,
 }
 
 impl Volume {
-    fn new(role: Role, dir: BorrowedFd, model: Option<SeekModel>) -> Arc<Self> {
-        let costs = model.map_or(Costs::NotProbed, Costs::Known).into();
-        Arc::new(Self { role, drive: Drive::under(dir), is_local_disk: is_local_disk(dir), costs })
+    /// A volume with a `given` model, if any. If it may be on a network, it is taken to be so and is
+    /// read through the `cache`, unless the model is that of a device.
+    fn new(
+        role: Role,
+        dir: BorrowedFd,
+        given: Option<SeekModel>,
+        cache: Option<&Arc<ColumnCache>>,
+    ) -> Arc<Self> {
+        let network = given.as_ref().and_then(NetworkModel::of);
+        let cache = cache.filter(|_| given.is_none() || network.is_some());
+        let remote = cache.and_then(|cache| Remote::new(Client::of(dir)?, cache));
+        remote.iter().zip(network).for_each(|(remote, model)| remote.link.set_model(model));
+        let costs = given.map_or(Costs::NotProbed, Costs::Known).into();
+        Arc::new(Self {
+            role,
+            drive: Drive::under(dir),
+            is_local_disk: is_local_disk(dir),
+            costs,
+            remote,
+        })
+    }
+
+    /// What reads it, if it is a network filesystem with a column cache.
+    pub(crate) fn remote(&self) -> Option<&Arc<Remote>> {
+        self.remote.as_ref().filter(|remote| !remote.is_local.load(Relaxed))
     }
 
     /// The device's seek model, if it is known.
@@ -98,9 +123,10 @@ impl Volumes {
     /// Starts with the volumes of the source and the store. Nested ones are added as they are seen.
     pub fn new(source: &Source, store: &Store, given: Option<SeekModel>) -> io::Result<Self> {
         let store_device = source.id(&fstat(store.dir())?).device;
-        let root = Volume::new(Role::Source, source.root(), given.clone());
+        let cache = cache_for(store, 0).filter(|_| store_device != 0);
+        let root = Volume::new(Role::Source, source.root(), given.clone(), cache);
         let apart =
-            (store_device != 0).then(|| Volume::new(Role::Store, store.dir(), given.clone()));
+            (store_device != 0).then(|| Volume::new(Role::Store, store.dir(), given.clone(), None));
         Ok(Self {
             store: apart.unwrap_or_else(|| root.clone()),
             under_source: [(0, root.clone())].into_iter().collect(),
@@ -119,20 +145,18 @@ impl Volumes {
         all
     }
 
-    /// The volume of a directory, added if it is new. The first directory seen on a filesystem is
-    /// taken to be its mount point.
-    pub(crate) fn add(
-        &self,
-        device: u64,
-        dir: BorrowedFd,
-        path: impl FnOnce() -> PathBuf,
-    ) -> Arc<Volume> {
-        let new = || match device == self.store_device {
-            true => self.store.clone(),
-            false => Volume::new(Role::Nested(path()), dir, self.given.clone()),
-        };
-        let known = self.under_source.get(&device).map(|volume| volume.clone());
-        known.unwrap_or_else(|| self.under_source.entry(device).or_insert(new()).clone())
+    /// Returns a test for whether a path from the source's root is on a network filesystem with a
+    /// column cache. It asks no filesystem.
+    pub(crate) fn remote_paths(&self) -> impl Fn(&Path) -> bool + use<> {
+        let all = self.all();
+        move |path| {
+            let innermost = all.iter().rfind(|volume| match &volume.role {
+                Role::Source => true,
+                Role::Store => false,
+                Role::Nested(top) => path.starts_with(top),
+            });
+            innermost.is_some_and(|volume| volume.remote().is_some())
+        }
     }
 
     /// The models that apply to the files of a volume, once both are known.
@@ -141,7 +165,40 @@ impl Volumes {
     }
 }
 
+/// The column cache, for the files on `device`. Layouts that were built for them stay in use instead.
+fn cache_for(store: &Store, device: u64) -> Option<&Arc<ColumnCache>> {
+    (!store.has_layouts_on(device)).then_some(&store.cache)
+}
+
 impl Server {
+    /// The volume of a directory, added if it is new. The first directory seen on a filesystem is
+    /// taken to be its mount point.
+    pub(crate) fn add_volume(
+        &self,
+        device: u64,
+        dir: BorrowedFd,
+        path: impl FnOnce() -> PathBuf,
+    ) -> Arc<Volume> {
+        let Volumes { under_source, store, store_device, given, .. } = &self.volumes;
+        let new = || match device == *store_device {
+            true => store.clone(),
+            false => Volume::new(
+                Role::Nested(path()),
+                dir,
+                given.clone(),
+                cache_for(&self.store, device),
+            ),
+        };
+        let known = under_source.get(&device).map(|volume| volume.clone());
+        known.unwrap_or_else(|| under_source.entry(device).or_insert(new()).clone())
+    }
+
+    /// Drops what is cached of a file that is changed or loses its `path` through the mount.
+    pub(crate) fn discard_cached(&self, file: FileId, path: impl FnOnce() -> Option<PathBuf>) {
+        let remote = self.volumes.under_source.get(&file.device).and_then(|it| it.remote.clone());
+        remote.inspect(|remote| remote.discard(file, &path().unwrap_or_default()));
+    }
+
     /// The volume of the file at `path`. It goes by the file's directory, since overlayfs gives
     /// files device numbers of their own.
     pub(crate) fn volume_of(&self, file: FileId, path: &Path) -> Arc<Volume> {
@@ -152,7 +209,7 @@ impl Server {
             for path in Vec::from_iter(path.ancestors().skip(1)).into_iter().rev() {
                 let dir = self.source.resolve(path).ok()?;
                 let device = self.source.id(&fstat(&dir).ok()?).device;
-                volume = Some(volumes.add(device, dir.as_fd(), || path.into()));
+                volume = Some(self.add_volume(device, dir.as_fd(), || path.into()));
             }
             Some(volumes.under_source.entry(file.device).or_insert(volume?).clone())
         };

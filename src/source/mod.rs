@@ -229,10 +229,16 @@ impl Source {
         is_news
     }
 
-    /// The files that are served unchanged, with the reason for each.
-    pub(crate) fn left_alone(&self) -> BTreeMap<PathBuf, String> {
+    /// The files that are served unchanged, with the reason for each. Those that have gone are
+    /// forgotten, unless it would take a call to a network to tell.
+    pub(crate) fn left_alone(
+        &self,
+        is_remote: impl Fn(&Path) -> bool,
+    ) -> BTreeMap<PathBuf, String> {
         let mut noted = self.left_alone.lock().clone();
-        let gone = noted.extract_if(.., |path, _| self.resolve(path).is_err_and(|e| is_gone(&e)));
+        let gone = noted.extract_if(.., |path, _| {
+            !is_remote(path) && self.resolve(path).is_err_and(|error| is_gone(&error))
+        });
         gone.for_each(|(path, _)| _ = self.note_left_alone(&path, None));
         noted
     }

@@ -5,7 +5,7 @@ use std::io;
 use std::os::fd::AsFd;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use rustix::fs::{Stat, fstat};
+use rustix::fs::{AtFlags, Stat, StatxFlags, StatxTimestamp, fstat, statx};
 use twox_hash::XxHash3_64;
 
 use super::lease::Lease;
@@ -52,6 +52,15 @@ impl FileVersion {
     /// The current version of an open file.
     pub fn of(file: impl AsFd) -> io::Result<Self> {
         Ok(Self::from(&fstat(file)?))
+    }
+
+    /// The version that the kernel last heard of from a network filesystem. It asks no server.
+    pub(crate) fn last_shown(file: impl AsFd) -> io::Result<Self> {
+        let flags = AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC;
+        let stat = statx(file, c"", flags, StatxFlags::BASIC_STATS)?;
+        let time = |time: StatxTimestamp| Time { seconds: time.tv_sec, nanos: time.tv_nsec };
+        let (mtime, ctime) = (time(stat.stx_mtime), time(stat.stx_ctime));
+        Ok(Self { inode: stat.stx_ino, size: stat.stx_size, mtime, ctime })
     }
 
     /// The current version of an open file, if any later change to its bytes is sure to change that

@@ -6,12 +6,16 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use colfs_system::{is_gone, reopen, stat_entry};
+use colfs_workload::is_hidden;
 use rustix::fs::{Dir, FileType, OFlags};
 
 use super::{FileId, FileVersion, Source};
 
 /// The most files that are looked at when finding some for the probe to read.
 const MAX_SAMPLED: usize = 1000;
+/// The same on a network filesystem, where the search also ends at the first file of this size.
+const MAX_COMPARED: usize = 32;
+const LARGE_FILE: u64 = 8 << 20;
 
 /// One version of a file, and a path to it from the source's root.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -70,8 +74,27 @@ impl Source {
         Ok(local.filter_map(|found| Some(self.open_file(&found.path).ok()?.0)))
     }
 
+    /// A large file under `dir`, found with few listings, since those may be slow and billed.
+    pub(crate) fn file_to_probe(&self, dir: &Path) -> io::Result<std::fs::File> {
+        let device = self.id(&rustix::fs::fstat(self.resolve(dir)?)?).device;
+        let is_visible = |path: &Path| !path.file_name().is_some_and(is_hidden);
+        let mut largest = None::<SourceFile>;
+        for found in self.walk_from(dir.into(), is_visible).flatten().take(MAX_COMPARED) {
+            let size = found.version.size;
+            if found.id.device == device && largest.as_ref().is_none_or(|it| it.version.size < size)
+            {
+                largest = Some(found);
+                if size >= LARGE_FILE {
+                    break;
+                }
+            }
+        }
+        let largest = largest.ok_or_else(|| io::Error::other("there is no file to read yet"))?;
+        Ok(self.open_file(&largest.path)?.0)
+    }
+
     /// The names in the directory at `path` that are UTF-8.
-    pub(super) fn names_in(&self, path: &Path) -> io::Result<Vec<String>> {
+    pub(crate) fn names_in(&self, path: &Path) -> io::Result<Vec<String>> {
         let dir = reopen(self.resolve(path)?, OFlags::RDONLY | OFlags::DIRECTORY)?;
         let names =
             Dir::read_from(&dir)?.map(|entry| Ok(entry?.file_name().to_str().ok().map(Into::into)));

@@ -23,7 +23,7 @@ use super::disk::{SET_ASIDE, StoreDir, TempFile};
 use super::group::{Group, Roster};
 use super::header::member_bytes;
 use super::layout::read_header;
-use super::{GroupId, Header, Layout, Member, OpenError, is_damage};
+use super::{ColumnCache, GroupId, Header, Layout, Member, OpenError, is_damage};
 use crate::cache::{BoundedCache, bounded};
 use crate::memory::MemoryLimits;
 use crate::source::{FileId, FileVersion};
@@ -106,7 +106,9 @@ impl Open {
 /// An open store: the catalog of its layouts, and its saved state.
 pub struct Store {
     /// The store's directory.
-    pub(super) disk: StoreDir,
+    pub(super) disk: Arc<StoreDir>,
+    /// What is kept of the files on network filesystems.
+    pub(crate) cache: Arc<ColumnCache>,
     entries: DashMap<FileId, Entry>,
     /// Every group that has a file in the store.
     pub(super) rosters: DashMap<GroupId, Roster>,
@@ -137,12 +139,13 @@ impl Store {
     }
 
     fn new(disk: StoreDir) -> Result<Self, OpenError> {
-        let names = disk.names()?;
+        let (names, disk) = (disk.names()?, Arc::new(disk));
         let ids = names.iter().filter_map(|name| id_of(name));
         Ok(Self {
             entries: ids
                 .map(|id| (id, Entry { serial: 0, header: None, failures: None, member: None }))
                 .collect(),
+            cache: ColumnCache::new(disk.clone(), &names).into(),
             disk,
             rosters: DashMap::new(),
             open: layout_cache(&MemoryLimits::default()),
@@ -157,6 +160,11 @@ impl Store {
         self.open = layout_cache(limits);
     }
 
+    /// Whether it has a layout for any file on this device.
+    pub(crate) fn has_layouts_on(&self, device: u64) -> bool {
+        self.entries.iter().any(|entry| entry.key().device == device)
+    }
+
     /// The descriptor of the store's directory.
     pub fn dir(&self) -> BorrowedFd<'_> {
         self.disk.dir()
@@ -167,6 +175,7 @@ impl Store {
         let _changes = self.changes.lock();
         self.entries.clear();
         self.rosters.clear();
+        self.cache.close();
         self.disk.unlock();
     }
 

@@ -1,4 +1,4 @@
-//! Layout files and saved state, in a directory private to one daemon.
+//! Layout files, the column cache and saved state, in a directory private to one daemon.
 //!
 //! The store holds the only copy of nothing except what was learned, so a damaged file is *set
 //! aside* (renamed to `*.damaged`) and colfs carries on. Any other error may be temporary, so it
@@ -13,6 +13,7 @@
 mod arrange;
 mod build;
 mod build_group;
+mod cache;
 mod catalog;
 mod content;
 mod disk;
@@ -34,6 +35,7 @@ mod verify;
 pub(crate) use arrange::{Checksums, Metadata, arrange, arrange_member};
 pub use build::LayoutSpec;
 pub(crate) use build_group::MemberSpec;
+pub(crate) use cache::{CacheSettings, CacheUsage, CachedPages, ColumnCache};
 pub use catalog::Store;
 pub(crate) use catalog::Summary;
 pub(crate) use content::{DeviceWork, FileContent, Originals};

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use colfs_maintenance::GenerateOptions;
 use colfs_workload::rainbow::{Column, Query};
 
+use super::Device;
 use super::reader::Engine;
 use super::variant::Variant;
 
@@ -20,8 +21,8 @@ pub enum Data {
 pub struct Benchmark {
     /// The directory under which the benchmark creates its scratch directory.
     pub dir: PathBuf,
-    /// Whether to run on an emulated hard disk instead of the device under `dir`.
-    pub emulate: bool,
+    /// What to emulate and run on, instead of the device under `dir`.
+    pub emulate: Option<Device>,
     /// The `stats` file of an emulated disk that `dir` is already on.
     pub counters: Option<PathBuf>,
     pub data: Data,

@@ -1,4 +1,4 @@
-//! The demo, the benchmark and the emulated disk.
+//! The demo, the benchmark and the emulated devices.
 //!
 //! Mounts and disks run as child processes. A process that served its own reads could not be
 //! killed while one was in flight.
@@ -20,7 +20,7 @@ mod variant;
 pub use benchmark::{Benchmark, Data};
 pub use child::check_interrupted;
 pub use demo::demo;
-pub use disk::{serve_disk, serve_slow_directory};
+pub use disk::{Device, serve_disk, serve_slow_directory};
 pub use plot::plot;
 pub use reader::Engine;
 pub use report::{Report, Row};

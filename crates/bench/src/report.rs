@@ -4,6 +4,7 @@ use std::fmt;
 
 use serde::Serialize;
 
+use super::Device;
 use super::Engine;
 use super::breakdown::Breakdown;
 
@@ -11,8 +12,9 @@ use super::breakdown::Breakdown;
 #[derive(Debug, Serialize)]
 pub struct Report {
     pub reader: Engine,
-    /// Whether the device was an emulated hard disk.
+    /// Whether the device was emulated, and as what.
     pub emulated: bool,
+    pub device: Option<Device>,
     /// How caches were emptied before each query, if they were.
     pub caches: &'static str,
     pub files: usize,
@@ -121,7 +123,7 @@ impl Report {
     /// A one-line description of the setup, which heads the table and the chart.
     pub(crate) fn caption(&self) -> String {
         let reader = self.reader.name();
-        let disk = if self.emulated { "an emulated hard disk" } else { "the real device" };
+        let disk = self.device.map_or("the real device", |device| device.names()[1]);
         format!("{reader} on {disk}: {} queries, median of {} samples", self.queries, self.runs)
     }
 

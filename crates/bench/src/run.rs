@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 use std::fs::{self};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Result, anyhow, bail, ensure};
 use colfs_format::ColumnMap;
 use colfs_maintenance::{GenerateOptions, write_checksums, write_table};
 use colfs_plan::SeekModel;
@@ -20,7 +20,7 @@ use super::queries::Queries;
 use super::reader::{Batch, Reader};
 use super::report::{Report, Row, median};
 use super::variant::{COMPACT, IN_PLACE, RAW, REBUILDING, REWRITE, Variant};
-use super::{Benchmark, Data};
+use super::{Benchmark, Data, Device};
 
 /// In a table of this many small files, colfs learns which of them are read together.
 const MANY_FILES: usize = 32;
@@ -43,10 +43,24 @@ pub fn run(benchmark: &Benchmark, progress: Progress) -> Result<Report> {
             )
         })?;
     let base = scratch.path().canonicalize()?;
-    let emulate = || ChildGuard::colfs(|command| command.arg("disk").arg(&base));
-    let _disk = benchmark.emulate.then(emulate).transpose()?;
+    let is_remote = benchmark.emulate == Some(Device::Remote);
+    // The others are copies of the table in the scratch directory, which is then not on the device.
+    let is_copy = |variant: &&Variant| {
+        [REWRITE, COMPACT, IN_PLACE].iter().any(|name| variant.name.starts_with(name))
+    };
+    if let Some(variant) = benchmark.variants.iter().find(is_copy).filter(|_| is_remote) {
+        bail!("{variant} cannot be measured on an object store; leave it out of --variants");
+    }
+    let emulate = |device: Device| {
+        ChildGuard::colfs(|command| {
+            command.arg("disk").arg(&base).args(["--device", device.names()[0]])
+        })
+    };
+    let _disk = benchmark.emulate.map(emulate).transpose()?;
     let (dir, meter) = match &benchmark.counters {
-        _ if benchmark.emulate => (base.join("fs"), Meter::Emulated(base.join("dev/stats"))),
+        _ if benchmark.emulate.is_some() => {
+            (base.join("fs"), Meter::Emulated(base.join("dev/stats")))
+        }
         Some(counters) => (base.clone(), Meter::Emulated(counters.clone())),
         None => (base.clone(), Meter::under(&base)?),
     };
@@ -55,6 +69,8 @@ pub fn run(benchmark: &Benchmark, progress: Progress) -> Result<Report> {
         Data::Generate(_) => dir.join("table"),
         Data::Existing(table) => table.canonicalize()?,
     };
+    let dir = if is_remote { base.join("local") } else { dir };
+    fs::create_dir_all(&dir)?;
     let reader = Reader::start(benchmark.engine, &benchmark.python)?;
     let mut bench =
         Bench { benchmark, dir, table, mountpoint: mountpoint.path(), meter, reader, progress };
@@ -64,7 +80,7 @@ pub fn run(benchmark: &Benchmark, progress: Progress) -> Result<Report> {
 /// A benchmark in progress, with its directories, meter and reader.
 struct Bench<'a> {
     benchmark: &'a Benchmark,
-    /// The scratch directory, on the device under test.
+    /// The scratch directory, on the device under test unless that is remote.
     dir: PathBuf,
     table: PathBuf,
     mountpoint: &'a Path,
@@ -101,7 +117,8 @@ impl Bench<'_> {
         let queries = Queries::split(benchmark, 0);
         Ok(Report {
             reader: benchmark.engine,
-            emulated: matches!(self.meter, Meter::Emulated(_)),
+            emulated: self.emulated().is_some(),
+            device: self.emulated(),
             caches: self.drop_caches()?,
             files: files.len(),
             table_bytes: files.iter().map(|(_, map)| map.footer().end).sum(),
@@ -163,9 +180,13 @@ impl Bench<'_> {
         })
     }
 
+    fn emulated(&self) -> Option<Device> {
+        self.benchmark.emulate.or(self.benchmark.counters.as_ref().map(|_| Device::Disk))
+    }
+
     fn model(&self) -> Result<SeekModel> {
-        if matches!(self.meter, Meter::Emulated(_)) {
-            return Ok(SeekModel::hdd());
+        if let Some(device) = self.emulated() {
+            return Ok(device.model());
         }
         probe(tempfile::tempdir_in(&self.dir)?.path())
     }

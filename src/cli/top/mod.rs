@@ -13,6 +13,7 @@ use super::output::{Output, print_lines};
 use super::{positive, positive_duration};
 use crate::daemon::{Client, Request};
 use crate::daemon::{Overview, Status};
+use crate::device::LinkStatus;
 use crate::serve::Counters;
 
 /// The heading is repeated after this many lines.
@@ -43,8 +44,42 @@ struct Rates {
     kernel_bytes_per_second: Option<f64>,
     kernel_busy: Option<f64>,
     seek_ms: Option<f64>,
+    /// Present if any filesystem of the mount is on a network.
+    network: Option<NetworkRates>,
     files_optimized: usize,
     files_to_build: usize,
+    /// Whether any of the source is on a device, rather than on a network.
+    #[serde(skip)]
+    has_device: bool,
+}
+
+/// What all network filesystems were asked in one interval.
+#[derive(Serialize)]
+struct NetworkRates {
+    requests_per_second: f64,
+    bytes_per_second: f64,
+    under_way: u64,
+    /// The mean time of the latest requests to the slowest.
+    request_ms: Option<f64>,
+}
+
+impl NetworkRates {
+    fn between(before: &Status, now: &Status, seconds: f64) -> Option<Self> {
+        let links = |status: &Status| {
+            Vec::from_iter(status.devices.iter().filter_map(|d| d.network.clone()))
+        };
+        let (before, now) = (links(before), links(now));
+        let sum = |links: &[LinkStatus], count: fn(&LinkStatus) -> u64| {
+            links.iter().map(count).sum::<u64>()
+        };
+        let rate = |count| sum(&now, count).saturating_sub(sum(&before, count)) as f64 / seconds;
+        (!now.is_empty()).then(|| Self {
+            requests_per_second: rate(|link| link.requests),
+            bytes_per_second: rate(|link| link.bytes_fetched),
+            under_way: sum(&now, |link| link.under_way),
+            request_ms: now.iter().filter_map(|link| link.request_ms).reduce(f64::max),
+        })
+    }
 }
 
 fn per_second(now: &Counters, before: &Counters, seconds: f64) -> Counters<f64> {
@@ -82,21 +117,33 @@ impl Rates {
                 ((now.busy_seconds - then.busy_seconds) / seconds).clamp(0.0, 1.0)
             }),
             seek_ms: now.devices[0].live.backward.map(|seek| seek.ms),
+            network: NetworkRates::between(before, now, seconds),
+            has_device: now.devices.iter().any(|it| it.role != "store" && it.network.is_none()),
             files_optimized: now.files_optimized,
             files_to_build: now.building.as_ref().map_or(0, |building| building.queued + 1),
         }
     }
 
     /// Each figure under its heading.
-    fn cells(&self) -> [(&'static str, String); 14] {
+    fn cells(&self) -> Vec<(&'static str, String)> {
         let rates = &self.per_second;
         let number =
             |value: Option<f64>, places| value.map_or("-".into(), |v| format!("{v:.places$}"));
         let saved_micros = rates.micros_without - rates.micros_reading - rates.micros_building;
         let megabytes = |bytes: Option<f64>| number(bytes.map(|bytes| bytes / 1e6), 1);
-        [
+        let reads = [
             ("reads/s", number(Some(rates.reads), 0)),
             ("hit%", percent(rates.cache_hits, rates.reads)),
+        ];
+        let network = self.network.iter().flat_map(|network| {
+            [
+                ("requests/s", number(Some(network.requests_per_second), 0)),
+                ("fetched_MB/s", megabytes(Some(network.bytes_per_second))),
+                ("under_way", network.under_way.to_string()),
+                ("request_ms", number(network.request_ms, 1)),
+            ]
+        });
+        let device = [
             ("seeks/s", number(Some(rates.seeks), 0)),
             ("dev_MB/s", megabytes(Some(rates.device_bytes))),
             ("seek_ms", number(self.seek_ms, 2)),
@@ -109,16 +156,21 @@ impl Rates {
             ("to_build", self.files_to_build.to_string()),
             ("saved_ms/s", number(Some(saved_micros / 1e3), 0)),
             ("gain", number(gain(rates), 1)),
-        ]
+        ];
+        reads
+            .into_iter()
+            .chain(network)
+            .chain(device.into_iter().filter(|_| self.has_device))
+            .collect()
     }
 
     /// A line of headings, and one of figures.
     fn lines(&self) -> [String; 2] {
-        let padded = self.cells().map(|(heading, figure)| {
+        let padded = self.cells().into_iter().map(|(heading, figure)| {
             let width = heading.len();
             (heading, format!("{figure:>width$}"))
         });
-        let (headings, figures): (Vec<_>, Vec<_>) = padded.into_iter().unzip();
+        let (headings, figures): (Vec<_>, Vec<_>) = padded.unzip();
         [headings.join(" "), figures.join(" ")]
     }
 }

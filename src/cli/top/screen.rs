@@ -19,6 +19,7 @@ use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 
 use super::{Rates, per_second, percent, seconds_between};
 use crate::cli::output::{self, bar, bytes, describe_balance};
+use crate::cli::status::describe_store;
 use crate::daemon::{CallerStatus, DeviceStatus, Overview, Status, printable};
 
 /// The longest that a key, a signal or a resize goes unnoticed.
@@ -77,7 +78,7 @@ fn draw(frame: &mut Frame, before: &Status, now: &Overview) {
     };
     let note = if status.estimated { "; reads and hits are estimates" } else { "" };
     let title = format!("colfs on {} (q quits){note}", printable(&status.source));
-    let stored = format!("{} layouts in {}", status.files_optimized, bytes(status.store_bytes));
+    let stored = describe_store(status, " in");
     let saved = format!("Saved {}", describe_balance(&status.device_time));
     let lines: [Line; 3] =
         [title.bold().into(), saved.into(), format!("{stored}. {}", printable(&activity)).into()];

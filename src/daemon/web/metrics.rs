@@ -5,7 +5,7 @@ use std::fmt::Write;
 use colfs_system::BlockCounters;
 
 use crate::daemon::{CallerStatus, DeviceStatus, Status, TableStatus, printable};
-use crate::device::Seek;
+use crate::device::{LinkStatus, Seek};
 use crate::serve::{Balance, Balances, Counters, Latencies, ReadLatencies};
 
 /// A metric's name after `colfs_`, its help text, and how to get its value. Counters end in
@@ -90,7 +90,9 @@ const TABLES: &[Metric<TableStatus>] = &[
     }),
     ("table_groups", "Layouts that small files share.", |t| Some(t.groups as f64)),
     ("table_built_bytes_total", "Space that builds have written.", |t| Some(t.bytes_built as f64)),
-    ("table_store_bytes", "Extra space that layouts take.", |t| Some(t.store_bytes as f64)),
+    ("table_store_bytes", "Extra space that layouts and cached columns take.", |t| {
+        Some(t.store_bytes as f64)
+    }),
     ("table_unread_columns", "Columns that no pattern has.", |t| Some(t.unread_columns? as f64)),
     ("table_unread_bytes", "About the space that those take.", |t| Some(t.unread_bytes? as f64)),
     ("table_patterns", "Sets of columns that are remembered.", |t| Some(t.patterns as f64)),
@@ -119,6 +121,14 @@ const DEVICES: &[Metric<DeviceStatus>] = &[
     ("model_seek_seconds", "A backward seek in the seek model.", |d| {
         Some(d.model.as_ref()?.backward_ms / 1e3)
     }),
+];
+
+const NETWORKS: &[Metric<LinkStatus>] = &[
+    ("network_requests_total", "Reads sent to a network filesystem.", |n| Some(n.requests as f64)),
+    ("network_fetched_bytes_total", "Bytes that those returned.", |n| Some(n.bytes_fetched as f64)),
+    ("network_failures_total", "Those that failed.", |n| Some(n.failures as f64)),
+    ("network_requests_under_way", "Those that have not ended.", |n| Some(n.under_way as f64)),
+    ("network_request_seconds", "Mean time of the latest.", |n| Some(n.request_ms? / 1e3)),
 ];
 
 const SEEKS: &[Metric<Seek>] = &[
@@ -186,6 +196,11 @@ pub(super) fn render(status: &Status) -> String {
     add(&mut text, TABLES, tables());
     add(&mut text, STATE, states);
     add(&mut text, DEVICES, devices());
+    add(
+        &mut text,
+        NETWORKS,
+        devices().filter_map(|(labels, d)| Some((labels, d.network.as_ref()?))),
+    );
     add(&mut text, SEEKS, seeks);
     add(&mut text, KERNEL, devices().filter_map(|(labels, d)| Some((labels, d.kernel.as_ref()?))));
     add(&mut text, CALLERS, callers);

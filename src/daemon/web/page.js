@@ -30,6 +30,7 @@ function bytes(count) {
 }
 const or = (value, show) => (value == null ? "–" : show(value));
 const ms = (value) => `${value.toFixed(2)} ms`;
+const rate = (value) => `${Math.round(value / 1e6)} MB/s`;
 const times = (gain) => `${gain.toFixed(2)}×`;
 const share = (part, whole) => (whole ? `${Math.round((100 * part) / whole)}%` : "–");
 const clock = (seconds) => new Date(seconds * 1000).toLocaleString();
@@ -167,9 +168,23 @@ function seekCurve({ model, live }) {
   ];
 }
 
+function networkSection({ role, path, network }) {
+  const { model } = network;
+  return html("section", { class: "device" },
+    html("h2", {}, `Network of ${path ?? `the ${role}`}`),
+    figures([
+      ["Requests", network.requests.toLocaleString()],
+      ["Fetched", bytes(network.bytes_fetched)],
+      ["Failed", network.failures.toLocaleString()],
+      ["A request, lately", or(network.request_ms, ms)],
+      ["First byte, model", or(model?.first_byte_ms, ms)],
+      ["Bandwidth, one / all", or(model, (m) => `${rate(m.bytes_per_second)} / ${rate(m.total_bytes_per_second)}`)],
+    ]));
+}
+
 function deviceSection(device) {
+  if (device.network) return networkSection(device);
   const { role, path, kernel, model, live } = device;
-  const rate = (value) => `${Math.round(value / 1e6)} MB/s`;
   const both = (timed, modelled, show) => `${or(timed, show)} / ${or(modelled, show)}`;
   return html("section", { class: "device" },
     html("h2", {}, `Device of ${path ?? `the ${role}`}${kernel ? `: ${kernel.name}` : ""}`),
@@ -270,7 +285,8 @@ fill(document.body, {}, [
   mount.verdict && html("p", { class: "verdict" }, verdictText(mount.verdict)),
   figures(savings(mount.device_time)),
   historyCharts(overview.history),
-  figures([...usage(mount), ["Layouts", `${mount.files_optimized}, ${bytes(mount.store_bytes)}`]]),
+  figures([...usage(mount), ["Layouts", `${mount.files_optimized}, ${bytes(mount.store_bytes - mount.cache.bytes)}`],
+    ...(mount.cache.files ? [["Column cache", `${mount.cache.files} files, ${bytes(mount.cache.bytes)}`]] : [])]),
   html("section", { class: "tables" }, html("h2", {}, "Tables"),
     tables.length ? tableList(mount) : html("p", {}, "No table has been read yet."),
     hidden > 0 && html("p", {}, `The ${tables.length} busiest follow in detail. colfs explain describes any other.`),

@@ -30,7 +30,7 @@ use self::workers::ActiveRequest;
 pub(crate) use self::workers::WorkerPool;
 use super::Filesystem;
 use super::attributes::SetAttributes;
-use super::creator::{Caller, Creator};
+use super::creator::{Acting, Caller, Creator};
 use super::files::Write;
 use super::names::NameIn;
 use super::originals::Change;
@@ -53,16 +53,17 @@ impl Adapter {
         Self { fs, workers, lanes: Lanes::new(threads), buffers: Mutex::default() }
     }
 
-    /// Starts an `operation` on a directory entry. Keep the returned `ActiveRequest` until the
-    /// reply is sent.
+    /// Starts an `operation` on a directory entry. Keep the first result until the reply is sent.
     fn begin<R>(
         &self,
         request: &Request,
         operation: &'static str,
         at: NameIn,
         reply: R,
-    ) -> (ActiveRequest<'_>, Pending<R>) {
-        (self.workers.begin(request.pid()), Pending { reply, operation, at: (at.0, at.1.into()) })
+    ) -> ((Option<Acting>, ActiveRequest<'_>), Pending<R>) {
+        let active = self.workers.begin(request.pid());
+        let acting = self.fs.acts_as_callers().then(|| caller(request).act()).flatten();
+        ((acting, active), Pending { reply, operation, at: (at.0, at.1.into()) })
     }
 
     /// Like [`Self::begin`], for an operation on a node.
@@ -72,8 +73,20 @@ impl Adapter {
         operation: &'static str,
         id: INodeNo,
         reply: R,
-    ) -> (ActiveRequest<'_>, Pending<R>) {
+    ) -> ((Option<Acting>, ActiveRequest<'_>), Pending<R>) {
         self.begin(request, operation, (id, "".as_ref()), reply)
+    }
+
+    /// Like [`Self::begin_on`], for I/O through a handle. That has the rights of whoever opened it, and
+    /// this thread may go on to run other callers' requests.
+    fn begin_io<R>(
+        &self,
+        request: &Request,
+        operation: &'static str,
+        id: INodeNo,
+        reply: R,
+    ) -> (ActiveRequest<'_>, Pending<R>) {
+        (self.workers.begin(request.pid()), Pending { reply, operation, at: (id, "".into()) })
     }
 
     /// The handle for a request that opens something. If a process that crashed had opened it
@@ -345,12 +358,14 @@ impl fuser::Filesystem for Adapter {
         owner: Option<LockOwner>,
         reply: ReplyData,
     ) {
-        let (_active, reply) = self.begin_on(request, "read", id, reply);
+        let (_active, reply) = self.begin_io(request, "read", id, reply);
         let caller =
             serve::Caller { uid: request.uid().unwrap_or(u32::MAX), thread: request.pid() };
         let request =
             serve::Request { offset, length, process: owner.map(|owner| owner.0), caller };
-        self.lanes.reads.run(self, move |this| {
+        let Lanes { reads, fetches, .. } = &self.lanes;
+        let lane = if self.fs.needs_network(handle, request) { fetches } else { reads };
+        lane.run(self, move |this| {
             let mut buffer = this.buffers.lock().pop().unwrap_or_default();
             reply.send(&this.fs, this.fs.read(handle, request, &mut buffer));
             this.buffers.lock().push(buffer);
@@ -369,7 +384,7 @@ impl fuser::Filesystem for Adapter {
         _: Option<LockOwner>,
         reply: ReplyWrite,
     ) {
-        let (_active, reply) = self.begin_on(request, "write", id, reply);
+        let (_active, reply) = self.begin_io(request, "write", id, reply);
         let is_writeback = how.contains(WriteFlags::FUSE_WRITE_CACHE);
         let append = flags.0 & libc::O_APPEND != 0 && !is_writeback;
         let drop_privileges = how.contains(WriteFlags::FUSE_WRITE_KILL_SUIDGID);
@@ -404,12 +419,12 @@ impl fuser::Filesystem for Adapter {
         _: CopyFileRangeFlags,
         reply: ReplyWrite,
     ) {
-        let (_active, reply) = self.begin_on(request, "copy_file_range", id, reply);
+        let (_active, reply) = self.begin_io(request, "copy_file_range", id, reply);
         self.writing(reply, move |fs| fs.copy((from, from_offset), (to, to_offset), length));
     }
 
     fn syncfs(&self, request: &Request, id: INodeNo, reply: ReplyEmpty) {
-        let (_active, reply) = self.begin_on(request, "syncfs", id, reply);
+        let (_active, reply) = self.begin_io(request, "syncfs", id, reply);
         self.writing(reply, Filesystem::sync_volumes);
     }
 
@@ -421,7 +436,7 @@ impl fuser::Filesystem for Adapter {
         _: LockOwner,
         reply: ReplyEmpty,
     ) {
-        let (_active, reply) = self.begin_on(request, "flush", id, reply);
+        let (_active, reply) = self.begin_io(request, "flush", id, reply);
         reply.send(&self.fs, self.fs.flush(handle));
     }
 
@@ -448,7 +463,7 @@ impl fuser::Filesystem for Adapter {
         data_only: bool,
         reply: ReplyEmpty,
     ) {
-        let (_active, reply) = self.begin_on(request, "fsync", id, reply);
+        let (_active, reply) = self.begin_io(request, "fsync", id, reply);
         self.writing(reply, move |fs| fs.sync(handle, data_only));
     }
 
@@ -462,7 +477,7 @@ impl fuser::Filesystem for Adapter {
         mode: i32,
         reply: ReplyEmpty,
     ) {
-        let (_active, reply) = self.begin_on(request, "fallocate", id, reply);
+        let (_active, reply) = self.begin_io(request, "fallocate", id, reply);
         let mode = fs::FallocateFlags::from_bits_retain(mode as u32);
         self.writing(reply, move |fs| fs.allocate(handle, mode, offset, length));
     }
@@ -476,7 +491,7 @@ impl fuser::Filesystem for Adapter {
         whence: i32,
         reply: ReplyLseek,
     ) {
-        let (_active, reply) = self.begin_on(request, "lseek", id, reply);
+        let (_active, reply) = self.begin_io(request, "lseek", id, reply);
         // The kernel answers the other kinds itself.
         let to = if whence == libc::SEEK_DATA { SeekFrom::Data } else { SeekFrom::Hole };
         reply.send(&self.fs, self.fs.seek(handle, to(offset as u64)));
@@ -523,7 +538,7 @@ impl fuser::Filesystem for Adapter {
         _: bool,
         reply: ReplyEmpty,
     ) {
-        let (_active, reply) = self.begin_on(request, "fsyncdir", id, reply);
+        let (_active, reply) = self.begin_io(request, "fsyncdir", id, reply);
         self.writing(reply, move |fs| fs.sync_dir(handle));
     }
 

@@ -15,10 +15,12 @@ use crate::fs::{Filesystem, HandleId, NodeId};
 use crate::memory::Pool;
 use crate::source::LockKey;
 
-/// One lane for each kind of slow request. Some threads are left over even when all lanes are full,
-/// to answer requests for names and attributes.
+/// One lane for each kind of slow request. Unless disks and a network are slow at once, some threads are
+/// left over even when the lanes are full, to answer requests for names and attributes.
 pub(super) struct Lanes {
     pub reads: Lane<Adapter>,
+    /// Reads that wait for a network, which must not hold up those that the column cache answers.
+    pub fetches: Lane<Adapter>,
     /// Writes, syncs and copies.
     pub writes: Lane<Adapter>,
     /// Restoring the originals of files that were reordered in place.
@@ -34,11 +36,19 @@ pub(super) struct Lanes {
 }
 
 impl Lanes {
-    /// Divides `threads` among the lanes. Of the usual 54, they get 32, 12, 2, 2 and 3.
+    /// Divides `threads` among the lanes. Of the usual 54, they get 32, 32, 12, 2, 2 and 3.
     pub(super) fn new(threads: usize) -> Self {
-        let [reads, writes, restores, clearing, refreshes] =
-            [32, 12, 2, 2, 3].map(|share| Lane::new(threads * share / 54));
-        Self { reads, writes, restores, clearing, refreshes, queued_data: Pool::new(32 << 20) }
+        let [reads, fetches, writes, restores, clearing, refreshes] =
+            [32, 32, 12, 2, 2, 3].map(|share| Lane::new(threads * share / 54));
+        Self {
+            reads,
+            fetches,
+            writes,
+            restores,
+            clearing,
+            refreshes,
+            queued_data: Pool::new(32 << 20),
+        }
     }
 }
 

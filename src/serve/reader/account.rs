@@ -53,7 +53,8 @@ impl Reader {
         server.stats.count_latency(is_cold, took);
         let table = table_file.map(|file| file.binding.table().name());
         let table = table.or(self.sidecar_table.as_deref());
-        if is_cold {
+        // A network has no device time, since its requests do not wait for each other.
+        if is_cold && self.remote.is_none() {
             let model = self.volume.model().unwrap_or_else(SeekModel::memory);
             let mut bill = meter.bill(
                 (request.caller.thread, &bytes, device_bytes),

@@ -138,16 +138,15 @@ impl Reader {
         self.report(server, state, visits);
     }
 
-    /// Learns from a read, mapping the file first if that is quick.
+    /// Learns from a read. If the file has no map yet, `map_now` gives it one if that is quick.
     pub(super) fn observe(
         self: &Arc<Self>,
-        io: &ReadIo,
+        server: &Server,
         version: FileVersion,
-        bytes: &Range<u64>,
-        process: Option<Process>,
+        (bytes, process): (&Range<u64>, Option<Process>),
+        map_now: impl FnOnce() -> Option<MapResult>,
     ) -> Option<Arc<TableFile>> {
-        let (server, origin) = (io.server, Origin::of(process));
-        let mut state = self.mapped(io, version, bytes);
+        let (origin, mut state) = (Origin::of(process), self.mapped(server, version, map_now));
         state.process =
             process.or(state.process).or(is_request(server, origin).then_some(DATANODE));
         state.last_read = server.workload.now();
@@ -167,7 +166,7 @@ impl Reader {
         version: FileVersion,
         process: Option<Process>,
     ) -> Option<Arc<TableFile>> {
-        let mut state = self.mapped(io, version, &(0..0));
+        let mut state = self.mapped(io.server, version, || self.map_now(io, version, &(0..0)));
         state.process =
             io.server.source.blocks().map_or(process, |_| Some(DATANODE)).or(state.process);
         state.table_file()
@@ -176,16 +175,16 @@ impl Reader {
     /// Locks the handle's state, once this `version` is mapped or has been queued for that.
     fn mapped(
         self: &Arc<Self>,
-        io: &ReadIo,
+        server: &Server,
         version: FileVersion,
-        bytes: &Range<u64>,
+        map_now: impl FnOnce() -> Option<MapResult>,
     ) -> MutexGuard<'_, State> {
-        let (server, mut state) = (io.server, self.state.lock());
+        let mut state = self.state.lock();
         if !state.knows(version) {
             let mapped = match state.backlog {
                 Some(_) => server.source.known_map(self.source.id, version),
                 // Unlock while mapping: it may wait for the I/O gate, whose holders take this lock.
-                None => MutexGuard::unlocked(&mut state, || self.map_now(io, version, bytes)),
+                None => MutexGuard::unlocked(&mut state, map_now),
             };
             match mapped {
                 _ if state.knows(version) => {}
@@ -200,7 +199,12 @@ impl Reader {
 
     /// Maps the file during a read. Returns `None` if that needs more from the middle of the file
     /// than one short range, and that is not cached.
-    fn map_now(&self, io: &ReadIo, version: FileVersion, demand: &Range<u64>) -> Option<MapResult> {
+    pub(super) fn map_now(
+        &self,
+        io: &ReadIo,
+        version: FileVersion,
+        demand: &Range<u64>,
+    ) -> Option<MapResult> {
         let read = |bytes: Range<u64>| {
             let mut buffer = Vec::new();
             let fetch = || io.fetch(&bytes, Purpose::Mapping(demand));
@@ -230,7 +234,8 @@ impl Reader {
         }
     }
 
-    fn found(&self, version: FileVersion) -> SourceFile {
+    /// This `version` of its file.
+    pub(super) fn found(&self, version: FileVersion) -> SourceFile {
         SourceFile { path: self.path.clone(), id: self.source.id, version }
     }
 

@@ -9,6 +9,7 @@ mod group;
 mod joint;
 mod learn;
 mod miss;
+mod remote;
 mod requests;
 mod run;
 mod sidecar;
@@ -35,6 +36,7 @@ use self::benefit::Footprint;
 pub(crate) use self::benefit::{Benefit, Sight};
 pub(super) use self::joint::JointVisits;
 use self::learn::State;
+use self::remote::RemoteState;
 pub(super) use self::requests::Requests;
 use self::run::{Run, continues};
 use self::table_file::TableFile;
@@ -83,6 +85,8 @@ pub struct Reader {
     role: FileRole,
     cache: PageCache,
     volume: Arc<Volume>,
+    /// Present if the file is on a network filesystem with a column cache.
+    remote: Option<RemoteState>,
     run: Mutex<Run>,
     state: Mutex<State>,
     footprint: Mutex<Footprint>,
@@ -120,14 +124,18 @@ impl Reader {
             None => FileRole::Other,
         };
         let (run, state) = (Mutex::default(), Mutex::new(State::new()));
-        let (cache, volume) = (PageCache::of(&file), server.volume_of(id, &path));
         let (source, (footprint, is_copy, scan)) = (OpenSource::new(file, id), Default::default());
+        let volume = server.volume_of(id, &path);
+        let remote = volume.remote().and_then(|remote| RemoteState::new(remote, &source));
+        let cache =
+            if remote.is_some() { PageCache::Bypassed } else { PageCache::of(&source.file) };
         let mut reader = Self {
             source,
             path,
             role,
             cache,
             volume,
+            remote,
             run,
             state,
             footprint,
@@ -166,6 +174,10 @@ impl Reader {
         request: Request,
         buffer: &'a mut Vec<u8>,
     ) -> io::Result<&'a [u8]> {
+        if let Some(remote) = &self.remote {
+            let found = self.read_remote((server, remote), request, buffer)?;
+            return Ok(&buffer[found]);
+        }
         let found = match self.try_read(server, request, buffer) {
             // A replacement that is truncated during a read looks damaged, so try once more.
             Err(error) if is_damage(&error) => self.try_read(server, request, buffer),
@@ -210,7 +222,8 @@ impl Reader {
             self.join_as_member(server, version, request.process);
             let layout = content.source().and_then(|_| server.store.serving(id, &version));
             let io = ReadIo { content: content.with_layout(layout.as_deref()), ..plain };
-            table_file = self.observe(&io, version, &bytes, request.process);
+            let map = || self.map_now(&io, version, &bytes);
+            table_file = self.observe(server, version, (&bytes, request.process), map);
             match &table_file {
                 Some(file) => {
                     self.follow_scan(server, file, &bytes, request.process);

@@ -1,6 +1,7 @@
-//! The mechanics of a 4 TB, 7200 rpm disk with one arm and a queue of 32 commands.
+//! Answers requests as slowly as a device would. The hard disk has 4 TB, 7200 rpm, one arm and a
+//! queue of 32 commands.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
@@ -8,10 +9,12 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use crossbeam_channel::{Receiver, Sender, unbounded};
+use crossbeam_channel::{Receiver, RecvTimeoutError, Sender, unbounded};
 use fuser::{ReplyData, ReplyWrite};
 use parking_lot::Mutex;
 
+use super::Device;
+use super::service::Service;
 use crate::meter::MeterReading;
 
 /// The sequential transfer rate.
@@ -49,7 +52,47 @@ struct Command {
     arrived: Instant,
 }
 
-/// A handle to the thread that serves requests from files, as slowly as a disk would.
+impl Command {
+    fn length(&self) -> u64 {
+        match &self.transfer {
+            Transfer::Read(length, _) => (*length).into(),
+            Transfer::Write(data, _) => data.len() as u64,
+        }
+    }
+
+    /// Adds it to the `counters`, as having kept the device busy for so many `seconds`.
+    fn count(&self, seconds: f64, counters: &Mutex<MeterReading>) {
+        let mut counters = counters.lock();
+        counters.busy_s += seconds;
+        if matches!(self.transfer, Transfer::Read(..)) {
+            counters.reads += 1.0;
+            counters.read_bytes += self.length() as f64;
+        }
+    }
+
+    /// Does the transfer, and replies once it is `due`.
+    fn finish(self, buffer: &mut Vec<u8>, due: Instant) {
+        let Place { file, offset, .. } = self.place;
+        let wait = || std::thread::sleep(due.saturating_duration_since(Instant::now()));
+        match self.transfer {
+            Transfer::Read(length, reply) => {
+                buffer.resize(length as usize, 0);
+                match file.read_exact_at(buffer, offset).inspect(|()| wait()) {
+                    Ok(()) => reply.data(buffer),
+                    Err(error) => reply.error(error.into()),
+                }
+            }
+            Transfer::Write(data, reply) => {
+                match file.write_all_at(&data, offset).inspect(|()| wait()) {
+                    Ok(()) => reply.written(data.len() as u32),
+                    Err(error) => reply.error(error.into()),
+                }
+            }
+        }
+    }
+}
+
+/// A handle to the thread that serves requests from files, as slowly as a device would.
 #[derive(Clone)]
 pub(super) struct Drive {
     commands: Sender<Command>,
@@ -61,11 +104,18 @@ pub(super) struct Drive {
 
 impl Drive {
     /// Starts the drive's thread, with delays on.
-    pub(super) fn start() -> Self {
+    pub(super) fn start(device: Device) -> Self {
         let (commands, inbox) = unbounded();
         let drive = Self { commands, counters: Arc::default(), delays: Arc::new(true.into()) };
         let (counters, delays) = (drive.counters.clone(), drive.delays.clone());
-        std::thread::spawn(move || work(&inbox, &counters, &delays));
+        std::thread::spawn(move || {
+            let _ = rustix::thread::set_current_timer_slack(std::num::NonZeroU64::new(1));
+            match device {
+                Device::Disk => with_one_arm(&inbox, &counters, &delays),
+                Device::Cloud => side_by_side(Service::cloud_volume(), &inbox, &counters, &delays),
+                Device::Remote => side_by_side(Service::object_store(), &inbox, &counters, &delays),
+            }
+        });
         drive
     }
 
@@ -83,8 +133,7 @@ fn approach(head: u64, offset: u64) -> f64 {
     if offset >= head { seek.min(distance / BYTES_PER_SECOND) } else { seek }
 }
 
-fn work(inbox: &Receiver<Command>, counters: &Mutex<MeterReading>, delays: &AtomicBool) {
-    let _ = rustix::thread::set_current_timer_slack(std::num::NonZeroU64::new(1));
+fn with_one_arm(inbox: &Receiver<Command>, counters: &Mutex<MeterReading>, delays: &AtomicBool) {
     let (mut queue, mut buffer) = (VecDeque::new(), Vec::new());
     let (mut head, mut idle_from) = (0, Instant::now());
     loop {
@@ -97,39 +146,53 @@ fn work(inbox: &Receiver<Command>, counters: &Mutex<MeterReading>, delays: &Atom
             if queue[0].arrived.elapsed() > STARVED { 1 } else { QUEUE_DEPTH.min(queue.len()) };
         let seconds_to = |index: &usize| approach(head, queue[*index].place.on_disk);
         let nearest = (0..eligible).min_by(|a, b| seconds_to(a).total_cmp(&seconds_to(b)));
-        let Some(Command { place, transfer, arrived }) = nearest.and_then(|i| queue.remove(i))
-        else {
-            return;
-        };
+        let Some(command) = nearest.and_then(|index| queue.remove(index)) else { return };
 
-        let Place { file, offset, on_disk } = place;
-        let (length, result) = match &transfer {
-            Transfer::Read(length, _) => {
-                buffer.resize(*length as usize, 0);
-                (buffer.len() as u64, file.read_exact_at(&mut buffer, offset))
-            }
-            Transfer::Write(data, _) => (data.len() as u64, file.write_all_at(data, offset)),
-        };
+        let (on_disk, length) = (command.place.on_disk, command.length());
         let seconds = approach(head, on_disk) + length as f64 / BYTES_PER_SECOND;
         head = on_disk + length;
-        let mut counters = counters.lock();
-        counters.busy_s += seconds;
-        if matches!(transfer, Transfer::Read(..)) {
-            counters.reads += 1.0;
-            counters.read_bytes += length as f64;
-        }
-        drop(counters);
-
+        command.count(seconds, counters);
+        let mut due = command.arrived;
         if delays.load(Relaxed) {
             // Deadlines follow on from each other, so late wake-ups do not add up.
-            idle_from = idle_from.max(arrived) + Duration::from_secs_f64(seconds);
-            std::thread::sleep(idle_from.saturating_duration_since(Instant::now()));
+            idle_from = idle_from.max(command.arrived) + Duration::from_secs_f64(seconds);
+            due = idle_from;
         }
-        match (transfer, result) {
-            (Transfer::Read(_, reply), Ok(())) => reply.data(&buffer),
-            (Transfer::Write(_, reply), Ok(())) => reply.written(length as u32),
-            (Transfer::Read(_, reply), Err(error)) => reply.error(error.into()),
-            (Transfer::Write(_, reply), Err(error)) => reply.error(error.into()),
+        command.finish(&mut buffer, due);
+    }
+}
+
+/// A `service` counts as busy while any request is under way.
+fn side_by_side(
+    mut service: Service,
+    inbox: &Receiver<Command>,
+    counters: &Mutex<MeterReading>,
+    delays: &AtomicBool,
+) {
+    let (mut under_way, mut buffer) = (BTreeMap::<(Instant, u64), Command>::new(), Vec::new());
+    let mut idle_from = Instant::now();
+    for number in 0.. {
+        let received = match under_way.first_key_value() {
+            Some((&(due, _), _)) => inbox.recv_deadline(due),
+            None => inbox.recv().map_err(Into::into),
+        };
+        match received {
+            Ok(command) => {
+                let due = match delays.load(Relaxed) {
+                    true => service.answer(command.arrived, command.length()),
+                    false => command.arrived,
+                };
+                let busy = due.saturating_duration_since(idle_from.max(command.arrived));
+                idle_from = idle_from.max(due);
+                command.count(busy.as_secs_f64(), counters);
+                under_way.insert((due, number), command);
+            }
+            Err(RecvTimeoutError::Timeout) => {}
+            Err(RecvTimeoutError::Disconnected) => return,
+        }
+        while let Some(first) = under_way.first_entry().filter(|it| it.key().0 <= Instant::now()) {
+            let ((due, _), command) = first.remove_entry();
+            command.finish(&mut buffer, due);
         }
     }
 }

@@ -1,4 +1,4 @@
-//! A filesystem on an emulated hard disk.
+//! A filesystem on an emulated hard disk, cloud volume or object store.
 //!
 //! A FUSE file delays each request as a disk would, a loop device makes it a block device, and ext4
 //! goes on that. Without root there is no loop device, and a FUSE directory delays the reads of its
@@ -8,6 +8,7 @@
 mod directory;
 mod drive;
 mod files;
+mod service;
 
 use std::fs::{self, File};
 use std::path::Path;
@@ -15,6 +16,7 @@ use std::process::Command;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
+use colfs_plan::{NetworkModel, SeekModel};
 use colfs_system::cause;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
@@ -26,12 +28,50 @@ use self::files::DriveFiles;
 /// How long the kernel may keep names and attributes, which nothing changes behind its back.
 const FOREVER: Duration = Duration::from_secs(1 << 30);
 
+/// What is emulated.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum, serde::Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Device {
+    /// A 7200 rpm hard disk
+    Disk,
+    /// A cloud volume: 1 ms, and up to 3,000 requests and 125 MB a second
+    Cloud,
+    /// An object store: 30 ms to the first byte, and 85 MB a second for each request
+    Remote,
+}
+
+impl Device {
+    /// Its name on the command line, and in a sentence.
+    pub(crate) fn names(self) -> [&'static str; 2] {
+        match self {
+            Self::Disk => ["disk", "an emulated hard disk"],
+            Self::Cloud => ["cloud", "an emulated cloud volume"],
+            Self::Remote => ["remote", "an emulated object store"],
+        }
+    }
+
+    /// What it charges a reader who makes one request at a time.
+    pub(crate) fn model(self) -> SeekModel {
+        let object_store = NetworkModel::OBJECT_STORE.as_seek_model();
+        match self {
+            Self::Disk => SeekModel::hdd(),
+            Self::Cloud => SeekModel {
+                request_ms: 1.0,
+                bytes_per_second: 125e6,
+                parallelism: 3.0,
+                ..object_store
+            },
+            Self::Remote => object_store,
+        }
+    }
+}
+
 /// Like [`serve_disk`], without root. The files are kept in `DIR/files`, which may already have some.
-pub fn serve_slow_directory(dir: &Path, ready: impl FnOnce()) -> Result<()> {
+pub fn serve_slow_directory(dir: &Path, device: Device, ready: impl FnOnce()) -> Result<()> {
     let mut signals = Signals::new([SIGINT, SIGTERM, SIGHUP])?;
     let [device_dir, filesystem, files] = ["dev", "fs", "files"].map(|name| dir.join(name));
     [&device_dir, &filesystem, &files].into_iter().try_for_each(fs::create_dir_all)?;
-    let (drive, config) = (Drive::start(), fuser::Config::default());
+    let (drive, config) = (Drive::start(device), fuser::Config::default());
     let cannot_mount = |error| {
         anyhow!("cannot mount the emulated disk: {}; it needs /dev/fuse and fuse3", cause(error))
     };
@@ -45,7 +85,7 @@ pub fn serve_slow_directory(dir: &Path, ready: impl FnOnce()) -> Result<()> {
 }
 
 /// Sets the disk up in `dir`, calls `ready`, and takes it down again at a signal.
-pub fn serve_disk(dir: &Path, bytes: u64, ready: impl FnOnce()) -> Result<()> {
+pub fn serve_disk(dir: &Path, device: Device, bytes: u64, ready: impl FnOnce()) -> Result<()> {
     ensure!(
         rustix::process::geteuid().is_root(),
         "an emulated disk needs a loop device; run as root"
@@ -62,7 +102,7 @@ pub fn serve_disk(dir: &Path, bytes: u64, ready: impl FnOnce()) -> Result<()> {
     fs::remove_file(&image_path)?;
     formatted?;
 
-    let files = DriveFiles::new(Drive::start(), image)?;
+    let files = DriveFiles::new(Drive::start(device), image)?;
     let _session = fuser::spawn_mount(files, &device_dir, &fuser::Config::default())?;
     let arguments = ["--find", "--show", "--direct-io=on"];
     let device = tool(Command::new("losetup").args(arguments).arg(device_dir.join("disk")))?;

@@ -1,0 +1,46 @@
+//! Gives each network filesystem its model: a saved one if that still applies, or else a probed one.
+
+use std::io;
+use std::path::Path;
+use std::sync::atomic::Ordering::Relaxed;
+
+use colfs_plan::NetworkModel;
+use rustix::fs::fstatvfs;
+use serde::{Deserialize, Serialize};
+use tracing::{info, warn};
+use twox_hash::XxHash3_64;
+
+use crate::device::probe_link;
+use crate::serve::{Remote, Role, Server, Volume};
+
+/// The saved model of a filesystem that was found to be on a network.
+#[derive(Serialize, Deserialize)]
+struct Saved {
+    filesystem: u64,
+    model: NetworkModel,
+}
+
+/// Loads or probes the model of a volume that may be on a network, or finds that it is not.
+pub(super) fn calibrate(server: &Server, volume: &Volume, remote: &Remote) -> io::Result<()> {
+    let top = if let Role::Nested(path) = &volume.role { path } else { Path::new("") };
+    let key = format!("network-{:016x}", XxHash3_64::oneshot(top.as_os_str().as_encoded_bytes()));
+    let filesystem = fstatvfs(server.dir_of(volume)?)?.f_fsid;
+    let saved = server.store.load_all::<Saved>(&key)?.pop();
+    if let Some(saved) = saved.filter(|saved| saved.filesystem == filesystem) {
+        remote.link.set_model(saved.model);
+        return Ok(());
+    }
+    let model = probe_link(&server.source.file_to_probe(top)?)?;
+    if !remote.client.is_remote(&model) {
+        remote.is_local.store(true, Relaxed);
+        return Ok(());
+    }
+    info!(role = ?volume.role, ?model, "probed the network");
+    remote.link.set_model(model);
+    let saved =
+        server.store.is_open().then(|| server.store.save(&key, &Saved { filesystem, model }));
+    if let Some(Err(error)) = saved {
+        warn!(%error, "cannot save the network's model");
+    }
+    Ok(())
+}

@@ -1,0 +1,126 @@
+//! Reads files on a network filesystem, where a request costs the same wherever it lands.
+//!
+//! No layout would help there. Instead the bytes that readers fetch are kept in the store's column
+//! cache, and what it lacks is requested side by side. The page cache of the source is bypassed.
+//!
+//! A *piece* is the pages of one request. It is *staged* in memory until the cache takes it, or if
+//! the cache turns it down, until it has been read.
+
+pub(super) mod ahead;
+mod connections;
+mod fetchers;
+mod file;
+mod handle;
+mod piece;
+mod staging;
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::path::{Path, PathBuf};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Arc, Weak};
+
+use parking_lot::Mutex;
+
+use self::connections::Connections;
+use self::fetchers::Fetchers;
+use self::file::RemoteFile;
+pub(crate) use self::handle::{RemoteHandle, Traffic};
+use self::staging::Staging;
+use crate::device::{Client, Link};
+use crate::source::{FileId, SourceFile};
+use crate::store::{CachedPages, ColumnCache, TableId};
+
+/// So many times the requests that a source serves in the time of one are kept under way. The probe
+/// tries only a few, and the processor limits what it sees.
+const OVERSUPPLY: f64 = 4.0;
+
+/// One network filesystem under the mount.
+pub(crate) struct Remote {
+    pub client: Client,
+    pub link: Link,
+    /// Set once a probe has found that it is local after all.
+    pub is_local: AtomicBool,
+    cache: Arc<ColumnCache>,
+    /// The files that are being read.
+    files: Mutex<HashMap<PathBuf, Weak<RemoteFile>>>,
+    /// How often a file has been discarded.
+    changes: AtomicU64,
+    connections: Connections,
+    staging: Staging,
+    fetchers: Fetchers,
+}
+
+impl Remote {
+    /// A filesystem that `client` reaches. `None` if the mount has no `cache` for it.
+    pub(super) fn new(client: Client, cache: &Arc<ColumnCache>) -> Option<Arc<Self>> {
+        Some(Arc::new(Self {
+            client,
+            link: Link::default(),
+            is_local: false.into(),
+            cache: cache.clone(),
+            files: Mutex::default(),
+            changes: 0.into(),
+            connections: Connections::default(),
+            staging: Staging::new(cache.settings()?.memory),
+            fetchers: Fetchers::new(),
+        }))
+    }
+
+    /// Starts to read a file that is open as `own`, and that is in the directory of `table`. It may
+    /// have to ask the source whether what is cached is still of that file.
+    pub(crate) fn open(
+        self: &Arc<Self>,
+        own: Arc<File>,
+        found: SourceFile,
+        table: TableId,
+    ) -> RemoteHandle {
+        let earlier = self.files.lock().get(&found.path).and_then(Weak::upgrade);
+        let outdated = earlier.filter(|file| !file.cached().is_none_or(CachedPages::is_current));
+        let mut files = self.files.lock();
+        let shared = files.get(&found.path).and_then(Weak::upgrade).filter(|file| {
+            file.found == found && outdated.as_ref().is_none_or(|old| !Arc::ptr_eq(old, file))
+        });
+        let file = shared.unwrap_or_else(|| Arc::new(RemoteFile::new(found)));
+        files.insert(file.found.path.clone(), Arc::downgrade(&file));
+        drop(files);
+        let handle = RemoteHandle { remote: self.clone(), file, own };
+        let SourceFile { path, version, .. } = &handle.file.found;
+        handle.file.cached.get_or_init(|| {
+            self.cache.open((path, table), (*version, self.client), |old| handle.is_alike(old))
+        });
+        handle
+    }
+
+    /// Forgets all that is known of a file, which is changed or removed through the mount.
+    pub(crate) fn discard(&self, id: FileId, path: &Path) {
+        let file = self.files.lock().remove(path).and_then(|file| file.upgrade());
+        file.inspect(|file| file.is_discarded.store(true, Relaxed));
+        self.cache.discard(path);
+        // NFS cannot delete a file that is open.
+        self.connections.close(id);
+        self.changes.fetch_add(1, Relaxed);
+    }
+
+    /// A number that moves whenever a file is discarded.
+    pub(super) fn changes(&self) -> u64 {
+        self.changes.load(Relaxed)
+    }
+
+    /// Frees the memory and the handles that are no longer in use. Call it about once a second, on a
+    /// thread that may wait for the source.
+    pub(crate) fn tend(&self) {
+        self.staging.expire();
+        self.files.lock().retain(|_, file| file.strong_count() > 0);
+        self.connections.expire();
+    }
+
+    /// The threads that fetch, started if they are not yet.
+    fn fetchers(self: &Arc<Self>) -> &Fetchers {
+        let this = Arc::downgrade(self);
+        self.fetchers
+            .start(move || Some((OVERSUPPLY * this.upgrade()?.link.model().parallelism) as usize));
+        &self.fetchers
+    }
+}

@@ -1,0 +1,403 @@
+//! The column cache: pages of files on a network filesystem, kept in the store within the budget.
+//!
+//! Each source file has one *entry*, which is valid for one version of it. Once the cache is full, new
+//! pages get in only by displacing colder ones, so a scan does not flush it. Pages that it lacks keep
+//! a heat too, so those that are wanted again get in.
+
+mod entry;
+mod heat;
+mod index;
+#[cfg(test)]
+mod tests;
+mod victims;
+
+use std::collections::HashMap;
+use std::io;
+use std::ops::Range;
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant, SystemTime};
+
+use colfs_plan::Budget;
+use parking_lot::{Mutex, MutexGuard};
+use serde::{Deserialize, Serialize};
+use tracing::debug;
+
+use self::entry::{Entry, Header, overhead, space};
+use self::heat::{Clock, Heat};
+use self::index::{Index, Key};
+use self::victims::Victims;
+use super::disk::StoreDir;
+use super::{TableId, is_damage};
+use crate::device::Client;
+use crate::source::FileVersion;
+
+/// Pages that nobody has asked for yet count as this much of a read.
+const UNASKED: f64 = 0.25;
+/// About the memory that the record of an entry takes.
+const RECORD_BYTES: usize = 256;
+/// How often unused entries are looked for.
+const EXPIRY_INTERVAL: Duration = Duration::from_secs(10);
+
+/// The options of `colfs mount` that steer the cache.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct CacheSettings {
+    /// A share is one of the size of the files that have entries.
+    pub budget: Budget,
+    /// An entry that goes unused this long is deleted.
+    pub lifetime: Duration,
+    /// It serves what it has, and takes nothing new.
+    pub is_frozen: bool,
+    /// The memory for its records, and as much again for bytes on their way from the source.
+    pub memory: usize,
+}
+
+/// How full the cache is.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct CacheUsage {
+    pub files: usize,
+    pub bytes: u64,
+}
+
+/// The cache of one store.
+pub(crate) struct ColumnCache {
+    /// Held while any entry gains or loses pages. Reading held pages takes no lock.
+    state: Mutex<State>,
+    clock: Clock,
+    /// The latest limit, for the clock.
+    size: AtomicU64,
+}
+
+/// The entries, and the pages that are next to go.
+struct State {
+    /// `None` while the cache is not in use.
+    settings: Option<CacheSettings>,
+    index: Index,
+    victims: Victims,
+    /// The entries of earlier processes, until the cache is first used.
+    unloaded: Vec<Key>,
+    next_expiry: Instant,
+}
+
+/// The entry of one version of a file.
+pub(crate) struct CachedPages {
+    cache: Arc<ColumnCache>,
+    key: Key,
+    entry: Arc<Entry>,
+}
+
+/// Whether an entry is of the file that is now at its path.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Likeness {
+    Same,
+    /// Only the bytes can tell. A FUSE source may give an unchanged file a new inode and ctime.
+    Renumbered,
+    Changed,
+}
+
+fn likeness(stored: &FileVersion, now: &FileVersion, client: Client) -> Likeness {
+    let looks_alike = (stored.size, stored.mtime) == (now.size, now.mtime);
+    match client {
+        _ if stored == now => Likeness::Same,
+        Client::Fuse if looks_alike && stored.inode != now.inode => Likeness::Renumbered,
+        _ => Likeness::Changed,
+    }
+}
+
+impl ColumnCache {
+    /// The cache in a store that has files with these `names`. It reads none of them yet.
+    pub(super) fn new(disk: Arc<StoreDir>, names: &[String]) -> Self {
+        let state = State {
+            settings: None,
+            index: Index::new(disk),
+            victims: Victims::default(),
+            unloaded: names.iter().filter_map(|name| Key::named(name)).collect(),
+            next_expiry: Instant::now(),
+        };
+        Self { state: state.into(), clock: Clock::default(), size: 0.into() }
+    }
+
+    /// Puts it to use. `saved` gives what [`Self::turnover`] was when earlier processes ended, and is
+    /// called only if they have left entries.
+    pub(crate) fn start(
+        &self,
+        settings: CacheSettings,
+        saved: impl FnOnce() -> io::Result<u64>,
+    ) -> io::Result<()> {
+        let mut state = self.state.lock();
+        if !state.unloaded.is_empty() {
+            self.clock.turnover.store(saved()?, Relaxed);
+        }
+        state.settings = Some(settings);
+        Ok(())
+    }
+
+    /// Its settings, if it is in use.
+    pub(crate) fn settings(&self) -> Option<CacheSettings> {
+        self.state.lock().settings
+    }
+
+    /// How far reads have aged its heats. The next process has to go on from there.
+    pub(crate) fn turnover(&self) -> u64 {
+        self.clock.turnover.load(Relaxed)
+    }
+
+    /// Ends all changes to it, so that another daemon can have the store.
+    pub(super) fn close(&self) {
+        self.state.lock().settings = None;
+    }
+
+    /// Locks the cache, if it is in use.
+    fn lock(&self) -> Option<(MutexGuard<'_, State>, CacheSettings)> {
+        let mut state = self.state.lock();
+        let settings = state.settings?;
+        if !state.unloaded.is_empty() {
+            std::mem::take(&mut state.unloaded).into_iter().for_each(|key| state.index.load(key));
+            self.limit_for(&state.index, settings, 0);
+        }
+        Some((state, settings))
+    }
+
+    /// The most space that the entries may take, with `more` bytes of source files among them.
+    fn limit_for(&self, index: &Index, settings: CacheSettings, more: u64) -> u64 {
+        let budget = match settings.budget {
+            Budget::Share(share) => (share * (index.source_bytes + more) as f64) as u64,
+            Budget::Total(bytes) => bytes,
+        };
+        let available = index.disk.spare_bytes().unwrap_or(0) + i128::from(index.bytes);
+        let limit = available.clamp(0, budget.into()) as u64;
+        self.size.store(limit, Relaxed);
+        limit
+    }
+
+    /// The entry for this `version` of the file at `path`, which is made if there is room. If only the
+    /// bytes can tell whether the present entry is of it, `is_alike` has to compare some.
+    pub(crate) fn open(
+        self: &Arc<Self>,
+        (path, table): (&Path, TableId),
+        (version, client): (FileVersion, Client),
+        is_alike: impl FnOnce(&CachedPages) -> io::Result<bool>,
+    ) -> Option<CachedPages> {
+        let (key, header) = (Key::of(path), Header { table, source: version });
+        let pages = |entry| CachedPages { cache: self.clone(), key, entry };
+        let (mut state, settings) = self.lock()?;
+        if let Some(record) = state.index.records.get_mut(&key) {
+            record.last_used = SystemTime::now();
+            match likeness(&record.header.source, &version, client) {
+                Likeness::Same => return state.index.open(key).map(pages),
+                Likeness::Renumbered => {
+                    let old = pages(state.index.open(key)?);
+                    let is_alike = MutexGuard::unlocked(&mut state, || is_alike(&old)).ok()?;
+                    if !state.index.has(key, &old.entry) || state.settings.is_none() {
+                        return None;
+                    }
+                    if is_alike && old.entry.restamp(&state.index.disk, &header).is_ok() {
+                        state.index.records.get_mut(&key)?.header = header;
+                        return Some(old);
+                    }
+                }
+                Likeness::Changed => {}
+            }
+            state.index.remove(key);
+        }
+        let limit = self.limit_for(&state.index, settings, version.size);
+        let tables = overhead(version.size);
+        let has_room =
+            !settings.is_frozen && tables < limit / 2 && state.make_room(tables, Heat::MAX, limit);
+        has_room.then(|| state.index.create(key, header).map(pages))?
+    }
+
+    /// Whether the file at `path` has an entry, of any version.
+    pub(crate) fn knows(&self, path: &Path) -> bool {
+        self.lock().is_some_and(|(state, _)| state.index.records.contains_key(&Key::of(path)))
+    }
+
+    /// Whether such an entry holds all of `pages`.
+    pub(crate) fn may_hold(&self, path: &Path, pages: &Range<u64>) -> bool {
+        let entry = self.lock().and_then(|(mut state, _)| state.index.open(Key::of(path)));
+        entry.is_some_and(|entry| holds(&entry, pages))
+    }
+
+    /// Deletes the entry of the file at `path`.
+    pub(crate) fn discard(&self, path: &Path) {
+        let key = Key::of(path);
+        if let Some((mut state, _)) =
+            self.lock().filter(|(s, _)| s.index.records.contains_key(&key))
+        {
+            state.index.remove(key);
+        }
+    }
+
+    /// Deletes the entries of a table's files.
+    pub(crate) fn discard_table(&self, table: TableId) {
+        if let Some((mut state, _)) = self.lock() {
+            let own = state.index.records.iter().filter(|(_, record)| record.header.table == table);
+            Vec::from_iter(own.map(|(&key, _)| key))
+                .into_iter()
+                .for_each(|key| state.index.remove(key));
+        }
+    }
+
+    /// Keeps to the limits on space, memory and age. Call it about once a second.
+    pub(crate) fn tend(&self) {
+        let is_due = |(state, settings): &(MutexGuard<State>, CacheSettings)| {
+            !state.index.records.is_empty() && !settings.is_frozen
+        };
+        let Some((mut state, settings)) = self.lock().filter(is_due) else { return };
+        let limit = self.limit_for(&state.index, settings, 0);
+        let fits = state.make_room(0, Heat::MAX, limit);
+        if !fits || state.next_expiry <= Instant::now() {
+            state.expire(settings, limit);
+        }
+    }
+
+    /// What each table has in it.
+    pub(crate) fn usage(&self) -> HashMap<TableId, CacheUsage> {
+        let mut tables = HashMap::<_, CacheUsage>::new();
+        for record in self.lock().iter().flat_map(|(state, _)| state.index.records.values()) {
+            let usage = tables.entry(record.header.table).or_default();
+            (usage.files, usage.bytes) = (usage.files + 1, usage.bytes + record.bytes);
+        }
+        tables
+    }
+
+    /// The share of its files that it has room for, if they come to at least `source_bytes`.
+    pub(crate) fn share(&self, source_bytes: u64) -> f64 {
+        self.lock().map_or(0.0, |(state, settings)| {
+            settings.budget.share_of(source_bytes.max(state.index.source_bytes) as f64)
+        })
+    }
+
+    /// Whether it would take `bytes` that are worth so many `reads`.
+    pub(crate) fn would_take(&self, bytes: u64, reads: f64) -> bool {
+        self.lock().is_some_and(|(mut state, settings)| {
+            let State { index, victims, .. } = &mut *state;
+            index.bytes + bytes <= self.limit_for(index, settings, 0)
+                || victims.coldest(index).is_some_and(|heat| self.clock.heat(reads).displaces(heat))
+        })
+    }
+}
+
+impl State {
+    /// Evicts pages that `heat` displaces until `bytes` more fit the `limit`. Returns whether they do.
+    fn make_room(&mut self, bytes: u64, heat: Heat, limit: u64) -> bool {
+        while self.index.bytes + bytes > limit {
+            if !self.victims.coldest(&mut self.index).is_some_and(|cold| heat.displaces(cold)) {
+                return false;
+            }
+            self.victims.evict_next(&mut self.index);
+        }
+        true
+    }
+
+    /// Deletes the entries that have gone unused for a lifetime. The least recently used go too, while
+    /// there are too many for the memory, or their tables take half of the `limit`.
+    fn expire(&mut self, settings: CacheSettings, limit: u64) {
+        self.next_expiry = Instant::now() + EXPIRY_INTERVAL.min(settings.lifetime);
+        let records = self.index.records.iter();
+        let mut records = Vec::from_iter(
+            records.map(|(&key, it)| (it.last_used, key, overhead(it.header.source.size))),
+        );
+        records.sort_by_key(|&(last_used, ..)| std::cmp::Reverse(last_used));
+        let mut tables = 0;
+        for (newer, (last_used, key, bytes)) in records.into_iter().enumerate() {
+            tables += bytes;
+            let is_old = last_used.elapsed().is_ok_and(|age| age > settings.lifetime);
+            if is_old || tables > limit / 2 || newer >= settings.memory / RECORD_BYTES {
+                self.index.remove(key);
+            }
+        }
+    }
+}
+
+fn holds(entry: &Entry, pages: &Range<u64>) -> bool {
+    let pages = pages.start..pages.end.min(entry.size);
+    pages.is_empty() || entry.held(&pages).is_ok_and(|held| held == [pages])
+}
+
+/// Its methods take ranges that start on a page, and end on one or at the end of the file. A failure
+/// of the store only ever makes pages seem absent.
+impl CachedPages {
+    /// Whether the cache still has this entry, rather than a later one or none.
+    pub(crate) fn is_current(&self) -> bool {
+        self.cache.lock().is_some_and(|(state, _)| state.index.has(self.key, &self.entry))
+    }
+
+    /// The runs of `pages` that it holds.
+    pub(crate) fn held(&self, pages: &Range<u64>) -> Vec<Range<u64>> {
+        self.entry.held(pages).unwrap_or_default()
+    }
+
+    /// Whether it holds all of `pages`.
+    pub(crate) fn holds(&self, pages: &Range<u64>) -> bool {
+        holds(&self.entry, pages)
+    }
+
+    /// Fills `buffer` with `pages`, and returns whether it could.
+    pub(crate) fn read(&self, pages: &Range<u64>, buffer: &mut [u8]) -> bool {
+        self.entry.read(pages, buffer).unwrap_or_else(|error| {
+            // A page that is evicted during a read looks damaged too, and so does one that was being
+            // written when the machine failed.
+            debug!(%error, "cannot read cached pages");
+            self.change(|state, _| {
+                if is_damage(&error) {
+                    for run in self.entry.held(pages)? {
+                        state.index.resize(self.key, -(space(&run) as i64));
+                        self.entry.evict(&state.index.disk, &run)?;
+                    }
+                }
+                Ok(())
+            });
+            false
+        })
+    }
+
+    /// Notes a use of `pages` that is worth so many `reads`.
+    pub(crate) fn note_use(&self, pages: &Range<u64>, reads: f64) {
+        let (ColumnCache { clock, size, .. }, bytes) = (&*self.cache, pages.end - pages.start);
+        clock.advance(bytes, size.load(Relaxed));
+        let more = clock.heat(reads);
+        let _ = self.entry.reheat(pages, |heat| heat.plus(more));
+    }
+
+    /// Makes `pages` at least as hot as so many `reads` would.
+    pub(crate) fn expect(&self, pages: &Range<u64>, reads: f64) {
+        let least = self.cache.clock.heat(reads);
+        let _ = self.entry.reheat(pages, |heat| heat.max(least));
+    }
+
+    /// Stores those of `pages` that there is room for, or that displace colder ones. `data` has their
+    /// bytes. Returns whether it now holds them all.
+    pub(crate) fn offer(&self, pages: &Range<u64>, data: &[u8]) -> bool {
+        let stored = self.change(|state, settings| {
+            self.expect(pages, UNASKED);
+            let mut has_all = true;
+            for (run, heat) in self.entry.runs(pages, false)? {
+                let limit = self.cache.limit_for(&state.index, settings, 0);
+                if settings.is_frozen || !state.make_room(space(&run), heat, limit) {
+                    has_all = false;
+                    continue;
+                }
+                let within = (run.start - pages.start) as usize..(run.end - pages.start) as usize;
+                self.entry.put(&state.index.disk, &run, &data[within])?;
+                state.index.resize(self.key, space(&run) as i64);
+            }
+            Ok(has_all)
+        });
+        // Making room for one run may have evicted another.
+        stored == Some(true) && self.holds(pages)
+    }
+
+    /// Runs `change` with the cache locked, if this entry is still in it. A failure deletes the entry.
+    fn change<T>(
+        &self,
+        change: impl FnOnce(&mut State, CacheSettings) -> io::Result<T>,
+    ) -> Option<T> {
+        let (mut state, settings) = self.cache.lock()?;
+        let changed =
+            state.index.has(self.key, &self.entry).then(|| change(&mut state, settings))?;
+        changed.inspect_err(|error| state.index.give_up(self.key, error)).ok()
+    }
+}
