@@ -36,6 +36,8 @@ RCLONE = {
 }
 # rclone's cache keeps only what was read last, so earlier training would change nothing.
 RCLONE_TRAINING = 40
+# By then colfs has dropped from its memory what it fetched and did not store.
+SETTLE_SECONDS = 0.6
 
 
 @dataclass
@@ -83,9 +85,8 @@ class Bench:
     ) -> Cost:
         """Runs the queries one by one. `before` each, it asks how many wanted bytes are lacking."""
         cost = Cost()
-        with self.remote.without_delay():
-            # Spark reads the schema once, and the client lists the directory once.
-            self.query(engine, root, self.training[-1])
+        # Spark reads the schema once, and the client lists the directory once.
+        self.add(Cost(), engine, root, self.training[-1])
         for query in queries:
             cost.lacking += before(query)
             self.add(cost, engine, root, query)
@@ -100,14 +101,8 @@ class Bench:
         # What was fetched ahead is charged to its query.
         while (now := self.remote.sent()) > sent:
             cost.fetched, sent = cost.fetched + now - sent, now
-            time.sleep(0.1)
+            time.sleep(SETTLE_SECONDS)
         return cost
-
-    def train(self, root: Path, queries: list[Query], before: Callable[[Query], int]) -> None:
-        with self.remote.without_delay():
-            for query in queries:
-                self.query("duckdb", root, query)
-            before(queries[-1])
 
     @contextmanager
     def source(self, *flags: str) -> Iterator[Path]:
@@ -145,7 +140,8 @@ class Bench:
 
     def through_colfs(self, engine: str) -> Cost:
         with self.source(*self.args.beneath) as source, self.mounted(source) as (mount, store):
-            self.train(mount, self.training, lambda _: 0)
+            for query in self.training:
+                self.query("duckdb", mount, query)
             return self.measure(
                 engine, mount, self.queries, lambda query: self.lacking(source, store, query)
             )
@@ -160,7 +156,9 @@ class Bench:
 
             size = [f"--cache-dir={cache}", f"--vfs-cache-max-size={self.budget}B"]
             with self.source(*OWN_CACHE, *size, *flags) as source:
-                self.train(source, self.training[-RCLONE_TRAINING:], shrink)
+                with self.remote.without_delay():
+                    for query in self.training[-RCLONE_TRAINING:]:
+                        self.query("duckdb", source, query)
                 return self.measure(engine, source, self.queries, shrink)
 
     def first_queries(self, engine: str) -> dict[str, Cost]:
@@ -168,7 +166,7 @@ class Bench:
         names = "source alone, as beneath colfs", "source alone, default", "first", "repeat"
         costs = {name: Cost() for name in names}
         for query in self.queries[: self.args.first]:
-            for name, flags in zip(names, [self.args.beneath, []], strict=False):
+            for name, flags in {names[0]: self.args.beneath, names[1]: []}.items():
                 with self.source(*flags) as source:
                     self.add(costs[name], engine, source, query)
             with self.source(*self.args.beneath) as source, self.mounted(source) as (mount, store):

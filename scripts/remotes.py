@@ -56,7 +56,11 @@ class Remote(ExitStack):
         self.configure()
         self.start()
         self.callback(self.stop)
-        command = [sys.executable, Path(__file__).with_name("slow_link.py"), str(self.direct_port)]
+        command = [
+            sys.executable,
+            str(Path(__file__).with_name("slow_link.py")),
+            str(self.direct_port),
+        ]
         self.link = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
         self.enter_context(self.link)
         self.callback(self.link.kill)

@@ -19,10 +19,15 @@ class Link:
 
     async def upstream(self, client: asyncio.StreamReader, server: asyncio.StreamWriter) -> None:
         """Delays each request, without making the next wait for it."""
+
+        def forward(data: bytes) -> None:
+            if not server.is_closing():
+                server.write(data)
+
         loop, due = asyncio.get_running_loop(), 0.0
         while data := await client.read(1 << 20):
             due = max(loop.time() + self.delay, due + 1e-6)
-            loop.call_at(due, lambda data: server.is_closing() or server.write(data), data)
+            loop.call_at(due, forward, data)
 
     async def downstream(self, server: asyncio.StreamReader, client: asyncio.StreamWriter) -> None:
         due = 0.0

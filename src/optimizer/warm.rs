@@ -143,7 +143,7 @@ impl Context {
             if !self.server.store.cache.would_take(bytes, reads) {
                 break;
             }
-            handle.cached().inspect(|cached| cached.expect(&pages, reads));
+            handle.cached().inspect(|cached| cached.expect(&pages, |_| reads));
             batch.push(pages);
             if bytes >= most {
                 fetch(&std::mem::take(&mut batch))?;

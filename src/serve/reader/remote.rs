@@ -93,12 +93,8 @@ impl Reader {
                     .then(|| self.observe(server, state.version, (bytes, request.process), map))
                     .flatten();
                 state.bytes_read.fetch_add(bytes.end - bytes.start, Relaxed);
-                let file = table_file.as_deref();
-                let chunks = file.map_or(&[][..], |file| file.map.overlapping(bytes));
-                let size = if let [only] = chunks { only.size() } else { 0 };
-                let ahead = || self.ahead((server, state), file, read);
-                let chunk_size = size.max(bytes.end - bytes.start);
-                found = handle.read((bytes, chunk_size), ahead, buffer, &mut traffic);
+                let ahead = || self.ahead((server, state), table_file.as_deref(), read);
+                found = handle.read(bytes, ahead, buffer, &mut traffic);
             }
         }
         // The source also answers if a request failed, so that any error is its own for this read.

@@ -1,8 +1,8 @@
 //! What all the handles of one version of a remote file share.
 
 use std::ops::Range;
-use std::sync::OnceLock;
 use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
 use colfs_format::whole_pages;
@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use rangemap::RangeMap;
 
 use super::piece::PieceRef;
-use crate::source::SourceFile;
+use crate::source::{FileMap, SourceFile};
 use crate::store::CachedPages;
 
 /// One version of a file on a network filesystem, while it is being read.
@@ -18,6 +18,7 @@ pub(super) struct RemoteFile {
     pub found: SourceFile,
     /// Its entry in the cache, if there is room for one.
     pub cached: OnceLock<Option<CachedPages>>,
+    pub map: OnceLock<Arc<FileMap>>,
     /// The pieces that have been requested. One that has left memory stays listed, so that its pages
     /// are not prefetched again for the query that has read them.
     pub pieces: Mutex<RangeMap<u64, PieceRef>>,
@@ -29,8 +30,8 @@ pub(super) struct RemoteFile {
 impl RemoteFile {
     /// A file of which nothing has been requested.
     pub(super) fn new(found: SourceFile) -> Self {
-        let (cached, pieces, is_discarded) = Default::default();
-        Self { found, cached, pieces, last_read: Instant::now().into(), is_discarded }
+        let (cached, map, pieces, is_discarded) = Default::default();
+        Self { found, cached, map, pieces, last_read: Instant::now().into(), is_discarded }
     }
 
     /// Its entry in the cache, if it has one.

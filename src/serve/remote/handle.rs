@@ -1,27 +1,20 @@
-//! Reads one remote file, from the cache where it can and otherwise by requests side by side.
+//! Reads one remote file, from the cache where it can and otherwise from pieces.
 
 use std::fs::File;
-use std::io;
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
-use bytes::Bytes;
-use colfs_format::PAGE;
+use colfs_format::{Chunk, PAGE};
 use colfs_system::read_range;
 use rangemap::RangeSet;
-use tracing::{debug, trace};
 
 use super::file::RemoteFile;
-use super::piece::{Piece, PieceRef};
 use super::{Remote, ahead};
-use crate::device::open_direct;
-use crate::source::{MapResult, Source};
+use crate::source::{FileMap, MapResult, Source};
 use crate::store::CachedPages;
 
-/// How many cached pages are compared with a file that its source has renumbered.
-const COMPARED_PAGES: usize = 4;
 /// A read waits for its file's map if that takes no more than this beyond the footer.
 const QUICK_BYTES: u64 = 16 << 20;
 
@@ -40,9 +33,6 @@ pub(crate) struct Traffic {
     pub requests: u64,
     pub bytes: u64,
 }
-
-/// Pages that the cache lacks, each with the piece that brings it.
-type Awaited = Vec<(Range<u64>, Arc<Piece>)>;
 
 impl RemoteHandle {
     /// Whether the file may have been changed through the mount.
@@ -63,14 +53,26 @@ impl RemoteHandle {
     /// How many reads one of a chunk of this `size` counts for. A small chunk saves a whole request
     /// for little space.
     pub(crate) fn worth(&self, size: u64) -> f64 {
-        1.0 + self.remote.link.model().request_price() as f64 / size.max(PAGE) as f64
+        worth(self.remote.link.model().request_price(), size)
     }
 
-    /// Reads `bytes`, which are part of a chunk of `chunk_size`. If the cache lacks any, what `ahead`
-    /// gives is requested too. Returns where in `buffer` they lie, or `None` if a request failed.
+    /// Returns the worth of each of `pages`, by where it starts. That goes by its smallest chunk, or in
+    /// a file without a map, by the length of `pages`.
+    pub(super) fn worths(&self, pages: &Range<u64>) -> impl Fn(u64) -> f64 + use<'_> {
+        let (price, length) = (self.remote.link.model().request_price(), pages.end - pages.start);
+        move |start| {
+            let smallest = |map: &Arc<FileMap>| {
+                map.overlapping(&(start..start + PAGE)).iter().map(Chunk::size).min().unwrap_or(0)
+            };
+            worth(price, self.file.map.get().map_or(length, smallest))
+        }
+    }
+
+    /// Reads `bytes`. If the cache lacks any, what `ahead` gives is requested too. Returns
+    /// where in `buffer` they lie, or `None` if a request failed.
     pub(crate) fn read(
         &self,
-        (bytes, chunk_size): (&Range<u64>, u64),
+        bytes: &Range<u64>,
         ahead: impl FnOnce() -> Vec<Range<u64>>,
         buffer: &mut Vec<u8>,
         traffic: &mut Traffic,
@@ -83,7 +85,7 @@ impl RemoteHandle {
         let read_cached = |run: &Range<u64>, buffer: &mut [u8]| {
             self.cached().is_some_and(|cached| cached.read(run, &mut buffer[within(run)]))
         };
-        self.cached().inspect(|cached| cached.note_use(&pages, self.worth(chunk_size)));
+        self.cached().inspect(|cached| cached.note_read(&pages, self.worths(&pages)));
         if read_cached(&pages, buffer) {
             return Some(within(bytes));
         }
@@ -91,12 +93,11 @@ impl RemoteHandle {
         let coming = RangeSet::from_iter(awaited.iter().map(|(run, _)| run.clone()));
         coming.gaps(&pages).all(|run| read_cached(&run, buffer)).then_some(())?;
         for (run, piece) in &awaited {
-            let was_ahead = piece.has_arrived();
             self.fetch(piece);
             let data = piece.wait(run)?;
             buffer[within(run)].copy_from_slice(data);
-            // When it arrived nobody had asked for it, so the cache may have turned it down.
-            self.cached().filter(|_| was_ahead).inspect(|cached| _ = cached.offer(run, data));
+            // The cache may have turned it down while nobody had asked for it.
+            self.cached().inspect(|cached| _ = cached.offer(run, data));
         }
         Some(within(bytes))
     }
@@ -117,7 +118,7 @@ impl RemoteHandle {
         let read = |bytes: Range<u64>| {
             let ahead = || Vec::from_iter(ahead::of_tail(&bytes, found.version.size));
             let mut buffer = Vec::new();
-            match self.read((&bytes, bytes.end - bytes.start), ahead, &mut buffer, traffic) {
+            match self.read(&bytes, ahead, &mut buffer, traffic) {
                 Some(place) => Ok(buffer[place].to_vec()),
                 None => read_range(&self.own, bytes),
             }
@@ -128,135 +129,15 @@ impl RemoteHandle {
             is_quick.then(|| self.request(&[], needs, &mut of_groups)).is_some()
         };
         let map = source.map_if(found, read, is_quick);
+        if let Some(Ok(map)) = &map {
+            self.file.map.get_or_init(|| map.clone());
+        }
         traffic.requests += of_groups.requests;
         traffic.bytes += of_groups.bytes;
         map
     }
+}
 
-    /// Requests what is `asked` for and then what lies `ahead`, except what is cached or on its way.
-    fn request(
-        &self,
-        asked: &[Range<u64>],
-        ahead: &[Range<u64>],
-        traffic: &mut Traffic,
-    ) -> Awaited {
-        let Self { remote, file, .. } = self;
-        let lacking = |ranges: &[Range<u64>]| {
-            let pages = ranges.iter().map(|range| file.pages(range));
-            let mut pages = RangeSet::from_iter(pages.filter(|pages| !pages.is_empty()));
-            let held = Vec::from_iter(pages.iter().flat_map(|pages| file.held(pages)));
-            held.into_iter().for_each(|run| pages.remove(run));
-            pages
-        };
-        // A piece leaves memory only after the cache has taken it, so the pieces come first.
-        let mut pieces = file.pieces.lock();
-        let is_live = |(_, piece): &(&Range<u64>, &PieceRef)| piece.get().is_some();
-        let near = asked.iter().flat_map(|range| pieces.overlapping(file.pages(range)));
-        let mut kept = Vec::from_iter(near.filter_map(|(_, piece)| piece.get()));
-        let asked = lacking(asked);
-        if !asked.iter().flat_map(|run| pieces.overlapping(run)).all(|piece| is_live(&piece)) {
-            // What was requested and dropped is wanted again, so another query has begun.
-            *pieces =
-                pieces.iter().filter(is_live).map(|(run, it)| (run.clone(), it.clone())).collect();
-        }
-        let wanted = asked.iter().cloned().chain(lacking(ahead)).collect::<RangeSet<_>>();
-        let missing = Vec::from_iter(wanted.iter().flat_map(|run| pieces.gaps(run)));
-        let mut requests = remote.link.model().requests(missing, file.found.version.size);
-        // What lies before the read is of least use, if memory is short.
-        let from = asked.first().map_or(0, |run| run.start);
-        requests.sort_by_key(|pages| (!asked.overlaps(pages), pages.start < from));
-        for pages in requests {
-            let (is_asked_for, piece) = (asked.overlaps(&pages), Piece::new(pages.clone()));
-            piece.is_asked_for.store(is_asked_for, Relaxed);
-            if !remote.staging.add(file, &piece) {
-                break;
-            }
-            trace!(path = ?file.found.path, ?pages, is_asked_for, "request");
-            traffic.requests += 1;
-            traffic.bytes += pages.end - pages.start;
-            // A block may reach into pieces that are nearly here.
-            Vec::from_iter(pieces.gaps(&pages))
-                .into_iter()
-                .for_each(|run| pieces.insert(run, PieceRef::to(&piece)));
-            if is_asked_for { kept.push(piece) } else { self.queue(piece, false) }
-        }
-        let mut awaited = Awaited::new();
-        for run in asked.iter() {
-            for (covered, piece) in pieces.overlapping(run) {
-                let part = run.start.max(covered.start)..run.end.min(covered.end);
-                awaited.extend(piece.get().map(|piece| (part, piece)));
-            }
-        }
-        for (number, (_, piece)) in awaited.iter().enumerate() {
-            piece.is_asked_for.store(true, Relaxed);
-            // The caller fetches the first by itself.
-            if number > 0 && !piece.is_claimed() {
-                self.queue(piece.clone(), true);
-            }
-        }
-        awaited
-    }
-
-    fn queue(&self, piece: Arc<Piece>, is_urgent: bool) {
-        let this = self.clone();
-        self.remote.fetchers().add(is_urgent, move || this.fetch(&piece));
-    }
-
-    /// Makes a piece's request and offers its bytes to the cache, unless another thread does.
-    fn fetch(&self, piece: &Arc<Piece>) {
-        piece.fetch_once(|| {
-            let fetched = self.transfer(&piece.pages);
-            let path = &self.file.found.path;
-            let data = fetched.inspect_err(|error| debug!(?path, %error, "a request failed")).ok();
-            let is_stored =
-                |data: &Bytes| self.cached().is_some_and(|it| it.offer(&piece.pages, data));
-            if data.as_ref().is_none_or(is_stored) {
-                self.remote.staging.remove(piece);
-            }
-            data
-        });
-    }
-
-    /// Reads `pages` from the source, on a handle that no other request is using.
-    fn transfer(&self, pages: &Range<u64>) -> io::Result<Bytes> {
-        let Remote { link, connections, .. } = &*self.remote;
-        let of = (self.file.found.id, self.file.found.version);
-        let (handle, is_used) = match connections.take(of) {
-            Some(handle) => (handle, true),
-            None => match open_direct(&*self.own) {
-                Ok(handle) => (handle, false),
-                // The file may be deleted, or closed to the daemon though not to its reader.
-                Err(_) => return link.fetch(&self.own, pages, true),
-            },
-        };
-        let bytes = link.fetch(&handle, pages, is_used)?;
-        if !self.is_discarded() {
-            connections.put(of, handle);
-        }
-        Ok(bytes)
-    }
-
-    /// Whether some pages of `cached`, from its first to its last, are as the source has them.
-    pub(super) fn is_alike(&self, cached: &CachedPages) -> io::Result<bool> {
-        let held = cached.held(&(0..self.file.found.version.size));
-        let starts = || held.iter().flat_map(|run| run.clone().step_by(PAGE as usize));
-        let last = starts().count().saturating_sub(1);
-        let numbers = Vec::from_iter((0..COMPARED_PAGES).map(|n| n * last / (COMPARED_PAGES - 1)));
-        let chosen = starts().enumerate().filter(|(number, _)| numbers.contains(number));
-        let compare = |start: u64| {
-            let page = self.pages(&(start..start + 1));
-            let fetched = self.transfer(&page)?;
-            let mut stored = vec![0; fetched.len()];
-            io::Result::Ok(cached.read(&page, &mut stored) && stored == fetched)
-        };
-        std::thread::scope(|scope| {
-            let spawn = |(_, start)| {
-                std::thread::Builder::new().spawn_scoped(scope, move || compare(start))
-            };
-            let threads = chosen.map(spawn).collect::<io::Result<Vec<_>>>()?;
-            threads
-                .into_iter()
-                .try_fold(true, |so_far, it| Ok(it.join().unwrap_or(Ok(false))? && so_far))
-        })
-    }
+fn worth(request_price: u64, chunk_size: u64) -> f64 {
+    1.0 + request_price as f64 / chunk_size.max(PAGE) as f64
 }

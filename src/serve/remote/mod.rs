@@ -12,6 +12,7 @@ mod fetchers;
 mod file;
 mod handle;
 mod piece;
+mod requests;
 mod staging;
 
 use std::collections::HashMap;

@@ -4,14 +4,16 @@ use std::ops::Range;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock, Weak};
+use std::time::Instant;
 
 use bytes::Bytes;
+use parking_lot::Mutex;
 
 /// Pages of a file that are fetched as one, by whichever thread gets to them first.
 pub(super) struct Piece {
     pub pages: Range<u64>,
-    /// Whether any reader has asked for some of it.
-    pub is_asked_for: AtomicBool,
+    /// When a reader last asked for some of it.
+    asked: Mutex<Option<Instant>>,
     is_claimed: AtomicBool,
     /// `None` inside if the request failed.
     bytes: OnceLock<Option<Bytes>>,
@@ -22,10 +24,20 @@ impl Piece {
     pub(super) fn new(pages: Range<u64>) -> Arc<Self> {
         Arc::new(Self {
             pages,
-            is_asked_for: false.into(),
+            asked: None.into(),
             is_claimed: false.into(),
             bytes: OnceLock::new(),
         })
+    }
+
+    /// Notes that a reader asks for some of it.
+    pub(super) fn ask(&self) {
+        *self.asked.lock() = Some(Instant::now());
+    }
+
+    /// When a reader last did so.
+    pub(super) fn asked(&self) -> Option<Instant> {
+        *self.asked.lock()
     }
 
     /// Whether some thread has begun to fetch it.
@@ -38,6 +50,8 @@ impl Piece {
         if !self.is_claimed.swap(true, Relaxed) {
             let mut bytes = None;
             colfs_system::catch_panic(|| bytes = fetch());
+            // A reader that has waited is about to use it.
+            self.asked.lock().iter_mut().for_each(|asked| *asked = Instant::now());
             self.bytes.get_or_init(|| bytes);
         }
     }

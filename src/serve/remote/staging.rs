@@ -2,7 +2,6 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -10,15 +9,21 @@ use parking_lot::Mutex;
 use super::file::RemoteFile;
 use super::piece::Piece;
 
-/// The pieces of a file that has not been read for this long are dropped.
-const IDLE: Duration = Duration::from_secs(3);
+/// A piece is kept for this long after it was read, for the reads of the rest of it.
+const AFTER_READ: Duration = Duration::from_millis(500);
+/// One that nobody has asked for goes once its file has been idle this long, or if room is short, for
+/// `AFTER_READ`.
+const IDLE: Duration = Duration::from_secs(10);
 /// A smaller piece counts as this large, which bounds their number.
 const MIN_WEIGHT: usize = 64 << 10;
 
-/// The pieces in memory, the oldest first.
+/// Pieces with their files, the oldest first.
+type Pieces = VecDeque<(Arc<RemoteFile>, Arc<Piece>)>;
+
+/// The pieces in memory.
 pub(super) struct Staging {
     limit: usize,
-    pieces: Mutex<VecDeque<(Arc<RemoteFile>, Arc<Piece>)>>,
+    pieces: Mutex<Pieces>,
 }
 
 fn weight(piece: &Piece) -> usize {
@@ -34,18 +39,23 @@ impl Staging {
     /// Adds a piece, and returns whether it did. One that nobody has asked for is refused once such
     /// pieces fill three quarters of the room. The rest is for those that are being read.
     pub(super) fn add(&self, file: &Arc<RemoteFile>, piece: &Arc<Piece>) -> bool {
-        self.expire();
         let mut pieces = self.pieces.lock();
-        let (mut total, mut ahead) = (weight(piece), weight(piece));
-        for (_, piece) in &*pieces {
-            total += weight(piece);
-            ahead += if piece.is_asked_for.load(Relaxed) { 0 } else { weight(piece) };
+        let is_refused = |pieces: &Pieces| {
+            let ahead =
+                pieces.iter().map(|(_, piece)| piece).filter(|piece| piece.asked().is_none());
+            piece.asked().is_none()
+                && ahead.chain([piece]).map(|it| weight(it)).sum::<usize>() > self.limit / 4 * 3
+        };
+        if is_refused(&pieces) {
+            expire(&mut pieces, AFTER_READ);
+            if is_refused(&pieces) {
+                return false;
+            }
         }
-        if !piece.is_asked_for.load(Relaxed) && ahead > self.limit / 4 * 3 {
-            return false;
-        }
+        let mut total =
+            weight(piece) + pieces.iter().map(|(_, piece)| weight(piece)).sum::<usize>();
         pieces.retain(|(_, old)| {
-            let goes = total > self.limit && old.is_asked_for.load(Relaxed);
+            let goes = total > self.limit && old.asked().is_some();
             total -= if goes { weight(old) } else { 0 };
             !goes
         });
@@ -58,11 +68,16 @@ impl Staging {
         self.pieces.lock().retain(|(_, other)| !Arc::ptr_eq(other, piece));
     }
 
-    /// Drops the pieces of the files that are no longer read.
+    /// Drops the pieces that are unlikely to be read any more.
     pub(super) fn expire(&self) {
-        let is_wanted = |(file, piece): &(Arc<RemoteFile>, Arc<Piece>)| {
-            !piece.has_arrived() || file.last_read.lock().elapsed() < IDLE
-        };
-        self.pieces.lock().retain(is_wanted);
+        expire(&mut self.pieces.lock(), IDLE);
     }
+}
+
+fn expire(pieces: &mut Pieces, idle: Duration) {
+    pieces.retain(|(file, piece)| match piece.asked() {
+        _ if !piece.has_arrived() => true,
+        Some(asked) => asked.elapsed() < AFTER_READ,
+        None => file.last_read.lock().elapsed() < idle,
+    });
 }

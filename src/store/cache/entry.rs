@@ -155,6 +155,12 @@ impl Entry {
         Ok(joined(all.filter(|&(_, checksum)| checksum != 0).map(|(page, _)| page)))
     }
 
+    /// Whether it holds all of `pages`, as far as the file goes.
+    pub(super) fn holds(&self, pages: &Range<u64>) -> bool {
+        let pages = pages.start..pages.end.min(self.size);
+        pages.is_empty() || self.held(&pages).is_ok_and(|held| held == [pages])
+    }
+
     /// The runs of `pages` that it holds, or that it does not, split where their heat changes.
     pub(super) fn runs(
         &self,
@@ -188,14 +194,19 @@ impl Entry {
         }
     }
 
-    /// Changes the heat of each of `pages`, held or not. Of two changes at once, one may be lost.
+    /// Changes the heat of each of `pages`, held or not, given where it starts. Of two changes at once,
+    /// one may be lost.
     pub(super) fn reheat(
         &self,
         pages: &Range<u64>,
-        change: impl Fn(Heat) -> Heat,
+        change: impl Fn(u64, Heat) -> Heat,
     ) -> io::Result<()> {
-        let heats = self.slots(Slots::Heats, pages)?;
-        self.set_slots(Slots::Heats, pages, heats.into_iter().map(|heat| change(Heat(heat)).0))
+        let heats = self.each(pages).zip(self.slots(Slots::Heats, pages)?);
+        self.set_slots(
+            Slots::Heats,
+            pages,
+            heats.map(|(page, heat)| change(page.start, Heat(heat)).0),
+        )
     }
 
     /// Stores `data` as the bytes of `pages`.

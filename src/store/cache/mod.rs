@@ -7,6 +7,7 @@
 mod entry;
 mod heat;
 mod index;
+mod pages;
 #[cfg(test)]
 mod tests;
 mod victims;
@@ -23,19 +24,16 @@ use std::time::{Duration, Instant, SystemTime};
 use colfs_plan::Budget;
 use parking_lot::{Mutex, MutexGuard};
 use serde::{Deserialize, Serialize};
-use tracing::debug;
 
-use self::entry::{Entry, Header, overhead, space};
+use self::entry::{Entry, Header, overhead};
 use self::heat::{Clock, Heat};
 use self::index::{Index, Key};
 use self::victims::Victims;
+use super::TableId;
 use super::disk::StoreDir;
-use super::{TableId, is_damage};
 use crate::device::Client;
 use crate::source::FileVersion;
 
-/// Pages that nobody has asked for yet count as this much of a read.
-const UNASKED: f64 = 0.25;
 /// About the memory that the record of an entry takes.
 const RECORD_BYTES: usize = 256;
 /// How often unused entries are looked for.
@@ -217,7 +215,7 @@ impl ColumnCache {
     /// Whether such an entry holds all of `pages`.
     pub(crate) fn may_hold(&self, path: &Path, pages: &Range<u64>) -> bool {
         let entry = self.lock().and_then(|(mut state, _)| state.index.open(Key::of(path)));
-        entry.is_some_and(|entry| holds(&entry, pages))
+        entry.is_some_and(|entry| entry.holds(pages))
     }
 
     /// Deletes the entry of the file at `path`.
@@ -309,95 +307,5 @@ impl State {
                 self.index.remove(key);
             }
         }
-    }
-}
-
-fn holds(entry: &Entry, pages: &Range<u64>) -> bool {
-    let pages = pages.start..pages.end.min(entry.size);
-    pages.is_empty() || entry.held(&pages).is_ok_and(|held| held == [pages])
-}
-
-/// Its methods take ranges that start on a page, and end on one or at the end of the file. A failure
-/// of the store only ever makes pages seem absent.
-impl CachedPages {
-    /// Whether the cache still has this entry, rather than a later one or none.
-    pub(crate) fn is_current(&self) -> bool {
-        self.cache.lock().is_some_and(|(state, _)| state.index.has(self.key, &self.entry))
-    }
-
-    /// The runs of `pages` that it holds.
-    pub(crate) fn held(&self, pages: &Range<u64>) -> Vec<Range<u64>> {
-        self.entry.held(pages).unwrap_or_default()
-    }
-
-    /// Whether it holds all of `pages`.
-    pub(crate) fn holds(&self, pages: &Range<u64>) -> bool {
-        holds(&self.entry, pages)
-    }
-
-    /// Fills `buffer` with `pages`, and returns whether it could.
-    pub(crate) fn read(&self, pages: &Range<u64>, buffer: &mut [u8]) -> bool {
-        self.entry.read(pages, buffer).unwrap_or_else(|error| {
-            // A page that is evicted during a read looks damaged too, and so does one that was being
-            // written when the machine failed.
-            debug!(%error, "cannot read cached pages");
-            self.change(|state, _| {
-                if is_damage(&error) {
-                    for run in self.entry.held(pages)? {
-                        state.index.resize(self.key, -(space(&run) as i64));
-                        self.entry.evict(&state.index.disk, &run)?;
-                    }
-                }
-                Ok(())
-            });
-            false
-        })
-    }
-
-    /// Notes a use of `pages` that is worth so many `reads`.
-    pub(crate) fn note_use(&self, pages: &Range<u64>, reads: f64) {
-        let (ColumnCache { clock, size, .. }, bytes) = (&*self.cache, pages.end - pages.start);
-        clock.advance(bytes, size.load(Relaxed));
-        let more = clock.heat(reads);
-        let _ = self.entry.reheat(pages, |heat| heat.plus(more));
-    }
-
-    /// Makes `pages` at least as hot as so many `reads` would.
-    pub(crate) fn expect(&self, pages: &Range<u64>, reads: f64) {
-        let least = self.cache.clock.heat(reads);
-        let _ = self.entry.reheat(pages, |heat| heat.max(least));
-    }
-
-    /// Stores those of `pages` that there is room for, or that displace colder ones. `data` has their
-    /// bytes. Returns whether it now holds them all.
-    pub(crate) fn offer(&self, pages: &Range<u64>, data: &[u8]) -> bool {
-        let stored = self.change(|state, settings| {
-            self.expect(pages, UNASKED);
-            let mut has_all = true;
-            for (run, heat) in self.entry.runs(pages, false)? {
-                let limit = self.cache.limit_for(&state.index, settings, 0);
-                if settings.is_frozen || !state.make_room(space(&run), heat, limit) {
-                    has_all = false;
-                    continue;
-                }
-                let within = (run.start - pages.start) as usize..(run.end - pages.start) as usize;
-                self.entry.put(&state.index.disk, &run, &data[within])?;
-                state.index.resize(self.key, space(&run) as i64);
-            }
-            Ok(has_all)
-        });
-        // Making room for one run may have evicted another.
-        stored == Some(true) && self.holds(pages)
-    }
-
-    /// Runs `change` with the cache locked, if this entry is still in it. A failure deletes the entry.
-    fn change<T>(
-        &self,
-        change: impl FnOnce(&mut State, CacheSettings) -> io::Result<T>,
-    ) -> Option<T> {
-        let (mut state, settings) = self.cache.lock()?;
-        let changed =
-            state.index.has(self.key, &self.entry).then(|| change(&mut state, settings))?;
-        changed.inspect_err(|error| state.index.give_up(self.key, error)).ok()
     }
 }

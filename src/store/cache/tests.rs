@@ -7,6 +7,7 @@ use rand::rngs::SmallRng;
 use rand::{RngExt, SeedableRng};
 use tempfile::TempDir;
 
+use super::entry::space;
 use super::*;
 use crate::source::Time;
 use crate::store::Store;
@@ -41,7 +42,7 @@ fn data(pages: &Range<u64>) -> Vec<u8> {
 fn read(cached: &CachedPages, numbers: Range<u64>) -> bool {
     let pages = pages(numbers);
     let (expected, mut buffer) = (data(&pages), vec![0; (pages.end - pages.start) as usize]);
-    cached.note_use(&pages, 1.0);
+    cached.note_read(&pages, |_| 1.0);
     let is_hit = cached.read(&pages, &mut buffer);
     assert!(!is_hit || buffer == expected);
     cached.offer(&pages, &expected);
