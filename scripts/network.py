@@ -127,7 +127,7 @@ class Bench:
         checksums = {}
         for entry in store.glob("*.cache"):
             with entry.open("rb") as file:
-                inode, size = struct.unpack_from("<QQ", file.read(64), 20)
+                inode, size = struct.unpack_from("<QQ", file.read(1024), 20)
                 checksums[inode] = memoryview(file.read(4 * -(-size // PAGE))).cast("I")
         total = 0
         for name, chunks in self.chunks.items():

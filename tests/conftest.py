@@ -1,7 +1,9 @@
 import functools
+import json
 import os
 import re
 import shutil
+import subprocess
 import tempfile
 from pathlib import Path
 
@@ -98,6 +100,34 @@ def mount(request, tmp_path, source):
     log = (tmp_path / "log").read_text(errors="replace") if mounts else ""
     print(log[-4000:])
     assert "panicked" not in log
+
+
+@pytest.fixture
+def share(request, tmp_path, source):
+    """`source` through bindfs, which shows each change behind it at once. It takes a flag."""
+    path, flags = tmp_path / "share", [request.param] if hasattr(request, "param") else []
+    path.mkdir()
+    uncached = ["-o", "entry_timeout=0,attr_timeout=0"]
+    subprocess.run(["bindfs", *uncached, *flags, source, path], check=True)
+    yield path
+    subprocess.run(["fusermount3", "-uz", path], check=True)
+
+
+@pytest.fixture
+def cached(mount, tmp_path):
+    """Mounts a network filesystem with a local store. Unless told to probe, it is taken for S3."""
+
+    def start(path, *flags, probe=False, in_turn=False, **options):
+        shared = {"bytes_per_second": 85e6, "parallelism": 16}
+        network = {"first_byte_ms": 30, "total_bytes_per_second": 85e6, "request_bytes": 256 << 10}
+        network |= {"has_blocks": False, "reads_in_turn": in_turn}
+        model = {"request_ms": 30, "backward_ms": 0, "forward": {"points": []}, **shared}
+        (tmp_path / "s3.json").write_text(json.dumps(model | {"network": network | shared}))
+        given = () if probe else ("--seek-model", tmp_path / "s3.json")
+        store = "--store", tmp_path / "store"
+        return mount(*store, *given, *flags, source=path, probe=probe, **options)
+
+    return start
 
 
 @pytest.fixture

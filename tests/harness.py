@@ -8,9 +8,12 @@ import subprocess
 import tempfile
 import threading
 import time
+import urllib.error
+import urllib.request
 from contextlib import contextmanager
 from pathlib import Path
 
+import html5lib
 import pytest
 
 ROOT = Path(__file__).parent.parent
@@ -114,6 +117,24 @@ def tracing(task, *options):
                 tracer.terminate()
                 tracer.communicate()
         lines.extend(trace)
+
+
+def get(url, **options):
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    try:
+        with opener.open(urllib.request.Request(url, **options), timeout=30) as response:
+            return response.status, response.read().decode()
+    except urllib.error.HTTPError as error:
+        return error.code, ""
+
+
+def rendered(url, profile):
+    flags = "--headless --disable-gpu --disable-quic --no-first-run --disable-sync --dump-dom"
+    flags += " --disable-background-networking --disable-component-update --no-proxy-server"
+    flags += " --no-sandbox" if os.geteuid() == 0 else ""
+    command = ["chromium", *flags.split(), f"--user-data-dir={profile}", url]
+    dom = subprocess.run(command, capture_output=True, text=True, timeout=120, check=True).stdout
+    return html5lib.parse(dom, namespaceHTMLElements=False)
 
 
 def cached_bytes(path):

@@ -120,13 +120,34 @@ def test_it_matches_while_files_stay_warm(seed, mount, source, tmp_path):
     assert "swapped in a layout" in mounted.log.read_text()
 
 
-def compare(seed, flags, mount, source, tmp_path, evictions=0.1):
+@pytest.mark.parametrize("budget", ["200kB", "9MB"])
+def test_it_matches_through_the_column_cache(budget, cached, share, source, tmp_path):
+    versions = populate(source, tmp_path)
+    mounted = cached(share, f"--budget={budget}", "--settle=0s")
+    ours, model = Side(mounted.path, source), Side(tmp_path / "model", tmp_path / "model")
+    chance = random.Random(budget)
+    for step in range(1000):
+        description, action = operation(chance, versions)
+        # bindfs goes by paths, so its own handles do not follow files as a plain directory's do.
+        if description.split()[0] not in ("open", "move"):
+            time.sleep(0.02 * (chance.random() < 0.1))  # until the files may be cached
+            assert outcome(action, ours) == outcome(action, model), f"step {step}: {description}"
+    assert mounted.counter("cache_hits") > 100
+
+
+def populate(source, tmp_path):
+    """Gives the source and the model one file. Returns what files are to be filled with."""
     versions = [
         tables.write(tmp_path / "v", 12, 2, 1500, number).read_bytes() for number in range(3)
     ]
     for root in (source, tmp_path / "model"):
         (root / "t").mkdir(parents=True)
         (root / "t/a").write_bytes(versions[0])
+    return versions
+
+
+def compare(seed, flags, mount, source, tmp_path, evictions=0.1):
+    versions = populate(source, tmp_path)
     mounted = mount("--budget=200%", "--settle=0s", *flags)
     mounted.teach("t", [(names(0, 2, 4, 6, 8, 10), 1), (names(1, 2, 5, 9, 11), 1)], "--force")
     ours, model = Side(mounted.path, source), Side(tmp_path / "model", tmp_path / "model")

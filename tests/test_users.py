@@ -58,10 +58,14 @@ def ownership(root):
 
 
 @pytest.mark.parametrize("groups", [pytest.param((), marks=pytest.mark.full), (ANALYSTS,)])
-def test_every_operation_is_allowed_or_denied_as_the_source_does(groups, mount, source, tmp_path):
+@pytest.mark.parametrize("where", ["local", "network"])
+def test_every_operation_is_allowed_or_denied_as_the_source_does(
+    groups, where, mount, cached, share, source
+):
     populate(source / "d")
-    populate(tmp_path / "model")
-    mounted = mount("--allow-other")
+    populate(source / "model")
+    beneath = source if where == "local" else share
+    mounted = mount("--allow-other") if where == "local" else cached(share, "--allow-other")
     files = [
         "public",
         "private",
@@ -93,12 +97,12 @@ def test_every_operation_is_allowed_or_denied_as_the_source_does(groups, mount, 
     allowed = []
     for script in scripts:
         ours, model = (
-            shell(BOB, script, root, groups) for root in (mounted / "d", tmp_path / "model")
+            shell(BOB, script, root, groups) for root in (mounted / "d", beneath / "model")
         )
         assert (ours.returncode, ours.stdout) == (model.returncode, model.stdout), (
             script + ours.stderr
         )
-        assert ownership(source / "d") == ownership(tmp_path / "model"), script
+        assert ownership(source / "d") == ownership(source / "model"), script
         allowed.append(ours.returncode == 0)
     assert 10 < sum(allowed) < len(allowed) - 10
 

@@ -8,18 +8,15 @@ import re
 import shlex
 import subprocess
 import time
-import urllib.error
-import urllib.request
 from pathlib import Path
 from xml.etree import ElementTree
 
-import html5lib
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
 import tables
-from harness import COLFS, ROOT, colfs, evict, refusal, repeating, report, wait_until
+from harness import COLFS, ROOT, colfs, evict, get, refusal, rendered, repeating, report, wait_until
 
 TABLE = '<img><svg> "t\\\x1b[2J\n'
 SHOWN = '<img><svg> "t\\\\u{1b}[2J'
@@ -42,15 +39,6 @@ def watched(mount, source, tmp_path):
     tables.query(path, [COLUMN, "c040", "c110"], like=file)
     mounted.url = f"http://{mounted.status()['metrics']}"
     return mounted
-
-
-def get(url, **options):
-    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    try:
-        with opener.open(urllib.request.Request(url, **options), timeout=30) as response:
-            return response.status, response.read().decode()
-    except urllib.error.HTTPError as error:
-        return error.code, ""
 
 
 def hop(path, gaps, times=9):
@@ -146,15 +134,6 @@ def test_the_server_is_off_by_default_read_only_and_for_this_machine(watched, mo
     arguments = ["mount", watched.source, other.path, "--store", other.store, "--metrics"]
     assert "choose another --metrics" in refusal(*arguments, watched.status()["metrics"])
     assert "give a port" in refusal(*arguments, "everywhere")
-
-
-def rendered(url, profile):
-    flags = "--headless --disable-gpu --disable-quic --no-first-run --disable-sync --dump-dom"
-    flags += " --disable-background-networking --disable-component-update --no-proxy-server"
-    flags += " --no-sandbox" if os.geteuid() == 0 else ""
-    command = ["chromium", *flags.split(), f"--user-data-dir={profile}", url]
-    dom = subprocess.run(command, capture_output=True, text=True, timeout=120, check=True).stdout
-    return html5lib.parse(dom, namespaceHTMLElements=False)
 
 
 def lit(page, strip):

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow, bail};
-use colfs_plan::{Curve, NetworkModel};
+use colfs_plan::{Curve, NetworkModel, SeekModel};
 use colfs_system::cause;
 
 use super::duration;
@@ -15,7 +15,7 @@ use crate::source::Source;
 /// Measure the seeks and the bandwidth of the device under DIR
 ///
 /// It reads large files under DIR with O_DIRECT, or if there are too few, a 64 MiB scratch file that
-/// it writes and removes. On a network filesystem it times about fifty reads, and writes nothing.
+/// it writes and removes. On a network filesystem it times about seventy reads, and writes nothing.
 #[derive(clap::Args)]
 pub(super) struct Args {
     dir: PathBuf,
@@ -48,7 +48,15 @@ impl Args {
 fn measure(source: &Source, time: Duration) -> Result<Probe> {
     if let Some(client) = Client::of(source.root()) {
         match source.file_to_probe("".as_ref()).and_then(|file| device::probe_link(&file)) {
-            Ok(model) if client.is_remote(&model) => return Ok(Probe::of_network(model)),
+            Ok(model) if client.is_remote(&model) => {
+                let model = SeekModel::of_network(model);
+                return Ok(Probe {
+                    model,
+                    samples: 1,
+                    physical_distances: false,
+                    scratch_file: false,
+                });
+            }
             Err(error) if client == Client::Kernel => bail!("{}", cause(error)),
             _ => {}
         }
@@ -71,7 +79,7 @@ fn describe_network(model: &NetworkModel) -> Vec<String> {
 }
 
 fn describe(probe: &Probe) -> Vec<String> {
-    if let Some(network) = &probe.network {
+    if let Some(network) = &probe.model.network {
         return describe_network(network);
     }
     let model = &probe.model;

@@ -110,6 +110,8 @@ fn open_server(settings: &Settings, resources: &Resources) -> Result<Server> {
         let (lifetime, memory) = (settings.adaptation.lifetime, settings.memory.layouts);
         let saved = || Ok(store.load_all(TURNOVER)?.pop().unwrap_or(0));
         store.cache.start(CacheSettings { budget, lifetime, is_frozen: observe, memory }, saved)?;
+    } else {
+        store.cache.clear();
     }
     if let Some(datanode) = &settings.datanode {
         source.set_blocks(datanode.open(&store)?);

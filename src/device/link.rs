@@ -14,7 +14,7 @@ use colfs_format::PAGE;
 use colfs_plan::NetworkModel;
 use colfs_system::reopen;
 use parking_lot::Mutex;
-use rustix::fs::{OFlags, fstatfs};
+use rustix::fs::{OFlags, fcntl_getfl, fcntl_setfl, fstatfs};
 use serde::{Deserialize, Serialize};
 
 use super::cache::FUSE;
@@ -155,6 +155,11 @@ impl Link {
 /// Opens a file again, for reads that the kernel neither caches nor reads ahead of.
 pub(crate) fn open_direct(file: impl AsFd) -> io::Result<File> {
     reopen(file, OFlags::RDONLY | OFlags::DIRECT)
+}
+
+/// Has the reads of a file that is open already do the same, where its filesystem allows that.
+pub(crate) fn make_direct(file: &File) {
+    let _ = fcntl_getfl(file).and_then(|flags| fcntl_setfl(file, flags | OFlags::DIRECT));
 }
 
 /// Reads exactly `bytes` in one call, into a buffer that suits `O_DIRECT`.

@@ -1,4 +1,4 @@
-//! Fits a [`NetworkModel`] with about fifty reads of one file. It writes nothing.
+//! Fits a [`NetworkModel`] with about seventy reads of one file. It writes nothing.
 
 use std::fs::File;
 use std::io;
@@ -11,6 +11,8 @@ use super::link::{open_direct, read_aligned};
 
 /// The requests that are made together.
 const CROWD: usize = 16;
+/// The requests that are made together on one handle.
+const SHARING: usize = 6;
 /// The reads of one page that are timed.
 const SAMPLES: usize = 4;
 /// A request is of a good size while it takes at most this many times as long as the smallest.
@@ -25,6 +27,8 @@ struct Timings {
     page: f64,
     /// The first read of a new handle, alone and in a crowd.
     first: [f64; 2],
+    /// Reads that were made together on one handle.
+    shared: f64,
     /// Requests of ascending sizes, up to the first that was too slow.
     sizes: Vec<(u64, f64)>,
 }
@@ -35,8 +39,8 @@ pub(crate) fn probe_link(file: &File) -> io::Result<NetworkModel> {
     if size < PAGE {
         return Err(io::Error::other("there is no file to read yet"));
     }
-    let time = |handles: &[File], length: u64| {
-        let read = |handle| {
+    let time = |handles: &[&File], length: u64| {
+        let read = |handle: &File| {
             let start = rand::random_range(0..=(size - length) / PAGE) * PAGE;
             read_aligned(handle, &(start..start + length))
         };
@@ -44,17 +48,19 @@ pub(crate) fn probe_link(file: &File) -> io::Result<NetworkModel> {
         std::thread::scope(|scope| {
             let others = handles[1..].iter().map(|handle| scope.spawn(|| read(handle)));
             let others = Vec::from_iter(others);
-            read(&handles[0])?;
+            read(handles[0])?;
             others.into_iter().flat_map(|other| other.join()).try_for_each(|read| read.map(drop))
         })?;
         io::Result::Ok(started.elapsed().as_secs_f64() * 1e3)
     };
     // Each request has a handle of its own, since rclone serves those of one handle in turn.
     let handles = (0..=CROWD).map(|_| open_direct(file)).collect::<io::Result<Vec<_>>>()?;
+    let handles = Vec::from_iter(&handles);
     let (lone, crowd) = handles.split_at(1);
     let first = [time(lone, PAGE)?, time(crowd, PAGE)?];
     let pages = (0..SAMPLES).map(|_| time(lone, PAGE)).collect::<io::Result<Vec<_>>>()?;
-    let mut timings = Timings { page: second_least(pages), first, sizes: Vec::new() };
+    let shared = time(&[lone[0]; SHARING], PAGE)?;
+    let mut timings = Timings { page: second_least(pages), first, shared, sizes: Vec::new() };
 
     let lengths = std::iter::successors(Some(REQUEST_SIZES[0]), |length| Some(2 * length));
     for length in lengths.take_while(|&length| length <= size.min(2 * REQUEST_SIZES[1])) {
@@ -92,11 +98,13 @@ impl Timings {
         let mut model = NetworkModel {
             first_byte_ms: self.page,
             parallelism: parallelism.clamp(1.0, CROWD as f64),
+            reads_in_turn: self.shared > self.page * SHARING as f64 / 2.0,
             ..NetworkModel::OBJECT_STORE
         };
         let rate =
             |&(length, ms): &(u64, f64)| length as f64 * 1e3 / (ms - self.page).max(ms / 20.0);
         match &self.sizes[..] {
+            // The file was too small for any request to be slow.
             [] => {}
             [only] if only.1 <= SLACK * self.page => {}
             [only] => (model.request_bytes, model.bytes_per_second) = (only.0, rate(only)),
@@ -117,8 +125,12 @@ mod tests {
     const KIB: u64 = 1 << 10;
 
     fn fit(sizes: &[(u64, f64)]) -> (u64, bool, f64) {
-        let model = Timings { page: 30.0, first: [60.0, 80.0], sizes: sizes.into() }.fit();
-        assert_eq!((model.first_byte_ms, model.parallelism), (30.0, 12.0));
+        let model =
+            Timings { page: 30.0, first: [60.0, 80.0], shared: 180.0, sizes: sizes.into() }.fit();
+        assert_eq!(
+            (model.first_byte_ms, model.parallelism, model.reads_in_turn),
+            (30.0, 12.0, true)
+        );
         (model.request_bytes / KIB, model.has_blocks, model.bytes_per_second)
     }
 

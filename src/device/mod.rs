@@ -30,7 +30,7 @@ pub(crate) use direct::DirectReader;
 pub(crate) use drive::Drive;
 pub(crate) use io_gate::IoGate;
 pub(crate) use latencies::{LiveLatencies, Seek};
-pub(crate) use link::{Client, Link, LinkStatus, open_direct};
+pub(crate) use link::{Client, Link, LinkStatus, make_direct, open_direct};
 pub(crate) use link_probe::probe_link;
 pub(crate) use probe::{Probe, ProbeError, probe};
 

@@ -9,7 +9,7 @@ use std::os::fd::BorrowedFd;
 use std::time::{Duration, Instant};
 
 use colfs_format::PAGE;
-use colfs_plan::{Curve, NetworkModel, SeekModel};
+use colfs_plan::{Curve, SeekModel};
 use rand::rngs::SmallRng;
 use rand::seq::IndexedRandom;
 use rand::{Rng, RngExt, SeedableRng};
@@ -60,17 +60,6 @@ pub(crate) struct Probe {
     pub physical_distances: bool,
     /// Whether a scratch file was read, because the existing files were too small.
     pub scratch_file: bool,
-    /// What was found instead of a device, if that is a network.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub network: Option<NetworkModel>,
-}
-
-impl Probe {
-    /// The result for a network filesystem.
-    pub(crate) fn of_network(network: NetworkModel) -> Self {
-        let (model, network) = (network.as_seek_model(), Some(network));
-        Self { model, samples: 1, physical_distances: false, scratch_file: false, network }
-    }
 }
 
 /// Why a device could not be measured.
@@ -124,13 +113,7 @@ pub(crate) fn probe(
         (rounds, spent) = (rounds + 1, spent + took);
     }
     let model = samples.fit().ok_or_else(|| io::Error::other("the files are too fragmented"))?;
-    Ok(Probe {
-        model,
-        samples: rounds,
-        physical_distances: surface.physical,
-        scratch_file,
-        network: None,
-    })
+    Ok(Probe { model, samples: rounds, physical_distances: surface.physical, scratch_file })
 }
 
 /// Creates an unlinked file to probe. It is written in full with incompressible bytes, because a
@@ -270,6 +253,7 @@ impl Samples {
                 / median(&mut self.crowd)?)
             .max(1.0),
             forward: Curve::Points(points.collect()),
+            network: None,
         })
     }
 }
@@ -305,6 +289,7 @@ mod tests {
             bytes_per_second: 131_072e3,
             backward_ms: 6.0,
             parallelism: 4.0,
+            network: None,
             forward: Curve::Points(vec![(MIB as f64, 5.0)]),
         };
         assert_eq!(samples.fit(), Some(expected));

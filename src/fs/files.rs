@@ -61,6 +61,7 @@ impl Filesystem {
         }
         let file = reopen(&node, flags & (PASSED_ON | OFlags::TRUNC))?;
         let open = self.open_file((id, node), &stat, file, flags);
+        open.reader().use_cache_if_at((&stat).into());
         // FUSE does not pass on fio's request to empty the cache, so a replay asks by this flag.
         if flags & (OFlags::RWMODE | OFlags::SYNC) == OFlags::RDONLY | OFlags::SYNC
             && self.server.stats.callers.is_replaying(caller.pid)

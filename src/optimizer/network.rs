@@ -10,8 +10,11 @@ use serde::{Deserialize, Serialize};
 use tracing::{info, warn};
 use twox_hash::XxHash3_64;
 
-use crate::device::probe_link;
+use crate::device::{Client, probe_link};
 use crate::serve::{Remote, Role, Server, Volume};
+
+/// A FUSE source that answers sooner may only have been busy, so the next mount probes it again.
+const CLEARLY_REMOTE_MS: f64 = 5.0;
 
 /// The saved model of a filesystem that was found to be on a network.
 #[derive(Serialize, Deserialize)]
@@ -37,8 +40,9 @@ pub(super) fn calibrate(server: &Server, volume: &Volume, remote: &Remote) -> io
     }
     info!(role = ?volume.role, ?model, "probed the network");
     remote.link.set_model(model);
-    let saved =
-        server.store.is_open().then(|| server.store.save(&key, &Saved { filesystem, model }));
+    let is_clear = remote.client == Client::Kernel || model.first_byte_ms >= CLEARLY_REMOTE_MS;
+    let saved = (is_clear && server.store.is_open())
+        .then(|| server.store.save(&key, &Saved { filesystem, model }));
     if let Some(Err(error)) = saved {
         warn!(%error, "cannot save the network's model");
     }

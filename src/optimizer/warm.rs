@@ -14,7 +14,7 @@ use super::context::Context;
 use super::listing::FileListing;
 use super::policy::Mode;
 use crate::serve::{RemoteHandle, Traffic};
-use crate::source::SourceFile;
+use crate::source::{FileVersion, SourceFile};
 use crate::store::TableId;
 
 /// The bytes a second that are fetched unasked, unless `--build-rate` is given.
@@ -59,12 +59,9 @@ impl Context {
             return Ok(());
         };
         let map = match handle.map(source, &mut Traffic::default()) {
-            Some(Ok(map)) => map,
-            Some(Err(why @ Unmapped::Unreadable(_))) => return Err(io::Error::other(why)),
-            Some(Err(_)) | None => {
-                self.server.store.cache.discard(path);
-                return Ok(());
-            }
+            Ok(map) => map,
+            Err(why @ Unmapped::Unreadable(_)) => return Err(io::Error::other(why)),
+            Err(_) => return Ok(()),
         };
         let Some(binding) = self.server.bind(&found, &place, &map) else { return Ok(()) };
         let (least, room) = (
@@ -93,8 +90,9 @@ impl Context {
         table: TableId,
     ) -> Option<(RemoteHandle, SourceFile)> {
         let volume = self.server.volume_of(found.id, &found.path);
-        let is_steady =
-            found.version.wait_until_telling() && !self.server.source.is_written(found.id);
+        let is_steady = found.version.wait_until_telling()
+            && FileVersion::of(&file).ok() == Some(found.version)
+            && !self.server.source.is_written(found.id);
         let handle = volume.remote().filter(|_| is_steady)?.open(file.into(), found.clone(), table);
         handle.cached().is_some().then_some((handle, found))
     }

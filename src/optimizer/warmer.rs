@@ -5,16 +5,19 @@ use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use colfs_system::catch_panic;
+use colfs_system::{catch_panic, is_gone};
 use rustix::fs::{FileType, fstat};
 use tracing::{debug, info};
 
 use super::arrivals::{Arrivals, Tree};
 use super::context::Context;
 use super::policy::Mode;
+use crate::serve::Server;
 use crate::source::{FileVersion, Source};
 
 const TICK: Duration = Duration::from_secs(1);
+/// The most cached files that are looked for in that time, in case they have been deleted.
+const LOOKUPS_A_TICK: usize = 50;
 /// Only so many tables are watched, the hottest first.
 const MAX_TABLES: usize = 32;
 /// A table is looked at once in each `--settle` time, and up to this many times more seldom while
@@ -52,10 +55,15 @@ pub(crate) fn run(cx: &Context) {
         std::thread::sleep(TICK);
         catch_panic(|| {
             for volume in cx.server.volumes.all() {
-                let Some(remote) = volume.remote() else { continue };
-                remote.tend();
-                if remote.link.status().requests > 0 {
+                volume.tend();
+                if volume.remote().is_some_and(|remote| remote.link.status().requests > 0) {
                     cx.calibrator.calibrate_link(&cx.server, &volume, Mode::Background);
+                }
+            }
+            let Server { store, source, .. } = &*cx.server;
+            for path in store.cache.doubted(cx.settings.settle.max(TICK), LOOKUPS_A_TICK) {
+                if source.resolve(&path).is_err_and(|error| is_gone(&error)) {
+                    store.cache.discard(&path);
                 }
             }
             if !cx.settings.observe && !cx.is_held(Mode::Background) {
@@ -77,14 +85,16 @@ fn watch_tables(cx: &Context, watches: &mut HashMap<String, Watch>) {
     let dirs = HashSet::<&str>::from_iter(tables.iter().take(MAX_TABLES).map(|table| table.dir()));
     watches.retain(|dir, _| dirs.contains(&**dir));
     for dir in dirs {
-        let watch = watches.entry(dir.into()).or_insert_with(|| Watch {
-            arrivals: Arrivals::default(),
-            waiting: Vec::new(),
-            next_look: Instant::now(),
-            backoff: 1,
-        });
-        if watch.next_look <= Instant::now() {
-            watch.look(cx, dir);
+        match watches.get_mut(dir) {
+            Some(watch) if watch.next_look <= Instant::now() => watch.look(cx, dir),
+            Some(_) => {}
+            None => {
+                let (arrivals, waiting) = Default::default();
+                let mut watch = Watch { arrivals, waiting, next_look: Instant::now(), backoff: 1 };
+                watch.look(cx, dir);
+                watches.insert(dir.into(), watch);
+                info!(dir, "watching for new files");
+            }
         }
     }
 }

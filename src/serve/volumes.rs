@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use colfs_plan::{CostModels, NetworkModel, SeekModel};
+use colfs_plan::{CostModels, SeekModel};
 use colfs_system::is_gone;
 use dashmap::DashMap;
 use parking_lot::RwLock;
@@ -58,7 +58,7 @@ impl Volume {
         given: Option<SeekModel>,
         cache: Option<&Arc<ColumnCache>>,
     ) -> Arc<Self> {
-        let network = given.as_ref().and_then(NetworkModel::of);
+        let network = given.as_ref().and_then(|model| model.network.as_deref().copied());
         let cache = cache.filter(|_| given.is_none() || network.is_some());
         let remote = cache.and_then(|cache| Remote::new(Client::of(dir)?, cache));
         remote.iter().zip(network).for_each(|(remote, model)| remote.link.set_model(model));
@@ -75,6 +75,12 @@ impl Volume {
     /// What reads it, if it is a network filesystem with a column cache.
     pub(crate) fn remote(&self) -> Option<&Arc<Remote>> {
         self.remote.as_ref().filter(|remote| !remote.is_local.load(Relaxed))
+    }
+
+    /// Frees what reading it as a network has left behind. Call it about once a second, on a thread
+    /// that may wait for the source.
+    pub(crate) fn tend(&self) {
+        self.remote.iter().for_each(|remote| remote.tend());
     }
 
     /// The device's seek model, if it is known.

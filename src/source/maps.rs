@@ -54,7 +54,7 @@ pub(super) struct Maps {
     held: Arc<Pool>,
     /// The memory for footers while they are parsed.
     parsing: Arc<Pool>,
-    /// The same for those from other machines, which no read may wait for.
+    /// The same for those from other machines, which no read of a local file may wait for.
     fetching: Arc<Pool>,
 }
 
@@ -174,6 +174,20 @@ impl Source {
         };
         let map = self.maps.cache.get_or_insert_with(&(file.id, file.version), parse);
         map.map_or_else(|failure| failure.map(Err), Some)
+    }
+
+    /// Like [`Self::map_if`], for a file on a network. It holds no memory that a local file waits for.
+    pub(crate) fn map_remote_if(
+        &self,
+        file: &SourceFile,
+        read: impl FnMut(Range<u64>) -> io::Result<Vec<u8>>,
+        quick: impl FnOnce(&[Range<u64>]) -> bool,
+    ) -> MapResult {
+        let parse = || {
+            let map = self.maps.parse(&self.maps.fetching, file.version.size, read, quick);
+            self.cacheable_map(file, map.unwrap_or(Err(Unmapped::OverLimit("metadata to fetch"))))
+        };
+        self.maps.cache.get_or_insert_with(&(file.id, file.version), parse)?
     }
 
     fn part_of_file(&self, file: &SourceFile) -> Option<FilePart<'_>> {

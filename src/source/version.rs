@@ -56,8 +56,16 @@ impl FileVersion {
 
     /// The version that the kernel last heard of from a network filesystem. It asks no server.
     pub(crate) fn last_shown(file: impl AsFd) -> io::Result<Self> {
-        let flags = AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC;
-        let stat = statx(file, c"", flags, StatxFlags::BASIC_STATS)?;
+        Self::by_statx(file, AtFlags::STATX_DONT_SYNC)
+    }
+
+    /// The version that a network filesystem shows when the kernel asks it afresh.
+    pub(crate) fn shown_now(file: impl AsFd) -> io::Result<Self> {
+        Self::by_statx(file, AtFlags::STATX_FORCE_SYNC)
+    }
+
+    fn by_statx(file: impl AsFd, sync: AtFlags) -> io::Result<Self> {
+        let stat = statx(file, c"", AtFlags::EMPTY_PATH | sync, StatxFlags::BASIC_STATS)?;
         let time = |time: StatxTimestamp| Time { seconds: time.tv_sec, nanos: time.tv_nsec };
         let (mtime, ctime) = (time(stat.stx_mtime), time(stat.stx_ctime));
         Ok(Self { inode: stat.stx_ino, size: stat.stx_size, mtime, ctime })

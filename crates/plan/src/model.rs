@@ -4,7 +4,7 @@ use std::borrow::Cow;
 
 use serde::{Deserialize, Serialize};
 
-use crate::Placement;
+use crate::{NetworkModel, Placement};
 
 /// The longest time that a loaded model may state. No device comes near it, and it keeps every sum
 /// of costs finite, so that costs can be saved.
@@ -26,6 +26,9 @@ pub struct SeekModel {
     /// How many scattered reads it serves in the time of one: about the disks in an array.
     #[serde(default = "one")]
     pub parallelism: f64,
+    /// What was measured, if it is a network filesystem rather than a device.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub network: Option<Box<NetworkModel>>,
 }
 
 fn one() -> f64 {
@@ -81,6 +84,7 @@ impl SeekModel {
             backward_ms: 5.1,
             forward,
             parallelism: 1.0,
+            network: None,
         }
     }
 
@@ -93,6 +97,7 @@ impl SeekModel {
             backward_ms: 0.0,
             forward,
             parallelism: 1.0,
+            network: None,
         }
     }
 
@@ -105,6 +110,19 @@ impl SeekModel {
             backward_ms: 10.0,
             forward,
             parallelism: 1.0,
+            network: None,
+        }
+    }
+
+    /// A network filesystem, as a device that never seeks.
+    pub fn of_network(network: NetworkModel) -> Self {
+        Self {
+            request_ms: network.first_byte_ms,
+            bytes_per_second: network.bytes_per_second,
+            backward_ms: 0.0,
+            forward: Curve::Points(Vec::new()),
+            parallelism: network.parallelism,
+            network: Some(network.into()),
         }
     }
 
@@ -145,7 +163,7 @@ impl SeekModel {
         if times.into_iter().any(|ms| ms > MAX_MS) || figures.into_iter().any(|n| n > MAX_FIGURE) {
             return Err("times can be at most 1e9, and other figures 1e18");
         }
-        Ok(())
+        self.network.as_deref().map_or(Ok(()), NetworkModel::check)
     }
 
     /// The time to transfer `bytes`, without any seek.
@@ -229,6 +247,7 @@ mod tests {
             backward_ms: 9.0,
             forward,
             parallelism: 1.0,
+            network: None,
         }
     }
 
@@ -264,5 +283,17 @@ mod tests {
         assert_eq!(load(&SeekModel { bytes_per_second: 1e308, ..SeekModel::hdd() }), None);
         assert_eq!(load(&SeekModel { backward_ms: 1e308, ..SeekModel::hdd() }), None);
         assert_eq!(load(&measured(&[(2.0, 1e308)])), None);
+    }
+
+    #[test]
+    fn a_saved_model_keeps_its_network_and_is_checked() {
+        let load = |network: NetworkModel| {
+            let text = serde_json::to_string(&SeekModel::of_network(network)).unwrap();
+            SeekModel::from_json(&text).ok()?.network.map(|network| *network)
+        };
+        let good = NetworkModel::OBJECT_STORE;
+        assert_eq!(load(good), Some(good));
+        assert_eq!(load(NetworkModel { request_bytes: 200_000, ..good }), None);
+        assert_eq!(load(NetworkModel { parallelism: 0.0, ..good }), None);
     }
 }

@@ -4,8 +4,6 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Curve, SeekModel};
-
 /// The least and the most that one request asks for. Both are whole pages.
 pub const REQUEST_SIZES: [u64; 2] = [128 << 10, 4 << 20];
 /// A source that answers sooner than this, or serves fewer requests at once, is priced as a device.
@@ -29,6 +27,8 @@ pub struct NetworkModel {
     pub request_bytes: u64,
     /// Whether it transfers `request_bytes` however few are asked for, as rclone does with its chunks.
     pub has_blocks: bool,
+    /// Whether it serves the reads of one open file in turn, as rclone does.
+    pub reads_in_turn: bool,
 }
 
 impl NetworkModel {
@@ -40,30 +40,21 @@ impl NetworkModel {
         parallelism: 16.0,
         request_bytes: 256 << 10,
         has_blocks: false,
+        reads_in_turn: false,
     };
 
-    /// The network that `model` describes, if it charges nothing for distance.
-    pub fn of(model: &SeekModel) -> Option<Self> {
-        let in_half_a_wait = model.bytes_in(model.request_ms / 2.0) as u64;
-        let network = Self {
-            first_byte_ms: model.request_ms,
-            bytes_per_second: model.bytes_per_second,
-            total_bytes_per_second: model.bytes_per_second,
-            parallelism: model.parallelism,
-            request_bytes: 1 << in_half_a_wait.clamp(REQUEST_SIZES[0], REQUEST_SIZES[1]).ilog2(),
-            has_blocks: false,
-        };
-        (model.backward_ms == 0.0 && network.is_remote()).then_some(network)
-    }
-
-    /// The same costs, as those of a device that never seeks.
-    pub fn as_seek_model(&self) -> SeekModel {
-        SeekModel {
-            request_ms: self.first_byte_ms,
-            bytes_per_second: self.bytes_per_second,
-            backward_ms: 0.0,
-            forward: Curve::Points(Vec::new()),
-            parallelism: self.parallelism,
+    /// Checks the figures of a model that a user has given.
+    pub(crate) fn check(&self) -> Result<(), &'static str> {
+        let [least, most] = REQUEST_SIZES;
+        if !(least..=most).contains(&self.request_bytes) || !self.request_bytes.is_power_of_two() {
+            return Err("request_bytes must be a power of two from 131072 to 4194304");
+        }
+        let rates = [self.bytes_per_second, self.total_bytes_per_second, self.parallelism];
+        match self.first_byte_ms >= 0.0 && rates.iter().all(|&figure| figure >= 1.0) {
+            true => Ok(()),
+            false => {
+                Err("a network's time cannot be negative, and its other figures must be at least 1")
+            }
         }
     }
 
@@ -123,6 +114,7 @@ mod tests {
         parallelism: 4.0,
         request_bytes: 100,
         has_blocks: false,
+        reads_in_turn: false,
     };
 
     #[test]
@@ -140,13 +132,5 @@ mod tests {
         assert_eq!(SMALL.requests(missing.clone(), 1000), exact);
         let blocks = NetworkModel { has_blocks: true, ..SMALL };
         assert_eq!(blocks.requests(missing, 1000), [0..100, 100..200, 200..300, 960..1000]);
-    }
-
-    #[test]
-    fn only_a_model_without_distance_is_a_network() {
-        let given = NetworkModel::of(&NetworkModel::OBJECT_STORE.as_seek_model()).unwrap();
-        assert_eq!((given.first_byte_ms, given.request_bytes), (30.0, 1 << 20));
-        let array = SeekModel { parallelism: 8.0, request_ms: 2.0, ..SeekModel::hdd() };
-        assert_eq!([array, SeekModel::memory()].each_ref().map(NetworkModel::of), [None; 2]);
     }
 }

@@ -175,7 +175,7 @@ impl Reader {
         buffer: &'a mut Vec<u8>,
     ) -> io::Result<&'a [u8]> {
         if let Some(remote) = &self.remote {
-            let found = self.read_remote((server, remote), request, buffer)?;
+            let found = self.read_remote(server, remote, request, buffer)?;
             return Ok(&buffer[found]);
         }
         let found = match self.try_read(server, request, buffer) {

@@ -4,67 +4,75 @@
 use std::io;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
-use colfs_format::{Unmapped, whole_pages};
+use colfs_format::whole_pages;
 use colfs_workload::{Origin, ReadKind, RowGroupRef};
-use parking_lot::Mutex;
 
 use super::account::Served;
 use super::{FileRole, Reader, Request, TableFile};
 use crate::serve::Server;
 use crate::serve::meter::Meter;
-use crate::serve::remote::{Remote, RemoteHandle, Traffic, ahead};
-use crate::source::{FileVersion, MapResult};
+use crate::serve::remote::{Freshness, Remote, RemoteHandle, Traffic, ahead};
+use crate::source::FileVersion;
 use crate::store::{OpenSource, TableId};
 
-/// An open handle asks the source for its file's version this often. In between it goes by what the
-/// kernel has last heard, which costs no round trip.
-const CHECK_INTERVAL: Duration = Duration::from_secs(1);
 /// Later row groups are fetched only if readers of one go on to the next this often.
 const MIN_CONTINUATION: f64 = 0.5;
 
 /// What a reader of a file on a network filesystem has beside its other state.
 pub(super) struct RemoteState {
     remote: Arc<Remote>,
-    /// The file's version at the open.
-    version: FileVersion,
-    /// When the source last confirmed that, and the count of changes through the mount by then.
-    checked: Mutex<(Instant, u64)>,
-    /// Whether its reads are passed on from now on.
-    is_passed_on: AtomicBool,
+    freshness: Freshness,
+    /// Whether its reads may go through the cache.
+    uses_cache: AtomicBool,
     handle: OnceLock<RemoteHandle>,
     bytes_read: AtomicU64,
 }
 
 impl RemoteState {
-    /// The state for a file that was just opened. `None` for one that was reordered in place.
+    /// The state for an open file, whose reads are passed on for now. `None` for one that was reordered
+    /// in place.
     pub(super) fn new(remote: &Arc<Remote>, source: &OpenSource) -> Option<Self> {
-        let checked = (Instant::now(), remote.changes());
+        let changes = remote.changes();
         let version = FileVersion::of(&source.file).ok();
         let version = version.filter(|_| matches!(source.size_if_replaced(), Ok(None)))?;
-        // A file that has only just changed could change again, and show the same version.
-        let is_settled = version.time_until_settled(Duration::ZERO).is_zero();
-        Some(Self {
-            remote: remote.clone(),
-            version,
-            checked: checked.into(),
-            is_passed_on: (!is_settled).into(),
-            handle: OnceLock::new(),
-            bytes_read: 0.into(),
-        })
+        let (uses_cache, handle, bytes_read) = Default::default();
+        let freshness = Freshness::new(version, changes);
+        Some(Self { remote: remote.clone(), freshness, uses_cache, handle, bytes_read })
+    }
+}
+
+impl Drop for RemoteState {
+    fn drop(&mut self) {
+        self.handle.get().into_iter().for_each(RemoteHandle::close);
     }
 }
 
 impl Reader {
+    /// Lets the column cache serve this handle, if its file had the same version just `before` the open.
+    /// A FUSE source gives the attributes of whatever is at a path, so only that ties them to the handle.
+    pub(crate) fn use_cache_if_at(&self, before: FileVersion) {
+        // A file that has only just changed could change again, and show the same version.
+        let is_settled = || before.time_until_settled(Duration::ZERO).is_zero();
+        if let Some(state) = self.remote.as_ref().filter(|_| self.role != FileRole::Other) {
+            state.uses_cache.store(state.freshness.version == before && is_settled(), Relaxed);
+        }
+    }
+
     /// Whether this read is likely to wait for a network.
     pub(crate) fn needs_network(&self, server: &Server, request: Request) -> bool {
         let pages = whole_pages(&(request.offset..request.offset + u64::from(request.length)));
         self.remote.as_ref().is_some_and(|state| match state.handle.get() {
-            _ if state.is_passed_on.load(Relaxed) || self.role == FileRole::Other => true,
+            _ if !state.uses_cache.load(Relaxed)
+                || state.freshness.must_ask(state.remote.changes()) =>
+            {
+                true
+            }
             Some(handle) => !handle.cached().is_some_and(|cached| cached.holds(&pages)),
             None => !server.store.cache.may_hold(&self.path, &pages),
         })
@@ -73,39 +81,38 @@ impl Reader {
     /// Answers a read, and returns where in `buffer` the bytes lie.
     pub(super) fn read_remote(
         self: &Arc<Self>,
-        (server, state): (&Server, &RemoteState),
+        server: &Server,
+        state: &RemoteState,
         request: Request,
         buffer: &mut Vec<u8>,
     ) -> io::Result<Range<usize>> {
         let (started, mut traffic, mut table_file) = (Instant::now(), Traffic::default(), None);
-        let end = state.version.size.min(request.offset.saturating_add(request.length.into()));
-        let read @ (bytes, origin) = (&(request.offset..end), Origin::of(request.process));
-        let mut found = None;
-        if self.may_use_cache(server, state) {
-            if bytes.is_empty() {
-                return Ok(0..0);
+        let (version, origin) = (state.freshness.version, Origin::of(request.process));
+        let bytes =
+            request.offset..version.size.min(request.offset.saturating_add(request.length.into()));
+        let through_cache = AssertUnwindSafe(|| {
+            if !self.still_uses_cache(server, state) {
+                return None;
+            } else if bytes.is_empty() {
+                return Some(0..0);
             }
-            let is_query =
-                self.role == FileRole::Data && !self.streams(server, read, state.version.size);
-            if let Some(handle) = self.remote_handle(server, state, is_query) {
-                let map = || self.map_remote(server, handle, &mut traffic);
-                table_file = is_query
-                    .then(|| self.observe(server, state.version, (bytes, request.process), map))
-                    .flatten();
-                state.bytes_read.fetch_add(bytes.end - bytes.start, Relaxed);
-                let ahead = || self.ahead((server, state), table_file.as_deref(), read);
-                found = handle.read(bytes, ahead, buffer, &mut traffic);
+            let is_query = self.role == FileRole::Data
+                && !self.streams(server, (&bytes, origin), version.size);
+            let handle = self.remote_handle(server, state, is_query)?;
+            if is_query {
+                let map = || Some(handle.map(&server.source, &mut traffic));
+                table_file = self.observe(server, version, (&bytes, request.process), map);
             }
-        }
-        // The source also answers if a request failed, so that any error is its own for this read.
-        let found = match found {
-            Some(found) => found,
-            None => {
+            state.bytes_read.fetch_add(bytes.end - bytes.start, Relaxed);
+            let ahead = || self.ahead((server, state), table_file.as_deref(), (&bytes, origin));
+            handle.read(&bytes, ahead, buffer, &mut traffic)
+        });
+        // The source also answers after a panic or a failed request, so any error is its own for this read.
+        let found = match catch_unwind(through_cache) {
+            Ok(Some(found)) => found,
+            Ok(None) | Err(_) => {
                 let length = state.remote.link.count(|| self.pass_on(request, buffer))?;
-                traffic = Traffic {
-                    requests: traffic.requests + 1,
-                    bytes: traffic.bytes + length as u64,
-                };
+                traffic.add(length as u64);
                 0..length
             }
         };
@@ -120,24 +127,15 @@ impl Reader {
         Ok(found)
     }
 
-    /// Whether the file is one for the cache, and is still as it was opened.
-    fn may_use_cache(&self, server: &Server, state: &RemoteState) -> bool {
-        if self.role == FileRole::Other || state.is_passed_on.load(Relaxed) {
-            return false;
+    /// Whether the cache may serve the file, which it never may again once that has changed.
+    fn still_uses_cache(&self, server: &Server, state: &RemoteState) -> bool {
+        // Writers are looked for first, so that one that has just left is among the changes.
+        state.uses_cache.load(Relaxed) && {
+            let is_unchanged = !server.source.is_written(self.source.id)
+                && state.freshness.holds(&self.source.file, state.remote.changes())
+                && !state.handle.get().is_some_and(RemoteHandle::is_discarded);
+            state.uses_cache.fetch_and(is_unchanged, Relaxed) && is_unchanged
         }
-        // This comes first, so that a writer that has just left is among the changes.
-        let is_written = server.source.is_written(self.source.id);
-        let (now, (then, changes)) =
-            ((Instant::now(), state.remote.changes()), *state.checked.lock());
-        let version = match now.0 - then < CHECK_INTERVAL && now.1 == changes {
-            true => FileVersion::last_shown(&self.source.file),
-            false => FileVersion::of(&self.source.file).inspect(|_| *state.checked.lock() = now),
-        };
-        let has_changed = is_written
-            || state.handle.get().is_some_and(RemoteHandle::is_discarded)
-            || version.as_ref().is_ok_and(|version| *version != state.version);
-        state.is_passed_on.fetch_or(has_changed, Relaxed);
-        !has_changed && version.is_ok()
     }
 
     /// The handle through which the cache serves this file, unless it has no columns. A mere copy of
@@ -152,31 +150,22 @@ impl Reader {
             let source = &server.source;
             let data = source.owner_of(&self.path).unwrap_or_else(|| self.path.clone());
             let is_unmapped =
-                matches!(source.known_map(self.source.id, state.version), Some(Err(_)));
+                matches!(source.known_map(self.source.id, state.freshness.version), Some(Err(_)));
             let is_plain = is_unmapped || !source.admits(&data);
             let place = (!is_plain).then(|| source.place_of_file(&data)).flatten();
-            state.is_passed_on.fetch_or(place.is_none(), Relaxed);
+            state.uses_cache.fetch_and(place.is_some(), Relaxed);
             let is_wanted =
                 is_query || self.role == FileRole::Sidecar || server.store.cache.knows(&self.path);
             let table = TableId::of(&place.filter(|_| is_wanted)?.table);
-            let open =
-                || state.remote.open(self.source.file.clone(), self.found(state.version), table);
+            let open = || {
+                state.remote.open(
+                    self.source.file.clone(),
+                    self.found(state.freshness.version),
+                    table,
+                )
+            };
             Some(state.handle.get_or_init(open))
         })
-    }
-
-    /// Maps the file. One that proves to have no columns leaves the cache.
-    fn map_remote(
-        &self,
-        server: &Server,
-        handle: &RemoteHandle,
-        traffic: &mut Traffic,
-    ) -> Option<MapResult> {
-        let map = handle.map(&server.source, traffic)?;
-        if map.as_ref().is_err_and(|why| !matches!(why, Unmapped::Unreadable(_))) {
-            server.store.cache.discard(&self.path);
-        }
-        Some(map)
     }
 
     /// What to request along with a read that the cache cannot answer.

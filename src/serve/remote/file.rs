@@ -7,9 +7,9 @@ use std::time::Instant;
 
 use colfs_format::whole_pages;
 use parking_lot::Mutex;
-use rangemap::RangeMap;
+use rangemap::RangeSet;
 
-use super::piece::PieceRef;
+use super::piece::Pieces;
 use crate::source::{FileMap, SourceFile};
 use crate::store::CachedPages;
 
@@ -19,9 +19,7 @@ pub(super) struct RemoteFile {
     /// Its entry in the cache, if there is room for one.
     pub cached: OnceLock<Option<CachedPages>>,
     pub map: OnceLock<Arc<FileMap>>,
-    /// The pieces that have been requested. One that has left memory stays listed, so that its pages
-    /// are not prefetched again for the query that has read them.
-    pub pieces: Mutex<RangeMap<u64, PieceRef>>,
+    pub pieces: Mutex<Pieces>,
     pub last_read: Mutex<Instant>,
     /// Set once it may have been changed through the mount.
     pub is_discarded: AtomicBool,
@@ -45,8 +43,18 @@ impl RemoteFile {
         pages.start.min(size)..pages.end.min(size)
     }
 
-    /// The runs of `pages` that the cache holds.
-    pub(super) fn held(&self, pages: &Range<u64>) -> Vec<Range<u64>> {
-        self.cached().map(|cached| cached.held(pages)).unwrap_or_default()
+    /// The pages that hold any of `ranges`.
+    pub(super) fn all_pages(&self, ranges: &[Range<u64>]) -> RangeSet<u64> {
+        ranges.iter().map(|bytes| self.pages(bytes)).filter(|pages| !pages.is_empty()).collect()
+    }
+
+    /// Those of `pages` that the cache lacks.
+    pub(super) fn lacking(&self, mut pages: RangeSet<u64>) -> RangeSet<u64> {
+        if let Some(cached) = self.cached() {
+            for run in Vec::from_iter(pages.iter().flat_map(|run| cached.held(run))) {
+                pages.remove(run);
+            }
+        }
+        pages
     }
 }

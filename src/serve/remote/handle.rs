@@ -3,10 +3,11 @@
 use std::fs::File;
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
-use colfs_format::{Chunk, PAGE};
+use colfs_format::{Chunk, PAGE, Unmapped};
 use colfs_system::read_range;
 use rangemap::RangeSet;
 
@@ -15,7 +16,7 @@ use super::{Remote, ahead};
 use crate::source::{FileMap, MapResult, Source};
 use crate::store::CachedPages;
 
-/// A read waits for its file's map if that takes no more than this beyond the footer.
+/// A file is served unchanged if its map takes more than this beyond the footer.
 const QUICK_BYTES: u64 = 16 << 20;
 
 /// One version of a remote file, as someone who has it open reads it.
@@ -25,6 +26,7 @@ pub(crate) struct RemoteHandle {
     pub(super) file: Arc<RemoteFile>,
     /// The source's file as it was opened.
     pub(super) own: Arc<File>,
+    pub(super) is_closed: Arc<AtomicBool>,
 }
 
 /// What a read has asked of the source, for itself and ahead.
@@ -34,7 +36,19 @@ pub(crate) struct Traffic {
     pub bytes: u64,
 }
 
+impl Traffic {
+    /// Counts a request for so many `bytes`.
+    pub(crate) fn add(&mut self, bytes: u64) {
+        (self.requests, self.bytes) = (self.requests + 1, self.bytes + bytes);
+    }
+}
+
 impl RemoteHandle {
+    /// Calls off the prefetches that have not begun.
+    pub(crate) fn close(&self) {
+        self.is_closed.store(true, Relaxed);
+    }
+
     /// Whether the file may have been changed through the mount.
     pub(crate) fn is_discarded(&self) -> bool {
         self.file.is_discarded.load(Relaxed)
@@ -112,8 +126,8 @@ impl RemoteHandle {
         })
     }
 
-    /// The file's map. `None` if making it would take reads all through the file.
-    pub(crate) fn map(&self, source: &Source, traffic: &mut Traffic) -> Option<MapResult> {
+    /// The file's map. A file that proves to have none leaves the cache.
+    pub(crate) fn map(&self, source: &Source, traffic: &mut Traffic) -> MapResult {
         let (found, mut of_groups) = (&self.file.found, Traffic::default());
         let read = |bytes: Range<u64>| {
             let ahead = || Vec::from_iter(ahead::of_tail(&bytes, found.version.size));
@@ -128,9 +142,11 @@ impl RemoteHandle {
                 needs.iter().map(|need| need.end - need.start).sum::<u64>() <= QUICK_BYTES;
             is_quick.then(|| self.request(&[], needs, &mut of_groups)).is_some()
         };
-        let map = source.map_if(found, read, is_quick);
-        if let Some(Ok(map)) = &map {
-            self.file.map.get_or_init(|| map.clone());
+        let map = source.map_remote_if(found, read, is_quick);
+        match &map {
+            Ok(map) => _ = self.file.map.set(map.clone()),
+            Err(Unmapped::Unreadable(_)) => {}
+            Err(_) => self.cached().into_iter().for_each(CachedPages::discard),
         }
         traffic.requests += of_groups.requests;
         traffic.bytes += of_groups.bytes;

@@ -10,6 +10,7 @@ pub(super) mod ahead;
 mod connections;
 mod fetchers;
 mod file;
+mod freshness;
 mod handle;
 mod piece;
 mod requests;
@@ -27,6 +28,7 @@ use parking_lot::Mutex;
 use self::connections::Connections;
 use self::fetchers::Fetchers;
 use self::file::RemoteFile;
+pub(super) use self::freshness::Freshness;
 pub(crate) use self::handle::{RemoteHandle, Traffic};
 use self::staging::Staging;
 use crate::device::{Client, Link};
@@ -77,21 +79,29 @@ impl Remote {
         found: SourceFile,
         table: TableId,
     ) -> RemoteHandle {
-        let earlier = self.files.lock().get(&found.path).and_then(Weak::upgrade);
-        let outdated = earlier.filter(|file| !file.cached().is_none_or(CachedPages::is_current));
-        let mut files = self.files.lock();
-        let shared = files.get(&found.path).and_then(Weak::upgrade).filter(|file| {
-            file.found == found && outdated.as_ref().is_none_or(|old| !Arc::ptr_eq(old, file))
-        });
-        let file = shared.unwrap_or_else(|| Arc::new(RemoteFile::new(found)));
-        files.insert(file.found.path.clone(), Arc::downgrade(&file));
-        drop(files);
-        let handle = RemoteHandle { remote: self.clone(), file, own };
-        let SourceFile { path, version, .. } = &handle.file.found;
-        handle.file.cached.get_or_init(|| {
-            self.cache.open((path, table), (*version, self.client), |old| handle.is_alike(old))
-        });
+        let handle = RemoteHandle {
+            remote: self.clone(),
+            file: self.shared(found),
+            own,
+            is_closed: Arc::default(),
+        };
+        let RemoteFile { found, cached, .. } = &*handle.file;
+        cached
+            .get_or_init(|| self.cache.open(found, table, self.client, |old| handle.is_alike(old)));
         handle
+    }
+
+    /// What the other handles of this version of a file share, or else a fresh start.
+    fn shared(&self, found: SourceFile) -> Arc<RemoteFile> {
+        let mut files = self.files.lock();
+        let is_usable = |file: &Arc<RemoteFile>| {
+            file.found == found && file.cached().is_none_or(CachedPages::is_current)
+        };
+        files.get(&found.path).and_then(Weak::upgrade).filter(is_usable).unwrap_or_else(|| {
+            let file = Arc::new(RemoteFile::new(found));
+            files.insert(file.found.path.clone(), Arc::downgrade(&file));
+            file
+        })
     }
 
     /// Forgets all that is known of a file, which is changed or removed through the mount.

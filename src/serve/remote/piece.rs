@@ -8,6 +8,7 @@ use std::time::Instant;
 
 use bytes::Bytes;
 use parking_lot::Mutex;
+use rangemap::{RangeMap, RangeSet};
 
 /// Pages of a file that are fetched as one, by whichever thread gets to them first.
 pub(super) struct Piece {
@@ -56,9 +57,9 @@ impl Piece {
         }
     }
 
-    /// Whether its request has ended.
-    pub(super) fn has_arrived(&self) -> bool {
-        self.bytes.get().is_some()
+    /// Whether its request has begun and not ended.
+    pub(super) fn is_under_way(&self) -> bool {
+        self.is_claimed() && self.bytes.get().is_none()
     }
 
     /// Waits for the bytes of `pages`, which lie within it. `None` if the request failed.
@@ -68,18 +69,58 @@ impl Piece {
     }
 }
 
-/// Leads to a piece without keeping it in memory.
-#[derive(Clone)]
-pub(super) struct PieceRef(Weak<Piece>);
+/// A part of a file, and the piece that has it.
+pub(super) type Part = (Range<u64>, Arc<Piece>);
 
-impl PieceRef {
-    /// A reference to `piece`.
-    pub(super) fn to(piece: &Arc<Piece>) -> Self {
-        Self(Arc::downgrade(piece))
+/// The pieces that have been requested of one file. One that has left memory stays listed, so that its
+/// pages are not prefetched again for the query that has read them.
+#[derive(Default)]
+pub(super) struct Pieces(RangeMap<u64, PieceRef>);
+
+impl Pieces {
+    /// The parts of `pages` that are on their way or in memory.
+    pub(super) fn live_parts(&self, pages: &RangeSet<u64>) -> Vec<Part> {
+        let listed =
+            pages.iter().flat_map(|run| self.0.overlapping(run).map(move |found| (run, found)));
+        listed
+            .filter_map(|(run, (covered, piece))| Some((overlap(run, covered), piece.get()?)))
+            .collect()
     }
 
+    /// The parts of `pages` that have not been requested.
+    pub(super) fn unlisted(&self, pages: &RangeSet<u64>) -> Vec<Range<u64>> {
+        pages.iter().flat_map(|run| self.0.gaps(run)).collect()
+    }
+
+    /// Lists a new piece, except where it reaches into earlier ones, which will be here sooner.
+    pub(super) fn add(&mut self, piece: &Arc<Piece>) {
+        for run in Vec::from_iter(self.0.gaps(&piece.pages)) {
+            self.0.insert(run, PieceRef(Arc::downgrade(piece)));
+        }
+    }
+
+    /// Forgets the pieces that have left memory, if any of them had some of what is `missing` now. That
+    /// shows that another query has begun.
+    pub(super) fn begin_again_for(&mut self, missing: &RangeSet<u64>) {
+        if missing.iter().any(|run| self.0.overlaps(run)) {
+            self.0 =
+                std::mem::take(&mut self.0).into_iter().filter(|it| it.1.get().is_some()).collect();
+        }
+    }
+}
+
+/// What two ranges that overlap have in common.
+pub(super) fn overlap(a: &Range<u64>, b: &Range<u64>) -> Range<u64> {
+    a.start.max(b.start)..a.end.min(b.end)
+}
+
+/// Leads to a piece without keeping it in memory.
+#[derive(Clone)]
+struct PieceRef(Weak<Piece>);
+
+impl PieceRef {
     /// The piece, if it is on its way or in memory.
-    pub(super) fn get(&self) -> Option<Arc<Piece>> {
+    fn get(&self) -> Option<Arc<Piece>> {
         self.0.upgrade().filter(|piece| !matches!(piece.bytes.get(), Some(None)))
     }
 }

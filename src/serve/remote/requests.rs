@@ -1,18 +1,20 @@
 //! Turns the pages that the cache lacks into pieces, and fetches those side by side.
 
+use std::fs::File;
 use std::io;
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use bytes::Bytes;
 use colfs_format::PAGE;
-use rangemap::RangeSet;
 use tracing::{debug, trace};
 
 use super::Remote;
 use super::handle::{RemoteHandle, Traffic};
-use super::piece::{Piece, PieceRef};
-use crate::device::open_direct;
+use super::piece::{Part, Piece, overlap};
+use crate::device::{Client, make_direct, open_direct};
+use crate::source::FileVersion;
 use crate::store::CachedPages;
 
 /// A page that nobody has asked for yet counts as this much of a read.
@@ -20,80 +22,66 @@ const UNASKED: f64 = 0.1;
 /// How many cached pages are compared with a file that its source has renumbered.
 const COMPARED_PAGES: usize = 4;
 
-/// Pages that the cache lacks, each with the piece that brings it.
-type Awaited = Vec<(Range<u64>, Arc<Piece>)>;
-
 impl RemoteHandle {
     /// Requests what is `asked` for and then what lies `ahead`, except what is cached or on its way.
+    /// Returns the parts of the former that the cache lacks.
     pub(super) fn request(
         &self,
         asked: &[Range<u64>],
         ahead: &[Range<u64>],
         traffic: &mut Traffic,
-    ) -> Awaited {
+    ) -> Vec<Part> {
         let Self { remote, file, .. } = self;
-        let lacking = |ranges: &[Range<u64>]| {
-            let pages = ranges.iter().map(|range| file.pages(range));
-            let mut pages = RangeSet::from_iter(pages.filter(|pages| !pages.is_empty()));
-            let held = Vec::from_iter(pages.iter().flat_map(|pages| file.held(pages)));
-            held.into_iter().for_each(|run| pages.remove(run));
-            pages
-        };
         remote.staging.expire();
-        // A piece leaves memory only after the cache has taken it, so the pieces come first.
-        let mut pieces = file.pieces.lock();
-        let is_live = |(_, piece): &(&Range<u64>, &PieceRef)| piece.get().is_some();
-        let near = asked.iter().flat_map(|range| pieces.overlapping(file.pages(range)));
-        let mut kept = Vec::from_iter(near.filter_map(|(_, piece)| piece.get()));
-        let asked = lacking(asked);
-        if !asked.iter().flat_map(|run| pieces.overlapping(run)).all(|piece| is_live(&piece)) {
-            // What was requested and dropped is wanted again, so another query has begun.
-            *pieces =
-                pieces.iter().filter(is_live).map(|(run, it)| (run.clone(), it.clone())).collect();
-        }
-        let wanted = asked.iter().cloned().chain(lacking(ahead)).collect::<RangeSet<_>>();
-        let missing = Vec::from_iter(wanted.iter().flat_map(|run| pieces.gaps(run)));
-        let mut requests = remote.link.model().requests(missing, file.found.version.size);
-        // What lies before the read is of least use, if memory is short.
-        let from = asked.first().map_or(0, |run| run.start);
-        requests.sort_by_key(|pages| (!asked.overlaps(pages), pages.start < from));
+        let (mut pieces, asked) = (file.pieces.lock(), file.all_pages(asked));
+        // Pages move from pieces to the cache, so looking in this order finds any that are moving.
+        let mut awaited = pieces.live_parts(&asked);
+        let mut missing = file.lacking(asked);
+        awaited.retain(|(part, _)| missing.overlaps(part));
+        awaited.iter().for_each(|(part, _)| missing.remove(part.clone()));
+        pieces.begin_again_for(&missing);
+
+        let wanted = missing.iter().cloned().chain(file.lacking(file.all_pages(ahead))).collect();
+        let mut requests =
+            remote.link.model().requests(pieces.unlisted(&wanted), file.found.version.size);
+        requests.sort_by_key(|pages| !missing.overlaps(pages));
         for pages in requests {
-            let (is_asked_for, piece) = (asked.overlaps(&pages), Piece::new(pages.clone()));
-            if is_asked_for {
-                piece.ask();
-            }
-            if !remote.staging.add(file, &piece) {
-                break;
-            }
-            trace!(path = ?file.found.path, ?pages, is_asked_for, "request");
-            traffic.requests += 1;
-            traffic.bytes += pages.end - pages.start;
-            // A block may reach into pieces that are nearly here.
-            Vec::from_iter(pieces.gaps(&pages))
-                .into_iter()
-                .for_each(|run| pieces.insert(run, PieceRef::to(&piece)));
-            if is_asked_for { kept.push(piece) } else { self.queue(piece, false) }
+            let Some(piece) = self.begin(pages.clone(), missing.overlaps(&pages)) else { break };
+            pieces.add(&piece);
+            traffic.add(pages.end - pages.start);
+            awaited.extend(
+                missing.overlapping(&pages).map(|run| (overlap(run, &pages), piece.clone())),
+            );
         }
-        let mut awaited = Awaited::new();
-        for run in asked.iter() {
-            for (covered, piece) in pieces.overlapping(run) {
-                let part = run.start.max(covered.start)..run.end.min(covered.end);
-                awaited.extend(piece.get().map(|piece| (part, piece)));
-            }
-        }
-        for (number, (_, piece)) in awaited.iter().enumerate() {
-            piece.ask();
-            // The caller fetches the first by itself.
-            if number > 0 && !piece.is_claimed() {
-                self.queue(piece.clone(), true);
-            }
-        }
+        awaited.iter().for_each(|(_, piece)| piece.ask());
+        // The caller fetches the first by itself.
+        let others = awaited.iter().skip(1).filter(|(_, piece)| !piece.is_claimed());
+        others.for_each(|(_, piece)| self.queue(piece.clone(), true));
         awaited
     }
 
+    /// Makes a piece, and queues it if no reader will fetch it. `None` if there is no room for it.
+    fn begin(&self, pages: Range<u64>, is_asked_for: bool) -> Option<Arc<Piece>> {
+        let piece = Piece::new(pages);
+        if is_asked_for {
+            piece.ask();
+        }
+        self.remote.staging.add(&self.file, &piece).then_some(())?;
+        trace!(path = ?self.file.found.path, pages = ?piece.pages, is_asked_for, "request");
+        if !is_asked_for {
+            self.queue(piece.clone(), false);
+        }
+        Some(piece)
+    }
+
+    /// Has another thread fetch a piece. If this handle is closed first, that is left to whoever asks.
     fn queue(&self, piece: Arc<Piece>, is_urgent: bool) {
         let this = self.clone();
-        self.remote.fetchers().add(is_urgent, move || this.fetch(&piece));
+        self.remote.fetchers().add(is_urgent, move || {
+            if !this.is_closed.load(Relaxed) {
+                this.fetch(&piece);
+            }
+        });
     }
 
     /// Makes a piece's request and offers its bytes to the cache, unless another thread does.
@@ -116,16 +104,28 @@ impl RemoteHandle {
         });
     }
 
-    /// Reads `pages` from the source, on a handle that no other request is using.
+    /// Reads `pages` from the source.
     fn transfer(&self, pages: &Range<u64>) -> io::Result<Bytes> {
-        let Remote { link, connections, .. } = &*self.remote;
-        let of = (self.file.found.id, self.file.found.version);
+        let Remote { client, link, connections, .. } = &*self.remote;
+        let of @ (_, version) = (self.file.found.id, self.file.found.version);
+        // A FUSE source opens a file again by its path, where another file may be by now. So the reader's
+        // own handle is used, unless that would serve one request at a time.
+        let is_fuse = *client == Client::Fuse;
+        if is_fuse && !link.model().reads_in_turn {
+            make_direct(&self.own);
+            return link.fetch(&self.own, pages, true);
+        }
+        let is_same =
+            |handle: &File| !is_fuse || FileVersion::shown_now(handle).ok() == Some(version);
         let (handle, is_used) = match connections.take(of) {
             Some(handle) => (handle, true),
-            None => match open_direct(&*self.own) {
-                Ok(handle) => (handle, false),
-                // The file may be deleted, or closed to the daemon though not to its reader.
-                Err(_) => return link.fetch(&self.own, pages, true),
+            None => match open_direct(&*self.own).ok().filter(is_same) {
+                Some(handle) => (handle, false),
+                None if is_fuse => {
+                    return Err(io::Error::other("the file is no longer at its path"));
+                }
+                // The server may deny the daemon what it allows the reader.
+                None => return link.fetch(&self.own, pages, true),
             },
         };
         let bytes = link.fetch(&handle, pages, is_used)?;

@@ -18,12 +18,12 @@ const IDLE: Duration = Duration::from_secs(10);
 const MIN_WEIGHT: usize = 64 << 10;
 
 /// Pieces with their files, the oldest first.
-type Pieces = VecDeque<(Arc<RemoteFile>, Arc<Piece>)>;
+type Queue = VecDeque<(Arc<RemoteFile>, Arc<Piece>)>;
 
 /// The pieces in memory.
 pub(super) struct Staging {
     limit: usize,
-    pieces: Mutex<Pieces>,
+    pieces: Mutex<Queue>,
 }
 
 fn weight(piece: &Piece) -> usize {
@@ -40,7 +40,7 @@ impl Staging {
     /// pieces fill three quarters of the room. The rest is for those that are being read.
     pub(super) fn add(&self, file: &Arc<RemoteFile>, piece: &Arc<Piece>) -> bool {
         let mut pieces = self.pieces.lock();
-        let is_refused = |pieces: &Pieces| {
+        let is_refused = |pieces: &Queue| {
             let ahead =
                 pieces.iter().map(|(_, piece)| piece).filter(|piece| piece.asked().is_none());
             piece.asked().is_none()
@@ -74,9 +74,9 @@ impl Staging {
     }
 }
 
-fn expire(pieces: &mut Pieces, idle: Duration) {
+fn expire(pieces: &mut Queue, idle: Duration) {
     pieces.retain(|(file, piece)| match piece.asked() {
-        _ if !piece.has_arrived() => true,
+        _ if piece.is_under_way() => true,
         Some(asked) => asked.elapsed() < AFTER_READ,
         None => file.last_read.lock().elapsed() < idle,
     });

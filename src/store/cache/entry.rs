@@ -3,10 +3,13 @@
 //! It is sparse, and each page lies at its own offset behind two tables: of checksums, and of heats.
 //! A page is held if its checksum is not zero. Every read checks that, so no write needs a sync.
 
+use std::ffi::OsStr;
 use std::fs::File;
 use std::io;
 use std::ops::Range;
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::FileExt;
+use std::path::PathBuf;
 
 use bytes::{Buf, BufMut};
 use colfs_format::{PAGE, joined};
@@ -15,26 +18,36 @@ use rustix::fs::{Advice, FallocateFlags, OFlags, fadvise, fallocate};
 
 use super::heat::Heat;
 use crate::device::fetch;
-use crate::source::{FileVersion, Time};
+use crate::source::{FileVersion, SourceFile, Time};
 use crate::store::disk::StoreDir;
 use crate::store::{TableId, damaged};
 
 const MAGIC: &[u8; 8] = b"COLFSCAC";
 const VERSION: u32 = 1;
-const HEADER_BYTES: u64 = 64;
+const HEADER_BYTES: u64 = 1024;
+/// What the header leaves for the path of the source file.
+const PATH_BYTES: usize = 960;
 /// The size of a page's slot in each table.
 const SLOT_BYTES: u64 = 4;
 /// The most of the tables that is read into memory at an open.
 const PRELOADED_BYTES: u64 = 1 << 20;
 
 /// Which version of which table's file the pages are of.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) struct Header {
     pub table: TableId,
     pub source: FileVersion,
+    /// `None` if it is too long to keep.
+    pub path: Option<PathBuf>,
 }
 
 impl Header {
+    /// The header for a `file` of `table`.
+    pub(super) fn new(file: &SourceFile, table: TableId) -> Self {
+        let path = Some(file.path.clone()).filter(|path| path.as_os_str().len() <= PATH_BYTES);
+        Self { table, source: file.version, path }
+    }
+
     fn encode(&self) -> Vec<u8> {
         let mut bytes = MAGIC.to_vec();
         bytes.put_u32_le(VERSION);
@@ -45,6 +58,8 @@ impl Header {
             bytes.put_i64_le(time.seconds);
             bytes.put_u32_le(time.nanos);
         }
+        bytes.extend(self.path.iter().flat_map(|path| path.as_os_str().as_bytes()));
+        bytes.resize(HEADER_BYTES as usize - size_of::<u32>(), 0);
         bytes.put_u32_le(crc32fast::hash(&bytes));
         bytes
     }
@@ -56,8 +71,11 @@ impl Header {
         let [table, inode, size] = [(); 3].map(|()| rest.get_u64_le());
         let [mtime, ctime] =
             [(); 2].map(|()| Time { seconds: rest.get_i64_le(), nanos: rest.get_u32_le() });
+        let path =
+            rest[..PATH_BYTES].split(|&byte| byte == 0).next().filter(|path| !path.is_empty());
+        let path = path.map(|path| OsStr::from_bytes(path).into());
         let header =
-            Self { table: TableId(table), source: FileVersion { inode, size, mtime, ctime } };
+            Self { table: TableId(table), source: FileVersion { inode, size, mtime, ctime }, path };
         if header.encode() == bytes { Ok(header) } else { Err(damaged("its header is not valid")) }
     }
 }

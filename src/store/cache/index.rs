@@ -42,6 +42,8 @@ pub(super) struct Record {
     /// The space that it takes, with its tables.
     pub bytes: u64,
     pub last_used: SystemTime,
+    /// When its source file was last looked for, though nobody read it.
+    pub last_found: SystemTime,
     open: Weak<Entry>,
 }
 
@@ -53,12 +55,20 @@ pub(super) struct Index {
     pub bytes: u64,
     /// The size of all their source files.
     pub source_bytes: u64,
+    /// When this process last made an entry.
+    pub last_created: SystemTime,
 }
 
 impl Index {
     /// An index of no entries.
     pub(super) fn new(disk: Arc<StoreDir>) -> Self {
-        Self { disk, records: HashMap::new(), bytes: 0, source_bytes: 0 }
+        Self {
+            disk,
+            records: HashMap::new(),
+            bytes: 0,
+            source_bytes: 0,
+            last_created: SystemTime::UNIX_EPOCH,
+        }
     }
 
     /// Adds an entry that an earlier process made. One that cannot be read is deleted.
@@ -66,7 +76,7 @@ impl Index {
         let read = |file: std::fs::File| {
             let (header, stat) = (Header::read(&file)?, file.metadata()?);
             let (bytes, last_used) = (stat.blocks() * 512, stat.modified()?);
-            Ok(Record { header, bytes, last_used, open: Weak::new() })
+            Ok(Record { header, bytes, last_used, last_found: last_used, open: Weak::new() })
         };
         match self.disk.open(&key.name(), OFlags::RDONLY).and_then(read) {
             Ok(record) => self.insert(key, record),
@@ -85,7 +95,9 @@ impl Index {
         let created = Entry::create(&self.disk, &key.name(), &header);
         let entry = Arc::new(created.inspect_err(|error| self.give_up(key, error)).ok()?);
         let (bytes, open) = (overhead(header.source.size), Arc::downgrade(&entry));
-        self.insert(key, Record { header, bytes, last_used: SystemTime::now(), open });
+        self.last_created = SystemTime::now();
+        let (last_used, last_found) = (self.last_created, self.last_created);
+        self.insert(key, Record { header, bytes, last_used, last_found, open });
         Some(entry)
     }
 

@@ -10,6 +10,7 @@ mod index;
 mod pages;
 #[cfg(test)]
 mod tests;
+mod upkeep;
 mod victims;
 
 use std::collections::HashMap;
@@ -32,12 +33,7 @@ use self::victims::Victims;
 use super::TableId;
 use super::disk::StoreDir;
 use crate::device::Client;
-use crate::source::FileVersion;
-
-/// About the memory that the record of an entry takes.
-const RECORD_BYTES: usize = 256;
-/// How often unused entries are looked for.
-const EXPIRY_INTERVAL: Duration = Duration::from_secs(10);
+use crate::source::{FileVersion, SourceFile};
 
 /// The options of `colfs mount` that steer the cache.
 #[derive(Clone, Copy, Debug)]
@@ -90,16 +86,18 @@ pub(crate) struct CachedPages {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Likeness {
     Same,
-    /// Only the bytes can tell. A FUSE source may give an unchanged file a new inode and ctime.
+    /// Only the bytes can tell. A FUSE source may give an unchanged file a new inode number.
     Renumbered,
     Changed,
 }
 
 fn likeness(stored: &FileVersion, now: &FileVersion, client: Client) -> Likeness {
-    let looks_alike = (stored.size, stored.mtime) == (now.size, now.mtime);
+    // Object stores and SFTP have no ctime, so their clients repeat the mtime. A real one has to match.
     match client {
         _ if stored == now => Likeness::Same,
-        Client::Fuse if looks_alike && stored.inode != now.inode => Likeness::Renumbered,
+        Client::Fuse if *stored == (FileVersion { inode: stored.inode, ..*now }) => {
+            Likeness::Renumbered
+        }
         _ => Likeness::Changed,
     }
 }
@@ -170,15 +168,16 @@ impl ColumnCache {
         limit
     }
 
-    /// The entry for this `version` of the file at `path`, which is made if there is room. If only the
+    /// The entry for one version of a `file`, which is made if there is room. If only the
     /// bytes can tell whether the present entry is of it, `is_alike` has to compare some.
     pub(crate) fn open(
         self: &Arc<Self>,
-        (path, table): (&Path, TableId),
-        (version, client): (FileVersion, Client),
+        file: &SourceFile,
+        table: TableId,
+        client: Client,
         is_alike: impl FnOnce(&CachedPages) -> io::Result<bool>,
     ) -> Option<CachedPages> {
-        let (key, header) = (Key::of(path), Header { table, source: version });
+        let (key, header, version) = (Key::of(&file.path), Header::new(file, table), file.version);
         let pages = |entry| CachedPages { cache: self.clone(), key, entry };
         let (mut state, settings) = self.lock()?;
         if let Some(record) = state.index.records.get_mut(&key) {
@@ -212,43 +211,10 @@ impl ColumnCache {
         self.lock().is_some_and(|(state, _)| state.index.records.contains_key(&Key::of(path)))
     }
 
-    /// Whether such an entry holds all of `pages`.
+    /// Whether such an entry holds all of `pages`. It does not wait for a cache that is busy.
     pub(crate) fn may_hold(&self, path: &Path, pages: &Range<u64>) -> bool {
-        let entry = self.lock().and_then(|(mut state, _)| state.index.open(Key::of(path)));
+        let entry = self.state.try_lock().and_then(|mut state| state.index.open(Key::of(path)));
         entry.is_some_and(|entry| entry.holds(pages))
-    }
-
-    /// Deletes the entry of the file at `path`.
-    pub(crate) fn discard(&self, path: &Path) {
-        let key = Key::of(path);
-        if let Some((mut state, _)) =
-            self.lock().filter(|(s, _)| s.index.records.contains_key(&key))
-        {
-            state.index.remove(key);
-        }
-    }
-
-    /// Deletes the entries of a table's files.
-    pub(crate) fn discard_table(&self, table: TableId) {
-        if let Some((mut state, _)) = self.lock() {
-            let own = state.index.records.iter().filter(|(_, record)| record.header.table == table);
-            Vec::from_iter(own.map(|(&key, _)| key))
-                .into_iter()
-                .for_each(|key| state.index.remove(key));
-        }
-    }
-
-    /// Keeps to the limits on space, memory and age. Call it about once a second.
-    pub(crate) fn tend(&self) {
-        let is_due = |(state, settings): &(MutexGuard<State>, CacheSettings)| {
-            !state.index.records.is_empty() && !settings.is_frozen
-        };
-        let Some((mut state, settings)) = self.lock().filter(is_due) else { return };
-        let limit = self.limit_for(&state.index, settings, 0);
-        let fits = state.make_room(0, Heat::MAX, limit);
-        if !fits || state.next_expiry <= Instant::now() {
-            state.expire(settings, limit);
-        }
     }
 
     /// What each table has in it.
@@ -288,24 +254,5 @@ impl State {
             self.victims.evict_next(&mut self.index);
         }
         true
-    }
-
-    /// Deletes the entries that have gone unused for a lifetime. The least recently used go too, while
-    /// there are too many for the memory, or their tables take half of the `limit`.
-    fn expire(&mut self, settings: CacheSettings, limit: u64) {
-        self.next_expiry = Instant::now() + EXPIRY_INTERVAL.min(settings.lifetime);
-        let records = self.index.records.iter();
-        let mut records = Vec::from_iter(
-            records.map(|(&key, it)| (it.last_used, key, overhead(it.header.source.size))),
-        );
-        records.sort_by_key(|&(last_used, ..)| std::cmp::Reverse(last_used));
-        let mut tables = 0;
-        for (newer, (last_used, key, bytes)) in records.into_iter().enumerate() {
-            tables += bytes;
-            let is_old = last_used.elapsed().is_ok_and(|age| age > settings.lifetime);
-            if is_old || tables > limit / 2 || newer >= settings.memory / RECORD_BYTES {
-                self.index.remove(key);
-            }
-        }
     }
 }

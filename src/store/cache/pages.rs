@@ -18,6 +18,14 @@ impl CachedPages {
         self.cache.lock().is_some_and(|(state, _)| state.index.has(self.key, &self.entry))
     }
 
+    /// Deletes this entry, unless the cache has another by now.
+    pub(crate) fn discard(&self) {
+        self.change(|state, _| {
+            state.index.remove(self.key);
+            Ok(())
+        });
+    }
+
     /// The runs of `pages` that it holds.
     pub(crate) fn held(&self, pages: &Range<u64>) -> Vec<Range<u64>> {
         self.entry.held(pages).unwrap_or_default()

@@ -9,7 +9,7 @@ use tempfile::TempDir;
 
 use super::entry::space;
 use super::*;
-use crate::source::Time;
+use crate::source::{FileId, Time};
 use crate::store::Store;
 
 const THEN: Time = Time { seconds: 9, nanos: 0 };
@@ -27,7 +27,9 @@ fn store(dir: &TempDir, pages: u64) -> Store {
 }
 
 fn open(store: &Store, version: FileVersion, client: Client, is_alike: bool) -> CachedPages {
-    store.cache.open(("t/a".as_ref(), TableId(1)), (version, client), |_| Ok(is_alike)).unwrap()
+    let file =
+        SourceFile { path: "t/a".into(), id: FileId { device: 0, inode: version.inode }, version };
+    store.cache.open(&file, TableId(1), client, |_| Ok(is_alike)).unwrap()
 }
 
 fn pages(numbers: Range<u64>) -> Range<u64> {
@@ -88,7 +90,7 @@ fn random_reads_get_the_right_bytes_within_the_budget_across_mounts() {
 #[test]
 fn only_a_renumbered_file_with_the_same_bytes_keeps_its_pages() {
     let later = Time { seconds: 10, nanos: 0 };
-    let renumbered = FileVersion { inode: 2, ctime: later, ..VERSION };
+    let renumbered = FileVersion { inode: 2, ..VERSION };
     let is_kept = |version, client, is_alike| {
         let dir = tempfile::tempdir().unwrap();
         let store = store(&dir, 20);
@@ -99,14 +101,14 @@ fn only_a_renumbered_file_with_the_same_bytes_keeps_its_pages() {
     assert!(
         !is_kept(renumbered, Client::Fuse, false) && !is_kept(renumbered, Client::Kernel, true)
     );
-    assert!(!is_kept(FileVersion { ctime: later, ..VERSION }, Client::Fuse, true));
+    assert!(!is_kept(FileVersion { ctime: later, ..renumbered }, Client::Fuse, true));
     assert!(!is_kept(FileVersion { mtime: later, ..renumbered }, Client::Fuse, true));
     assert!(!is_kept(FileVersion { size: 9 * PAGE, ..renumbered }, Client::Fuse, true));
 }
 
 #[test]
 fn damage_anywhere_in_an_entry_costs_only_a_miss() {
-    for at in [0, 30, 64, 3 * PAGE - 1] {
+    for at in [0, 30, 64, 1024, 3 * PAGE - 1] {
         let dir = tempfile::tempdir().unwrap();
         let first = store(&dir, 20);
         read(&open(&first, VERSION, Client::Kernel, true), 0..2);

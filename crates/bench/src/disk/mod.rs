@@ -52,13 +52,14 @@ impl Device {
 
     /// What it charges a reader who makes one request at a time.
     pub(crate) fn model(self) -> SeekModel {
-        let object_store = NetworkModel::OBJECT_STORE.as_seek_model();
+        let object_store = SeekModel::of_network(NetworkModel::OBJECT_STORE);
         match self {
             Self::Disk => SeekModel::hdd(),
             Self::Cloud => SeekModel {
                 request_ms: 1.0,
                 bytes_per_second: 125e6,
                 parallelism: 3.0,
+                network: None,
                 ..object_store
             },
             Self::Remote => object_store,
