@@ -14,6 +14,7 @@ import struct
 import subprocess
 import tempfile
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -27,7 +28,7 @@ from remotes import BENEATH_COLFS, S3, wait_until
 Query = list[str]
 PAGE = 4096
 OWN_CACHE = ["--vfs-cache-mode=full", "--vfs-cache-poll-interval=500ms"]
-# The settings of rclone's cache that are tried.
+# The settings of rclone that are tried, with its cache and alone.
 RCLONE = {
     "default": [],
     "1M": ["--buffer-size=0", "--vfs-read-chunk-size=1M"],
@@ -163,14 +164,13 @@ class Bench:
 
     def first_queries(self, engine: str) -> dict[str, Cost]:
         """Each of a few queries with nothing cached, and then again."""
-        names = "source alone, as beneath colfs", "source alone, default", "first", "repeat"
-        costs = {name: Cost() for name in names}
+        costs: dict[str, Cost] = defaultdict(Cost)
         for query in self.queries[: self.args.first]:
-            for name, flags in {names[0]: self.args.beneath, names[1]: []}.items():
-                with self.source(*flags) as source:
-                    self.add(costs[name], engine, source, query)
+            for name in self.args.alone:
+                with self.source(*RCLONE[name]) as source:
+                    self.add(costs[f"source alone, {name}"], engine, source, query)
             with self.source(*self.args.beneath) as source, self.mounted(source) as (mount, store):
-                for name in names[2:]:
+                for name in ("colfs, first", "colfs, again"):
                     costs[name].lacking += self.lacking(source, store, query)
                     self.add(costs[name], engine, mount, query)
         return costs
@@ -179,7 +179,10 @@ class Bench:
         """Spark on a cluster whose workers each have a mount and a store, over one source."""
         import cluster
 
-        source = self.cleanup.enter_context(self.source(*self.args.beneath))
+        # The workers see only the mounts that were there when they started.
+        enter = self.cleanup.enter_context
+        source = enter(self.source(*self.args.beneath))
+        alone = {name: enter(self.source(*RCLONE[name])) for name in self.args.alone}
         flag = f"--budget={self.budget}"
         spark, workers = cluster.start_cluster(
             self.args.colfs, self.work, source, flag, self.cleanup
@@ -193,9 +196,8 @@ class Bench:
             for query in self.training:
                 self.query("spark", mounts, query)
         costs["colfs"] = self.measure("spark", mounts, self.queries, lambda _: 0)
-        costs["source alone"] = self.measure("spark", source, self.queries, lambda _: 0)
-        with self.source() as plain:
-            costs["source alone, default"] = self.measure("spark", plain, self.queries, lambda _: 0)
+        for name, root in alone.items():
+            costs[f"source alone, {name}"] = self.measure("spark", root, self.queries, lambda _: 0)
         return costs
 
 
@@ -248,7 +250,8 @@ def parser() -> argparse.ArgumentParser:
     add("--colfs", default=str((Path(__file__).parent / "../target/release/colfs").resolve()))
     add("--table", default="", help="flags for `colfs gen`, as one argument")
     add("--share", type=float, default=0.2, help="the size of each cache, as a share of the table")
-    add("--rclone", nargs="*", choices=RCLONE, default=list(RCLONE), help="settings to try")
+    add("--rclone", nargs="*", choices=RCLONE, default=list(RCLONE), help="for its cache")
+    add("--alone", nargs="*", choices=RCLONE, default=["default", "1M"], help="for no cache")
     add("--beneath", type=shlex.split, default=BENEATH_COLFS, help="rclone's flags beneath colfs")
     add("--training", type=int, default=150)
     add("--queries", type=int, default=20)

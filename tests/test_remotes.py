@@ -121,6 +121,8 @@ def test_a_server_that_is_killed_and_started_again_gives_errors_or_right_bytes(s
 def test_two_spark_workers_with_their_own_stores_get_right_answers_and_fetch_little(tmp_path):
     command = [sys.executable, ROOT / "scripts/network.py", "--colfs", COLFS, "--dir", tmp_path]
     options = ["--workers", "--table=--columns=200 --patterns=2", "--training=12", "--queries=2"]
-    lines = subprocess.check_output([*command, *options, "--share=0.5"], text=True).splitlines()
+    lines = subprocess.check_output(
+        [*command, *options, "--share=0.5", "--alone=1M"], text=True
+    ).splitlines()
     fetched = {row["through"]: row["fetched_mb"] for row in map(json.loads, lines)}
-    assert fetched["colfs"] < fetched["source alone"] / 2
+    assert fetched["colfs"] < fetched["source alone, 1M"] / 2

@@ -60,11 +60,10 @@ def ownership(root):
 @pytest.mark.parametrize("groups", [pytest.param((), marks=pytest.mark.full), (ANALYSTS,)])
 @pytest.mark.parametrize("where", ["local", "network"])
 def test_every_operation_is_allowed_or_denied_as_the_source_does(
-    groups, where, mount, cached, share, source
+    groups, where, mount, cached, share, source, tmp_path
 ):
     populate(source / "d")
-    populate(source / "model")
-    beneath = source if where == "local" else share
+    populate(tmp_path / "model")
     mounted = mount("--allow-other") if where == "local" else cached(share, "--allow-other")
     files = [
         "public",
@@ -80,7 +79,8 @@ def test_every_operation_is_allowed_or_denied_as_the_source_does(
     verbs = ["cat {}", "echo x >> {}", "truncate -s1 {}", "touch {}", "chmod 777 {}"]
     verbs += [f"chown {BOB} {{}}", f"setfacl -m u:{BOB}:rw {{}}", "mv {0} {0}2; mv {0}2 {0}"]
     scripts = [verb.format(name) for verb in verbs for name in files]
-    for name in [".", "closed", "shared", "sticky", "inherits"]:
+    # bindfs, which stands for the network, does not apply a default ACL.
+    for name in [".", "closed", "shared", "sticky"] + ["inherits"] * (where == "local"):
         scripts += [
             f"ls {name}",
             f"echo x > {name}/new",
@@ -97,12 +97,12 @@ def test_every_operation_is_allowed_or_denied_as_the_source_does(
     allowed = []
     for script in scripts:
         ours, model = (
-            shell(BOB, script, root, groups) for root in (mounted / "d", beneath / "model")
+            shell(BOB, script, root, groups) for root in (mounted / "d", tmp_path / "model")
         )
         assert (ours.returncode, ours.stdout) == (model.returncode, model.stdout), (
             script + ours.stderr
         )
-        assert ownership(source / "d") == ownership(source / "model"), script
+        assert ownership(source / "d") == ownership(tmp_path / "model"), script
         allowed.append(ours.returncode == 0)
     assert 10 < sum(allowed) < len(allowed) - 10
 
