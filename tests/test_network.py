@@ -73,7 +73,7 @@ def test_the_probe_finds_a_network_with_few_reads_and_no_writes(remote, cached, 
     assert remote.counters()["reads"] < 130 and set(remote.files.rglob("*")) == before
 
     mounted = cached(remote.path, probe=True)
-    wait_until(lambda: link(mounted)["model"])
+    assert wait_until(lambda: mounted.status()["seek_model"])["source"]["network"]
     assert "to the first byte" in colfs("status", mounted.path).stdout
     mounted.unmount()
     reads = remote.counters()["reads"]
@@ -341,7 +341,7 @@ def test_top_the_page_and_the_metrics_show_what_was_fetched(share, source, cache
     fetched = fetched_by(mounted, "t/a.parquet", hot, original)
     top = colfs("top", mounted.path, "--count=1", "--interval=1ms").stdout
     assert "requests/s fetched_MB/s" in top
-    url, labels = f"http://{mounted.status()['metrics']}", 'role="source",device="network"'
+    url, labels = f"http://{mounted.status()['metrics']}", 'role="source",device="unnamed"'
     assert f"colfs_network_fetched_bytes_total{{{labels}}} {fetched}\n" in get(f"{url}/metrics")[1]
     page = rendered(url, tmp_path / "profile")
     figures = {pair[0].text: pair[1].text for pair in page.iterfind(".//dl/div")}

@@ -119,7 +119,8 @@ fn describe_device(device: &DeviceStatus) -> String {
         None if device.role == "store" => ", with the store".into(),
         None => String::new(),
     };
-    format!("device  {}{place}: {costs}", device.name())
+    let name = if device.network.is_some() { "network" } else { device.name() };
+    format!("device  {name}{place}: {costs}")
 }
 
 fn describe_reads(counters: &Counters, is_estimated: bool) -> String {

@@ -134,10 +134,9 @@ impl DeviceStatus {
         }
     }
 
-    /// The kernel's name for the device, or else `network` or `unnamed`.
+    /// The kernel's name for the device, or `unnamed` if it has none.
     pub(crate) fn name(&self) -> &str {
-        let other = if self.network.is_some() { "network" } else { "unnamed" };
-        self.kernel.as_ref().map_or(other, |kernel| &kernel.name)
+        self.kernel.as_ref().map_or("unnamed", |kernel| &kernel.name)
     }
 }
 

@@ -54,7 +54,10 @@ pub(crate) fn load(server: &Server) -> io::Result<()> {
         && saved.filesystems == filesystems(server)?
     {
         server.volumes.store.set_model(saved.models.store);
-        server.volumes.source.set_model(saved.models.source);
+        // The model of a network is loaded by `network`, which knows when to trust it.
+        if saved.models.source.network.is_none() {
+            server.volumes.source.set_model(saved.models.source);
+        }
     }
     Ok(())
 }

@@ -168,9 +168,10 @@ impl Context {
         )
     }
 
-    /// The cost models for the device that one file is on, if that has been probed.
+    /// The cost models for the device that one file is on, if that has been probed and is no network.
     pub(super) fn models_of_file(&self, file: &SourceFile) -> Option<CostModels> {
-        self.server.volumes.models(&self.server.volume_of(file.id, &file.path))
+        let volume = self.server.volume_of(file.id, &file.path);
+        self.server.volumes.models(&volume).filter(|_| volume.remote().is_none())
     }
 }
 

@@ -40,11 +40,9 @@ impl Calibrator {
     /// Probes a volume and the store, unless they have models or have only just failed.
     pub(crate) fn calibrate(&self, server: &Server, volume: &Volume, mode: Mode) {
         self.calibrate_link(server, volume, mode);
-        if volume.remote().is_some() {
-            return;
-        }
         let (mut probed, pause) = (self.probed.lock(), pause_after_failure(mode));
-        for volume in [volume, &server.volumes.store] {
+        for volume in [volume, &server.volumes.store].into_iter().filter(|it| it.remote().is_none())
+        {
             let last = probed.get(&volume.role).filter(|_| volume.probe_error().is_some());
             if volume.model().is_none() && last.is_none_or(|last| last.elapsed() > pause) {
                 calibrate(server, volume);
@@ -84,7 +82,10 @@ impl Calibrator {
             volumes.push(server.volumes.source.clone());
         }
         volumes.iter().for_each(|volume| self.calibrate(server, volume, mode));
-        let known = volumes.iter().filter_map(|volume| server.volumes.models(volume));
+        let known = volumes
+            .iter()
+            .filter(|volume| volume.remote().is_none())
+            .filter_map(|volume| server.volumes.models(volume));
         let slowest = known.max_by(|a, b| a.source.access_ms().total_cmp(&b.source.access_ms()));
         slowest.or_else(|| (mode == Mode::Forced).then(assumed)).ok_or_else(|| {
             let mut all = volumes.iter().chain([&server.volumes.store]);

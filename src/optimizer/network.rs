@@ -4,7 +4,7 @@ use std::io;
 use std::path::Path;
 use std::sync::atomic::Ordering::Relaxed;
 
-use colfs_plan::NetworkModel;
+use colfs_plan::{NetworkModel, SeekModel};
 use rustix::fs::fstatvfs;
 use serde::{Deserialize, Serialize};
 use tracing::{info, warn};
@@ -30,7 +30,7 @@ pub(super) fn calibrate(server: &Server, volume: &Volume, remote: &Remote) -> io
     let filesystem = fstatvfs(server.dir_of(volume)?)?.f_fsid;
     let saved = server.store.load_all::<Saved>(&key)?.pop();
     if let Some(saved) = saved.filter(|saved| saved.filesystem == filesystem) {
-        remote.link.set_model(saved.model);
+        volume.set_model(SeekModel::of_network(saved.model));
         return Ok(());
     }
     let model = probe_link(&server.source.file_to_probe(top)?)?;
@@ -39,7 +39,7 @@ pub(super) fn calibrate(server: &Server, volume: &Volume, remote: &Remote) -> io
         return Ok(());
     }
     info!(role = ?volume.role, ?model, "probed the network");
-    remote.link.set_model(model);
+    volume.set_model(SeekModel::of_network(model));
     let is_clear = remote.client == Client::Kernel || model.first_byte_ms >= CLEARLY_REMOTE_MS;
     let saved = (is_clear && server.store.is_open())
         .then(|| server.store.save(&key, &Saved { filesystem, model }));

@@ -95,6 +95,9 @@ impl Volume {
 
     /// Records the device's seek model, replacing any earlier model or error.
     pub(crate) fn set_model(&self, model: SeekModel) {
+        if let Some((remote, network)) = self.remote.as_ref().zip(model.network.as_deref()) {
+            remote.link.set_model(*network);
+        }
         *self.costs.write() = Costs::Known(model);
     }
 
