@@ -191,11 +191,13 @@ class Bench:
             worker.ask("optimize")
         self.engines["spark"] = engines.spark_engine(session=spark)
         mounts = self.work / "warehouse"
-        costs = {"local files": self.measure("spark", self.local, self.queries, lambda _: 0)}
+        # This gives the right answers.
+        for query in self.queries:
+            self.query("spark", self.local, query)
         with self.remote.without_delay():
             for query in self.training:
                 self.query("spark", mounts, query)
-        costs["colfs"] = self.measure("spark", mounts, self.queries, lambda _: 0)
+        costs = {"colfs": self.measure("spark", mounts, self.queries, lambda _: 0)}
         for name, root in alone.items():
             costs[f"source alone, {name}"] = self.measure("spark", root, self.queries, lambda _: 0)
         return costs

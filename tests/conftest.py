@@ -117,10 +117,10 @@ def share(request, tmp_path, source):
 def cached(mount, tmp_path):
     """Mounts a network filesystem with a local store. Unless told to probe, it is taken for S3."""
 
-    def start(path, *flags, probe=False, in_turn=False, **options):
+    def start(path, *flags, probe=False, like_rclone=False, **options):
         shared = {"bytes_per_second": 85e6, "parallelism": 16}
         network = {"first_byte_ms": 30, "total_bytes_per_second": 85e6, "request_bytes": 256 << 10}
-        network |= {"has_blocks": False, "reads_in_turn": in_turn}
+        network |= {"has_blocks": like_rclone, "reads_in_turn": like_rclone}
         model = {"request_ms": 30, "backward_ms": 0, "forward": {"points": []}, **shared}
         (tmp_path / "s3.json").write_text(json.dumps(model | {"network": network | shared}))
         given = () if probe else ("--seek-model", tmp_path / "s3.json")

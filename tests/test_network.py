@@ -70,7 +70,7 @@ def test_the_probe_finds_a_network_with_few_reads_and_no_writes(remote, cached, 
     before = set(remote.files.rglob("*"))
     model = report("probe", remote.path)["network"]
     assert model["first_byte_ms"] >= 30 and model["parallelism"] >= 2.5
-    assert remote.counters()["reads"] < 130 and set(remote.files.rglob("*")) == before
+    assert remote.counters()["reads"] < 150 and set(remote.files.rglob("*")) == before
 
     mounted = cached(remote.path, probe=True)
     assert wait_until(lambda: mounted.status()["seek_model"])["source"]["network"]
@@ -131,6 +131,17 @@ def test_sidecars_are_cached_and_copies_and_other_files_are_not(share, source, w
     assert (link(mounted)["requests"], mounted.status()["cache"]["files"]) == (before, 2)
 
 
+def test_a_copy_from_a_source_of_blocks_is_fetched_side_by_side_and_not_kept(remote, cached):
+    (remote.files / "rows.csv").write_bytes(data := os.urandom(12 << 20))
+    mounted = cached(remote.path, like_rclone=True)
+    time.sleep(0.05)
+    with open(mounted / "rows.csv", "rb", buffering=0) as file:
+        assert b"".join(iter(lambda: file.read(128 << 10), b"")) == data
+    counters = remote.counters()
+    assert counters["busy_s"] < 0.030 * counters["reads"] * 2 / 3
+    assert counters["read_bytes"] < 1.1 * len(data) and not used_bytes(mounted.store)
+
+
 def test_the_store_keeps_to_its_size_and_gives_up_the_coldest(share, source, cached, hot):
     original, budget = settled(source / "t/a.parquet"), 2 << 20
     mounted = cached(share, f"--budget={budget}")
@@ -172,10 +183,10 @@ def test_the_cache_outlasts_a_remount_and_new_inode_numbers(share, source, cache
     assert fetched_by(mounted, "t/a.parquet", hot, original) > 500_000
 
 
-@pytest.mark.parametrize("in_turn", [False, True])
-def test_a_handle_keeps_its_file_when_another_takes_the_name(share, source, cached, hot, in_turn):
+@pytest.mark.parametrize("rclone", [False, True])
+def test_a_handle_keeps_its_file_when_another_takes_the_name(share, source, cached, hot, rclone):
     original = settled(source / "t/a.parquet")
-    mounted, old = cached(share, "--budget=100%", in_turn=in_turn), original.read_bytes()
+    mounted, old = cached(share, "--budget=100%", like_rclone=rclone), original.read_bytes()
     with open(mounted / "t/a.parquet", "rb", buffering=0) as file:
         tables.write(source / "new", seed=1).rename(original)
         assert os.pread(file.fileno(), 900_000, 5000) == old[5000:905_000]

@@ -47,7 +47,9 @@ class Stack(ExitStack):
         store = "--store", self.work / "store", "--budget=50%"
         self.mounted = self.mount(*store, source=self.source, probe=True, seconds=500)
         self.layers.callback(self.mounted.close)
-        assert wait_until(lambda: self.link()["model"])["first_byte_ms"] >= 30
+        model = wait_until(lambda: self.link()["model"])
+        assert model["first_byte_ms"] >= 30
+        assert model["reads_in_turn"] == model["has_blocks"] == isinstance(self.remote, remotes.S3)
 
     def link(self):
         return self.mounted.status()["devices"][0]["network"]

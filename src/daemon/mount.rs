@@ -33,6 +33,8 @@ use crate::serve::access::AccessLog;
 
 const TICK: Duration = Duration::from_secs(1);
 const SAVE_INTERVAL: Duration = Duration::from_secs(60);
+/// The longest that mounting waits for the probe of a network.
+const PROBE_PATIENCE: Duration = Duration::from_secs(5);
 /// After a signal, open files are served for this long.
 const GRACE: Duration = Duration::from_secs(5);
 
@@ -127,6 +129,9 @@ impl Running {
         let is_ending = start_helpers(&daemon, session.notifier())?;
         let session = spawn("session", move || drop(events.send(Event::Unmounted(session.run()))))?;
         wait_for_threads(threads, &session, &inbox)?;
+        if !manifest.has_served {
+            daemon.probe_network()?;
+        }
         let optimizer = Some(daemon.start_optimizer()?);
         viewers::listen_if_wanted(&daemon);
         for number in HashSet::<RawFd>::from_iter(bequeathed) {
@@ -223,6 +228,19 @@ impl Running {
 }
 
 impl Daemon {
+    /// Probes a source that may be on a network, before readers come and disturb the timings.
+    fn probe_network(&self) -> io::Result<()> {
+        if self.server.volumes.source.remote().is_some() {
+            let (context, (ended, has_ended)) = (self.optimizer.clone(), unbounded());
+            spawn("probe", move || {
+                optimizer::warmer::probe_source(&context);
+                let _ = ended.send(());
+            })?;
+            let _ = has_ended.recv_timeout(PROBE_PATIENCE);
+        }
+        Ok(())
+    }
+
     fn start_optimizer(&self) -> io::Result<JoinHandle<()>> {
         let context = self.optimizer.clone();
         spawn("optimizer", move || optimizer::run(&context))

@@ -22,11 +22,9 @@ const NEARLY: f64 = 0.8;
 /// A source that answers within this many milliseconds is not worth the time of large reads.
 const INSTANT_MS: f64 = 0.1;
 
-/// The timings of a probe, in milliseconds.
+/// The timings of one handle, in milliseconds.
 struct Timings {
     page: f64,
-    /// The first read of a new handle, alone and in a crowd.
-    first: [f64; 2],
     /// Reads that were made together on one handle.
     shared: f64,
     /// Requests of ascending sizes, up to the first that was too slow.
@@ -39,9 +37,10 @@ pub(crate) fn probe_link(file: &File) -> io::Result<NetworkModel> {
     if size < PAGE {
         return Err(io::Error::other("there is no file to read yet"));
     }
+    let anywhere = |length: u64| rand::random_range(0..=(size - length) / PAGE) * PAGE;
     let time = |handles: &[&File], length: u64| {
         let read = |handle: &File| {
-            let start = rand::random_range(0..=(size - length) / PAGE) * PAGE;
+            let start = anywhere(length);
             read_aligned(handle, &(start..start + length))
         };
         let started = Instant::now();
@@ -57,10 +56,10 @@ pub(crate) fn probe_link(file: &File) -> io::Result<NetworkModel> {
     let handles = (0..=CROWD).map(|_| open_direct(file)).collect::<io::Result<Vec<_>>>()?;
     let handles = Vec::from_iter(&handles);
     let (lone, crowd) = handles.split_at(1);
-    let first = [time(lone, PAGE)?, time(crowd, PAGE)?];
+    let first = time(lone, PAGE)?;
     let pages = (0..SAMPLES).map(|_| time(lone, PAGE)).collect::<io::Result<Vec<_>>>()?;
     let shared = time(&[lone[0]; SHARING], PAGE)?;
-    let mut timings = Timings { page: second_least(pages), first, shared, sizes: Vec::new() };
+    let mut timings = Timings { page: second_least(pages), shared, sizes: Vec::new() };
 
     let lengths = std::iter::successors(Some(REQUEST_SIZES[0]), |length| Some(2 * length));
     for length in lengths.take_while(|&length| length <= size.min(2 * REQUEST_SIZES[1])) {
@@ -76,6 +75,20 @@ pub(crate) fn probe_link(file: &File) -> io::Result<NetworkModel> {
         }
     }
     let mut model = timings.fit();
+    if model.has_blocks {
+        // The kernel splits a large read, and parts that arrive out of order make a stream start again.
+        // That looks like a block's end, but a stream that is read in order has none.
+        let length = 2 * model.request_bytes;
+        let (start, started) = (anywhere(length), Instant::now());
+        for part in (start..start + length).step_by(REQUEST_SIZES[0] as usize) {
+            read_aligned(lone[0], &(part..part + REQUEST_SIZES[0]))?;
+        }
+        model.has_blocks = started.elapsed().as_secs_f64() * 1e3 >= (1.0 + NEARLY) * timings.page;
+    }
+    // The crowd comes last, since what the source reads ahead for it would slow any later read. Its
+    // reads are each handle's first, and the lone one may also have waited for a connection.
+    let parallelism = CROWD as f64 * first.min(2.0 * timings.page) / time(crowd, PAGE)?;
+    model.parallelism = parallelism.clamp(1.0, CROWD as f64);
     if model.request_bytes <= size {
         let bytes = CROWD as f64 * model.request_bytes as f64;
         model.total_bytes_per_second = bytes * 1e3 / time(crowd, model.request_bytes)?;
@@ -90,14 +103,10 @@ fn second_least(mut samples: Vec<f64>) -> f64 {
 }
 
 impl Timings {
-    /// The model, but for its total bandwidth. What the file was too small to show stays as assumed.
+    /// The model, but for what a crowd shows. What the file was too small to show stays as assumed.
     fn fit(&self) -> NetworkModel {
-        let [alone, together] = self.first;
-        // A lone first read may also have waited for a connection to be made.
-        let parallelism = CROWD as f64 * alone.min(2.0 * self.page) / together;
         let mut model = NetworkModel {
             first_byte_ms: self.page,
-            parallelism: parallelism.clamp(1.0, CROWD as f64),
             reads_in_turn: self.shared > self.page * SHARING as f64 / 2.0,
             ..NetworkModel::OBJECT_STORE
         };
@@ -125,12 +134,8 @@ mod tests {
     const KIB: u64 = 1 << 10;
 
     fn fit(sizes: &[(u64, f64)]) -> (u64, bool, f64) {
-        let model =
-            Timings { page: 30.0, first: [60.0, 80.0], shared: 180.0, sizes: sizes.into() }.fit();
-        assert_eq!(
-            (model.first_byte_ms, model.parallelism, model.reads_in_turn),
-            (30.0, 12.0, true)
-        );
+        let model = Timings { page: 30.0, shared: 180.0, sizes: sizes.into() }.fit();
+        assert_eq!((model.first_byte_ms, model.reads_in_turn), (30.0, true));
         (model.request_bytes / KIB, model.has_blocks, model.bytes_per_second)
     }
 

@@ -34,7 +34,7 @@ impl Arrivals {
     /// Looks at the table in `dir`, and returns what has come since the last look, other than partitions.
     pub(super) fn look(&mut self, tree: &impl Tree, dir: &Path) -> Vec<PathBuf> {
         let mut arrived = Vec::new();
-        self.visit(tree, dir, (false, true), &mut arrived);
+        self.visit(tree, dir, false, true, &mut arrived);
         arrived
     }
 
@@ -43,7 +43,8 @@ impl Arrivals {
         &mut self,
         tree: &impl Tree,
         dir: &Path,
-        (is_new, is_last): (bool, bool),
+        is_new: bool,
+        is_last: bool,
         arrived: &mut Vec<PathBuf>,
     ) -> bool {
         let Some(mut names) = tree.names(dir) else { return self.0.contains_key(dir) };
@@ -62,7 +63,7 @@ impl Arrivals {
             let is_new = is_new || old.as_ref().is_some_and(|old| !old.names.contains(name));
             let is_last = is_last && names.last() == Some(name);
             if (is_new || is_last || self.0.contains_key(&path)) && tree.is_partition(&path) {
-                is_watched |= self.visit(tree, &path, (is_new, is_last), arrived);
+                is_watched |= self.visit(tree, &path, is_new, is_last, arrived);
             } else if is_new {
                 arrived.push(path);
             }

@@ -294,11 +294,9 @@ impl Optimizer<'_> {
             "this mount builds nothing; mount it without --observe"
         );
         self.cx.calibrator.calibrate(server, &server.volumes.source, mode);
-        server
-            .volumes
-            .all()
-            .iter()
-            .for_each(|volume| self.cx.calibrator.calibrate_link(server, volume, mode));
+        for volume in server.volumes.all() {
+            self.cx.calibrator.calibrate_link(server, &volume, mode);
+        }
         let renamed = |pattern: &NamedPattern| NamedPattern {
             table: self.cx.current_name(&pattern.table),
             ..pattern.clone()

@@ -64,14 +64,12 @@ impl Context {
             Err(_) => return Ok(()),
         };
         let Some(binding) = self.server.bind(&found, &place, &map) else { return Ok(()) };
-        let (least, room) = (
-            if mode == Mode::Background { MIN_SHARE } else { 0.0 },
-            share * found.version.size as f64,
-        );
+        let least = if mode == Mode::Background { MIN_SHARE } else { 0.0 };
+        let room = (share * found.version.size as f64) as u64;
         let shares = self.shares(&binding, &map);
         let tail = map.probed_from(binding.table().learned().tail_probe)..found.version.size;
         let metadata = map.buffered_footers().chain([tail]).map(|bytes| (bytes, EXPECTED_QUERIES));
-        let columns = hottest(&map, (&shares, least), room as u64, |size| handle.worth(size));
+        let columns = hottest(&map, &shares, least, room, |size| handle.worth(size));
         self.fill(&handle, metadata.chain(columns), mode)?;
 
         let sidecar = binding.table().learned().reads_sidecars().then(|| source.open_sidecar(path));
@@ -156,7 +154,8 @@ impl Context {
 /// they fit in `room`. `worth` gives what a read of a chunk counts for, by its size.
 fn hottest(
     map: &ColumnMap,
-    (shares, least): (&[f64], f64),
+    shares: &[f64],
+    least: f64,
     mut room: u64,
     worth: impl Fn(u64) -> f64,
 ) -> Vec<Hot> {
@@ -166,7 +165,9 @@ fn hottest(
     let mut chunks = Vec::from_iter(read.map(|chunk| (chunk.bytes.clone(), reads(chunk))));
     chunks.sort_by(|a, b| b.1.total_cmp(&a.1));
     chunks.retain(|(bytes, _)| {
-        room.checked_sub(bytes.end - bytes.start).map(|left| room = left).is_some()
+        let left = room.checked_sub(bytes.end - bytes.start);
+        room = left.unwrap_or(room);
+        left.is_some()
     });
     chunks
 }
@@ -178,7 +179,7 @@ mod tests {
     #[test]
     fn the_hottest_columns_fill_the_room_and_rare_ones_stay_out() {
         let map = ColumnMap::regular(&[10, 500, 30, 40], 1);
-        let chosen = hottest(&map, (&[0.25, 0.75, 1.0, 0.01], 0.05), 100, |_| 1.0);
+        let chosen = hottest(&map, &[0.25, 0.75, 1.0, 0.01], 0.05, 100, |_| 1.0);
         assert_eq!(chosen, [(514..544, 8.0), (4..14, 2.0)]);
     }
 }

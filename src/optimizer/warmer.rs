@@ -48,6 +48,11 @@ impl Tree for TableTree<'_> {
     }
 }
 
+/// Finds whether the source is on a network, and what requests cost there.
+pub(crate) fn probe_source(cx: &Context) {
+    cx.calibrator.calibrate_link(&cx.server, &cx.server.volumes.source, Mode::Background);
+}
+
 /// The body of the thread. It returns once the store has been let go.
 pub(crate) fn run(cx: &Context) {
     let mut watches = HashMap::new();

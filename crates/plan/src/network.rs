@@ -9,6 +9,8 @@ pub const REQUEST_SIZES: [u64; 2] = [128 << 10, 4 << 20];
 /// A source that answers sooner than this, or serves fewer requests at once, is priced as a device.
 const MIN_FIRST_BYTE_MS: f64 = 1.0;
 const MIN_PARALLELISM: f64 = 2.5;
+/// No disk takes this long, so then it is a network however few it serves at once.
+const FAR_MS: f64 = 20.0;
 /// Gaps add at most one part in this many to the wanted bytes of a request, since bytes are billed.
 const GAP_PARTS: u64 = 3;
 
@@ -58,9 +60,10 @@ impl NetworkModel {
         }
     }
 
-    /// Whether it is slow to answer, and yet answers many at once.
+    /// Whether it is slow to answer, and either answers many at once or is too slow for a disk.
     pub fn is_remote(&self) -> bool {
-        self.first_byte_ms >= MIN_FIRST_BYTE_MS && self.parallelism >= MIN_PARALLELISM
+        let least = if self.parallelism >= MIN_PARALLELISM { MIN_FIRST_BYTE_MS } else { FAR_MS };
+        self.first_byte_ms >= least
     }
 
     /// The bytes that cost as much as one more request does, among many under way.
@@ -123,6 +126,17 @@ mod tests {
         assert_eq!(requests([0..30, 50..80]), 1);
         assert_eq!(requests([0..35, 56..91]), 2, "it costs more than a request");
         assert_eq!(requests([0..10, 20..30]), 2, "it would add half");
+    }
+
+    #[test]
+    fn a_disk_and_a_fast_device_are_not_remote() {
+        let is_remote = |(first_byte_ms, parallelism)| {
+            NetworkModel { first_byte_ms, parallelism, ..SMALL }.is_remote()
+        };
+        assert_eq!(
+            [(8.0, 1.5), (0.2, 9.0), (2.0, 9.0), (30.0, 1.5)].map(is_remote),
+            [false, false, true, true]
+        );
     }
 
     #[test]

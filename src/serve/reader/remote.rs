@@ -1,5 +1,5 @@
 //! Serves a handle on a network filesystem through the column cache, for as long as its file stays as
-//! it was opened. After that, and for a file without columns, each read is passed on to the source.
+//! it was opened. After that each read is passed on to the source, as are most of a file without columns.
 
 use std::io;
 use std::ops::Range;
@@ -28,9 +28,11 @@ const MIN_CONTINUATION: f64 = 0.5;
 pub(super) struct RemoteState {
     remote: Arc<Remote>,
     freshness: Freshness,
-    /// Whether its reads may go through the cache.
-    uses_cache: AtomicBool,
+    /// Whether the file is known to have the version that it was opened at.
+    is_unchanged: AtomicBool,
     handle: OnceLock<RemoteHandle>,
+    /// For a pass through a file that is not cached.
+    uncached: OnceLock<RemoteHandle>,
     bytes_read: AtomicU64,
 }
 
@@ -41,15 +43,15 @@ impl RemoteState {
         let changes = remote.changes();
         let version = FileVersion::of(&source.file).ok();
         let version = version.filter(|_| matches!(source.size_if_replaced(), Ok(None)))?;
-        let (uses_cache, handle, bytes_read) = Default::default();
+        let (is_unchanged, handle, uncached, bytes_read) = Default::default();
         let freshness = Freshness::new(version, changes);
-        Some(Self { remote: remote.clone(), freshness, uses_cache, handle, bytes_read })
+        Some(Self { remote: remote.clone(), freshness, is_unchanged, handle, uncached, bytes_read })
     }
 }
 
 impl Drop for RemoteState {
     fn drop(&mut self) {
-        self.handle.get().into_iter().for_each(RemoteHandle::close);
+        self.handle.get().into_iter().chain(self.uncached.get()).for_each(RemoteHandle::close);
     }
 }
 
@@ -59,23 +61,21 @@ impl Reader {
     pub(crate) fn use_cache_if_at(&self, before: FileVersion) {
         // A file that has only just changed could change again, and show the same version.
         let is_settled = || before.time_until_settled(Duration::ZERO).is_zero();
-        if let Some(state) = self.remote.as_ref().filter(|_| self.role != FileRole::Other) {
-            state.uses_cache.store(state.freshness.version == before && is_settled(), Relaxed);
+        if let Some(state) = &self.remote {
+            state.is_unchanged.store(state.freshness.version == before && is_settled(), Relaxed);
         }
     }
 
     /// Whether this read is likely to wait for a network.
     pub(crate) fn needs_network(&self, server: &Server, request: Request) -> bool {
+        let Some(state) = &self.remote else { return false };
         let pages = whole_pages(&(request.offset..request.offset + u64::from(request.length)));
-        self.remote.as_ref().is_some_and(|state| match state.handle.get() {
-            _ if !state.uses_cache.load(Relaxed)
-                || state.freshness.must_ask(state.remote.changes()) =>
-            {
-                true
-            }
-            Some(handle) => !handle.cached().is_some_and(|cached| cached.holds(&pages)),
-            None => !server.store.cache.may_hold(&self.path, &pages),
-        })
+        let is_cached = || match state.handle.get() {
+            Some(handle) => handle.cached().is_some_and(|cached| cached.holds(&pages)),
+            None => server.store.cache.may_hold(&self.path, &pages),
+        };
+        let must_ask = state.freshness.must_ask(state.remote.changes());
+        must_ask || !state.is_unchanged.load(Relaxed) || !is_cached()
     }
 
     /// Answers a read, and returns where in `buffer` the bytes lie.
@@ -91,14 +91,18 @@ impl Reader {
         let bytes =
             request.offset..version.size.min(request.offset.saturating_add(request.length.into()));
         let through_cache = AssertUnwindSafe(|| {
-            if !self.still_uses_cache(server, state) {
+            if !self.is_unchanged(server, state) {
                 return None;
             } else if bytes.is_empty() {
                 return Some(0..0);
             }
             let is_query = self.role == FileRole::Data
                 && !self.streams(server, (&bytes, origin), version.size);
-            let handle = self.remote_handle(server, state, is_query)?;
+            let Some(handle) = self.cached_handle(server, state, is_query) else {
+                let run = self.run.lock().before(&bytes, origin);
+                let ahead = || vec![ahead::of_pass(&bytes, run)];
+                return self.uncached_handle(state, run)?.read(&bytes, ahead, buffer, &mut traffic);
+            };
             if is_query {
                 let map = || Some(handle.map(&server.source, &mut traffic));
                 table_file = self.observe(server, version, (&bytes, request.process), map);
@@ -127,45 +131,53 @@ impl Reader {
         Ok(found)
     }
 
-    /// Whether the cache may serve the file, which it never may again once that has changed.
-    fn still_uses_cache(&self, server: &Server, state: &RemoteState) -> bool {
+    /// Whether the file still has its version. Once it has not, every read is passed on.
+    fn is_unchanged(&self, server: &Server, state: &RemoteState) -> bool {
         // Writers are looked for first, so that one that has just left is among the changes.
-        state.uses_cache.load(Relaxed) && {
+        state.is_unchanged.load(Relaxed) && {
             let is_unchanged = !server.source.is_written(self.source.id)
                 && state.freshness.holds(&self.source.file, state.remote.changes())
                 && !state.handle.get().is_some_and(RemoteHandle::is_discarded);
-            state.uses_cache.fetch_and(is_unchanged, Relaxed) && is_unchanged
+            state.is_unchanged.fetch_and(is_unchanged, Relaxed) && is_unchanged
         }
     }
 
     /// The handle through which the cache serves this file, unless it has no columns. A mere copy of
     /// a file does not get it into the cache.
-    fn remote_handle<'a>(
+    fn cached_handle<'a>(
         &self,
         server: &Server,
         state: &'a RemoteState,
         is_query: bool,
     ) -> Option<&'a RemoteHandle> {
         state.handle.get().or_else(|| {
-            let source = &server.source;
+            let (source, version) = (&server.source, state.freshness.version);
             let data = source.owner_of(&self.path).unwrap_or_else(|| self.path.clone());
-            let is_unmapped =
-                matches!(source.known_map(self.source.id, state.freshness.version), Some(Err(_)));
-            let is_plain = is_unmapped || !source.admits(&data);
-            let place = (!is_plain).then(|| source.place_of_file(&data)).flatten();
-            state.uses_cache.fetch_and(place.is_some(), Relaxed);
-            let is_wanted =
-                is_query || self.role == FileRole::Sidecar || server.store.cache.knows(&self.path);
-            let table = TableId::of(&place.filter(|_| is_wanted)?.table);
-            let open = || {
-                state.remote.open(
-                    self.source.file.clone(),
-                    self.found(state.freshness.version),
-                    table,
-                )
+            let is_wanted = match self.role {
+                FileRole::Data
+                    if matches!(source.known_map(self.source.id, version), Some(Err(_))) =>
+                {
+                    false
+                }
+                FileRole::Data => is_query || server.store.cache.knows(&self.path),
+                FileRole::Sidecar => source.admits(&data),
+                FileRole::Other => false,
             };
-            Some(state.handle.get_or_init(open))
+            let table = TableId::of(&is_wanted.then(|| source.place_of_file(&data))??.table);
+            let (own, found) = (self.source.file.clone(), self.found(version));
+            Some(state.handle.get_or_init(|| state.remote.open(own, found, table)))
         })
+    }
+
+    /// A handle that reads ahead of a long `run`, if the source would fetch it one block at a time.
+    fn uncached_handle<'a>(&self, state: &'a RemoteState, run: u64) -> Option<&'a RemoteHandle> {
+        let model = state.remote.link.model();
+        let open = || {
+            state
+                .remote
+                .open_uncached(self.source.file.clone(), self.found(state.freshness.version))
+        };
+        (model.has_blocks && run >= model.request_bytes).then(|| state.uncached.get_or_init(open))
     }
 
     /// What to request along with a read that the cache cannot answer.
@@ -177,12 +189,10 @@ impl Reader {
     ) -> Vec<Range<u64>> {
         let run = self.run.lock().before(bytes, origin);
         let Some(file) = file else {
-            let is_sidecar = self.role == FileRole::Sidecar;
-            return vec![if is_sidecar {
-                ahead::of_sidecar(bytes)
-            } else {
-                ahead::of_pass(bytes, run)
-            }];
+            return match self.role {
+                FileRole::Sidecar => vec![ahead::of_sidecar(bytes)],
+                _ => vec![ahead::of_pass(bytes, run)],
+            };
         };
         let last = file.map.overlapping(bytes).last();
         let (ReadKind::Columns, Some(last)) = (ReadKind::of(&file.map, bytes, origin), last) else {
@@ -212,11 +222,8 @@ impl Reader {
         let (length, mut done) = (request.length as usize, 0);
         buffer.resize(buffer.len().max(length), 0);
         while done < length {
-            match self
-                .source
-                .file
-                .read_at(&mut buffer[done..length], request.offset + done as u64)?
-            {
+            let (rest, offset) = (&mut buffer[done..length], request.offset + done as u64);
+            match self.source.file.read_at(rest, offset)? {
                 0 => break,
                 more => done += more,
             }

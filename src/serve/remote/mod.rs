@@ -91,6 +91,16 @@ impl Remote {
         handle
     }
 
+    /// Starts to read a file side by side, keeping nothing of it.
+    pub(super) fn open_uncached(
+        self: &Arc<Self>,
+        own: Arc<File>,
+        found: SourceFile,
+    ) -> RemoteHandle {
+        let file = RemoteFile::new(found).into();
+        RemoteHandle { remote: self.clone(), file, own, is_closed: Arc::default() }
+    }
+
     /// What the other handles of this version of a file share, or else a fresh start.
     fn shared(&self, found: SourceFile) -> Arc<RemoteFile> {
         let mut files = self.files.lock();

@@ -92,12 +92,11 @@ enum Likeness {
 }
 
 fn likeness(stored: &FileVersion, now: &FileVersion, client: Client) -> Likeness {
-    // Object stores and SFTP have no ctime, so their clients repeat the mtime. A real one has to match.
+    // A new ctime may be the only sign of a rewrite. Object stores have none, and repeat the mtime.
+    let renumbered = FileVersion { inode: now.inode, ..*stored };
     match client {
         _ if stored == now => Likeness::Same,
-        Client::Fuse if *stored == (FileVersion { inode: stored.inode, ..*now }) => {
-            Likeness::Renumbered
-        }
+        Client::Fuse if renumbered == *now => Likeness::Renumbered,
         _ => Likeness::Changed,
     }
 }
