@@ -242,6 +242,22 @@ def test_a_new_partition_is_warmed_with_the_hot_columns(share, source, cached, h
     assert fetched_by(mounted, "t/day=10/a.parquet", hot, new / "a.parquet") == 0
 
 
+def test_a_network_under_a_local_source_gets_the_cache_and_the_rest_gets_layouts(
+    remote, cached, hot, tmp_path
+):
+    far, near = settled(remote.files / "t/a.parquet"), settled(tmp_path / "remote/u/a.parquet")
+    mounted = cached(tmp_path / "remote", "--include=fs", "--include=u", probe=True)
+    assert fetched_by(mounted, "fs/t/a.parquet", hot, far) > 0
+    assert fetched_by(mounted, "u/a.parquet", hot, near) == 0
+    wait_until(lambda: link(mounted)["model"])
+    assert fetched_by(mounted, "fs/t/a.parquet", hot, far) == 0
+    optimized = mounted.optimize("u", "fs/t", "--force")["tables"]
+    held = {
+        table["table"]: (table["files_optimized"], table["cache"]["files"]) for table in optimized
+    }
+    assert held == {"fs/t": (0, 1), "u": (1, 0)}
+
+
 def test_optimize_fills_the_cache_from_given_patterns_within_the_rate(share, source, cached, hot):
     files = [settled(source / f"t/{name}.parquet") for name in "ab"]
     mounted, started = cached(share, "--build-rate=1MB"), time.monotonic()

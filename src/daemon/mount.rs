@@ -93,6 +93,8 @@ struct Running {
     socket: Option<Socket>,
     /// `None` once the store has been let go.
     optimizer: Option<JoinHandle<()>>,
+    /// `None` until a filesystem of the mount may be on a network.
+    warmer: Option<JoinHandle<()>>,
     is_ending: Arc<AtomicBool>,
     stderr: Option<File>,
 }
@@ -142,7 +144,7 @@ impl Running {
         info!(?source, ?mountpoint, "{}", if manifest.has_served { "resumed" } else { "mounted" });
         // Leave the starting directory, so that the daemon does not keep its filesystem busy.
         std::env::set_current_dir("/")?;
-        Ok(Self { daemon, inbox, socket: Some(socket), optimizer, is_ending, stderr })
+        Ok(Self { daemon, inbox, socket: Some(socket), optimizer, warmer: None, is_ending, stderr })
     }
 
     fn serve(mut self, ready: impl FnOnce(Option<File>)) -> Result<()> {
@@ -150,6 +152,7 @@ impl Running {
         systemd::notify(READY);
         let (daemon, mut saved) = (self.daemon.clone(), Instant::now());
         let result = loop {
+            self.start_warmer_if_needed();
             match self.inbox.recv_timeout(TICK) {
                 Ok(Event::Unmounted(result)) => break result,
                 Ok(Event::Signal) if self.optimizer.is_none() => break Ok(()),
@@ -175,6 +178,14 @@ impl Running {
         info!("unmounted");
         synced.context("cannot sync what was written")?;
         result.context("the FUSE session failed")
+    }
+
+    /// If the thread cannot be started, the next call tries again.
+    fn start_warmer_if_needed(&mut self) {
+        if self.warmer.is_none() && self.daemon.server.volumes.may_have_network() {
+            let context = self.daemon.optimizer.clone();
+            self.warmer = spawn("warmer", move || optimizer::warmer::run(&context)).ok();
+        }
     }
 
     /// Unmounts, and gives the files that are open a little longer.
@@ -247,15 +258,11 @@ impl Daemon {
     }
 }
 
-/// Starts the threads that map and warm files, and keep the `kernel`'s cache current. Returns the flag that
+/// Starts the threads that map files and keep the `kernel`'s cache current. Returns the flag that
 /// ends the invalidator.
 fn start_helpers(daemon: &Arc<Daemon>, kernel: fuser::Notifier) -> Result<Arc<AtomicBool>> {
     let server = daemon.server.clone();
     spawn("mapper", move || server.mapper.run(&server))?;
-    if daemon.server.store.cache.settings().is_some() {
-        let context = daemon.optimizer.clone();
-        spawn("warmer", move || optimizer::warmer::run(&context))?;
-    }
     if daemon.settings.datanode.is_some() {
         datanode::stop_readahead(&daemon.resources.manifest.get().mount());
         let server = daemon.server.clone();

@@ -154,6 +154,11 @@ impl Volumes {
         all
     }
 
+    /// Whether any volume is read through the column cache, or has been.
+    pub(crate) fn may_have_network(&self) -> bool {
+        self.under_source.iter().any(|volume| volume.remote.is_some())
+    }
+
     /// Returns a test for whether a path from the source's root is on a network filesystem with a
     /// column cache. It asks no filesystem.
     pub(crate) fn remote_paths(&self) -> impl Fn(&Path) -> bool + use<> {
