@@ -123,7 +123,8 @@ def exercise(spark: SparkSession, workers: list[Worker], work: Path) -> None:
         (worker.home / "patterns.json").write_text(json.dumps(patterns))
         exports.append(f"--workload={worker.home}/patterns.json")
 
-    built = [worker.ask("optimize", *exports)["files_optimized"] for worker in workers]
+    # The disk is only said to be slow, so a layout may well measure no faster than its source.
+    built = [worker.ask("optimize", "--force", *exports)["files_optimized"] for worker in workers]
     check(built == [8, 8], "each worker built every layout from the pooled patterns")
     evict(work)
     check(answers("warehouse") == expected, "the answers are the same after the swaps")

@@ -247,6 +247,7 @@ def test_a_network_under_a_local_source_gets_the_cache_and_the_rest_gets_layouts
 ):
     far, near = settled(remote.files / "t/a.parquet"), settled(tmp_path / "remote/u/a.parquet")
     mounted = cached(tmp_path / "remote", "--include=fs", "--include=u", probe=True)
+    assert (mounted / "fs").is_dir()
     assert fetched_by(mounted, "fs/t/a.parquet", hot, far) > 0
     assert fetched_by(mounted, "u/a.parquet", hot, near) == 0
     wait_until(lambda: link(mounted)["model"])
