@@ -69,7 +69,7 @@ def test_the_probe_finds_a_network_with_few_reads_and_no_writes(remote, cached, 
     tables.write(remote.files / "t/a.parquet")
     before = set(remote.files.rglob("*"))
     model = report("probe", remote.path)["network"]
-    assert model["first_byte_ms"] >= 30 and model["parallelism"] >= 2.5
+    assert model["first_byte_ms"] >= 30 and not model["has_blocks"]
     assert remote.counters()["reads"] < 150 and set(remote.files.rglob("*")) == before
 
     mounted = cached(remote.path, probe=True)

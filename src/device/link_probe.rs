@@ -75,16 +75,7 @@ pub(crate) fn probe_link(file: &File) -> io::Result<NetworkModel> {
         }
     }
     let mut model = timings.fit();
-    if model.has_blocks {
-        // The kernel splits a large read, and parts that arrive out of order make a stream start again.
-        // That looks like a block's end, but a stream that is read in order has none.
-        let length = 2 * model.request_bytes;
-        let (start, started) = (anywhere(length), Instant::now());
-        for part in (start..start + length).step_by(REQUEST_SIZES[0] as usize) {
-            read_aligned(lone[0], &(part..part + REQUEST_SIZES[0]))?;
-        }
-        model.has_blocks = started.elapsed().as_secs_f64() * 1e3 >= (1.0 + NEARLY) * timings.page;
-    }
+    model.has_blocks = model.has_blocks && has_blocks(lone[0], &model, anywhere)?;
     // The crowd comes last, since what the source reads ahead for it would slow any later read. Its
     // reads are each handle's first, and the lone one may also have waited for a connection.
     let parallelism = CROWD as f64 * first.min(2.0 * timings.page) / time(crowd, PAGE)?;
@@ -94,6 +85,24 @@ pub(crate) fn probe_link(file: &File) -> io::Result<NetworkModel> {
         model.total_bytes_per_second = bytes * 1e3 / time(crowd, model.request_bytes)?;
     }
     Ok(model)
+}
+
+/// Whether the step in the times is really the end of a block. The kernel splits a large read, which
+/// makes such a step on other sources too. Only blocks are quick within, and slow at their end.
+fn has_blocks(
+    file: &File,
+    model: &NetworkModel,
+    anywhere: impl Fn(u64) -> u64,
+) -> io::Result<bool> {
+    let waits_in_order = |length: u64, step: u64| {
+        let (start, started) = (anywhere(length), Instant::now());
+        for part in (start..start + length).step_by(step as usize) {
+            read_aligned(file, &(part..part + step))?;
+        }
+        io::Result::Ok(started.elapsed().as_secs_f64() * 1e3 / model.first_byte_ms)
+    };
+    Ok(waits_in_order(SAMPLES as u64 * PAGE, PAGE)? < SAMPLES as f64 / 2.0
+        && waits_in_order(2 * model.request_bytes, REQUEST_SIZES[0])? >= 1.0 + NEARLY)
 }
 
 /// A disturbance can only add time, while a cache beneath may have answered the quickest read.
