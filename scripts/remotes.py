@@ -12,8 +12,9 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+from hdfs import TOOLS, free_port
+
 HOST = "127.0.0.1"
-TOOLS = Path(os.environ.get("CARGO_TARGET_DIR", Path(__file__).parent / "../target")) / "tools"
 # What docs/network.md recommends for rclone beneath colfs.
 BENEATH_COLFS = [
     "--direct-io",
@@ -49,8 +50,7 @@ class Remote(ExitStack):
         super().__init__()
         self.work, self.files, self.delay_ms = work, work / "files", 30.0
         self.files.mkdir(parents=True)
-        with socket.create_server((HOST, 0)) as spare:
-            self.direct_port = spare.getsockname()[1]
+        self.direct_port = free_port()
         # Nothing may make a client look for credentials or a proxy elsewhere.
         self.environment = {"PATH": os.environ["PATH"], "HOME": str(work)}
         self.configure()
@@ -101,11 +101,15 @@ class Remote(ExitStack):
 
     @contextmanager
     def hanging(self) -> Iterator[None]:
-        self.server.send_signal(signal.SIGSTOP)
+        self.answerer().send_signal(signal.SIGSTOP)
         try:
             yield
         finally:
-            self.server.send_signal(signal.SIGCONT)
+            self.answerer().send_signal(signal.SIGCONT)
+
+    def answerer(self) -> subprocess.Popen[bytes]:
+        """The process without which no client gets an answer."""
+        return self.server
 
     def sent(self) -> int:
         """Puts `delay_ms` into effect, and returns the bytes that the clients have been sent."""
@@ -181,14 +185,9 @@ class Sftp(Remote):
     def mount_command(self, at: Path) -> list[str | Path]:
         return ["sshfs", "-f", "-o", f"directport={self.port}", f"{HOST}:{self.files}", at]
 
-    @contextmanager
-    def hanging(self) -> Iterator[None]:
-        # Each connection has a server process of its own, so the link is stopped instead.
-        self.link.send_signal(signal.SIGSTOP)
-        try:
-            yield
-        finally:
-            self.link.send_signal(signal.SIGCONT)
+    def answerer(self) -> subprocess.Popen[bytes]:
+        # Each connection has a server process of its own.
+        return self.link
 
     def put(self, local: Path, name: str) -> None:
         if local.is_dir():

@@ -15,7 +15,7 @@ use crate::source::Source;
 /// Measure the seeks and the bandwidth of the device under DIR
 ///
 /// It reads large files under DIR with O_DIRECT, or if there are too few, a 64 MiB scratch file that
-/// it writes and removes. On a network filesystem it times about seventy reads, and writes nothing.
+/// it writes and removes. On a network filesystem it times about sixty reads, and writes nothing.
 #[derive(clap::Args)]
 pub(super) struct Args {
     dir: PathBuf,

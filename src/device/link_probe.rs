@@ -1,4 +1,4 @@
-//! Fits a [`NetworkModel`] with about seventy reads of one file. It writes nothing.
+//! Fits a [`NetworkModel`] with about sixty reads of one file. It writes nothing.
 
 use std::fs::File;
 use std::io;

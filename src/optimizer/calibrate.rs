@@ -36,7 +36,8 @@ struct SavedNested {
     model: SeekModel,
 }
 
-fn filesystem(dir: impl AsFd) -> io::Result<u64> {
+/// The id of the filesystem that holds `dir`, which tells whether a saved model is still of it.
+pub(super) fn filesystem(dir: impl AsFd) -> io::Result<u64> {
     Ok(fstatvfs(dir)?.f_fsid)
 }
 
@@ -44,8 +45,9 @@ fn filesystems(server: &Server) -> io::Result<[u64; 2]> {
     Ok([filesystem(server.source.root())?, filesystem(server.store.dir())?])
 }
 
-fn nested_key(path: &Path) -> String {
-    format!("nested-{:016x}", XxHash3_64::oneshot(path.as_os_str().as_encoded_bytes()))
+/// The name under which the model of this `kind` of filesystem at `path` is saved.
+pub(super) fn key_of(kind: &str, path: &Path) -> String {
+    format!("{kind}-{:016x}", XxHash3_64::oneshot(path.as_os_str().as_encoded_bytes()))
 }
 
 /// Loads the seek models that an earlier mount saved, if the filesystems are still the same.
@@ -82,7 +84,7 @@ fn find_model(server: &Server, volume: &Volume) -> Result<SeekModel, ProbeError>
         Role::Source => Some(Path::new("")),
         Role::Store => None,
         Role::Nested(path) => {
-            match server.store.load_all::<SavedNested>(&nested_key(path))?.pop() {
+            match server.store.load_all::<SavedNested>(&key_of("nested", path))?.pop() {
                 Some(saved) if saved.filesystem == filesystem(&dir)? => return Ok(saved.model),
                 _ => Some(&**path),
             }
@@ -120,7 +122,7 @@ fn save(server: &Server, volume: &Volume) {
     let save = || match (&volume.role, volume.model(), volumes.models(&volumes.source)) {
         (Role::Nested(path), Some(model), _) => {
             let filesystem = filesystem(server.dir_of(volume)?)?;
-            store.save(&nested_key(path), &SavedNested { filesystem, model })
+            store.save(&key_of("nested", path), &SavedNested { filesystem, model })
         }
         (.., Some(models)) => store.save(KEY, &Saved { filesystems: filesystems(server)?, models }),
         _ => Ok(()),

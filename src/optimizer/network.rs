@@ -5,11 +5,10 @@ use std::path::Path;
 use std::sync::atomic::Ordering::Relaxed;
 
 use colfs_plan::{NetworkModel, SeekModel};
-use rustix::fs::fstatvfs;
 use serde::{Deserialize, Serialize};
 use tracing::{info, warn};
-use twox_hash::XxHash3_64;
 
+use super::calibrate::{filesystem, key_of};
 use crate::device::{Client, probe_link};
 use crate::serve::{Remote, Role, Server, Volume};
 
@@ -26,8 +25,7 @@ struct Saved {
 /// Loads or probes the model of a volume that may be on a network, or finds that it is not.
 pub(super) fn calibrate(server: &Server, volume: &Volume, remote: &Remote) -> io::Result<()> {
     let top = if let Role::Nested(path) = &volume.role { path } else { Path::new("") };
-    let key = format!("network-{:016x}", XxHash3_64::oneshot(top.as_os_str().as_encoded_bytes()));
-    let filesystem = fstatvfs(server.dir_of(volume)?)?.f_fsid;
+    let (key, filesystem) = (key_of("network", top), filesystem(server.dir_of(volume)?)?);
     let saved = server.store.load_all::<Saved>(&key)?.pop();
     if let Some(saved) = saved.filter(|saved| saved.filesystem == filesystem) {
         volume.set_model(SeekModel::of_network(saved.model));

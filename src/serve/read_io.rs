@@ -260,7 +260,8 @@ impl ReadIo<'_> {
     }
 }
 
-fn read_fully(file: &File, buffer: &mut [u8], offset: u64) -> io::Result<usize> {
+/// Fills `buffer` from `offset` on, as far as the file goes, and returns how many bytes came.
+pub(super) fn read_fully(file: &File, buffer: &mut [u8], offset: u64) -> io::Result<usize> {
     let mut filled = 0;
     while filled < buffer.len() {
         match file.read_at(&mut buffer[filled..], offset + filled as u64) {

@@ -58,18 +58,18 @@ impl Volume {
         given: Option<SeekModel>,
         cache: Option<&Arc<ColumnCache>>,
     ) -> Arc<Self> {
-        let network = given.as_ref().and_then(|model| model.network.as_deref().copied());
-        let cache = cache.filter(|_| given.is_none() || network.is_some());
-        let remote = cache.and_then(|cache| Remote::new(Client::of(dir)?, cache));
-        remote.iter().zip(network).for_each(|(remote, model)| remote.link.set_model(model));
-        let costs = given.map_or(Costs::NotProbed, Costs::Known).into();
-        Arc::new(Self {
+        let cache = cache.filter(|_| given.as_ref().is_none_or(|model| model.network.is_some()));
+        let volume = Self {
             role,
             drive: Drive::under(dir),
             is_local_disk: is_local_disk(dir),
-            costs,
-            remote,
-        })
+            costs: Costs::NotProbed.into(),
+            remote: cache.and_then(|cache| Remote::new(Client::of(dir)?, cache)),
+        };
+        if let Some(model) = given {
+            volume.set_model(model);
+        }
+        Arc::new(volume)
     }
 
     /// What reads it, if it is a network filesystem with a column cache.

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 /// The least and the most that one request asks for. Both are whole pages.
 pub const REQUEST_SIZES: [u64; 2] = [128 << 10, 4 << 20];
-/// A source that answers sooner than this, or serves fewer requests at once, is priced as a device.
+/// A source that takes this long to answer, and serves so many requests at once, is a network.
 const MIN_FIRST_BYTE_MS: f64 = 1.0;
 const MIN_PARALLELISM: f64 = 2.5;
 /// No disk takes this long, so then it is a network however few it serves at once.

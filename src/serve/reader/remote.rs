@@ -3,7 +3,6 @@
 
 use std::io;
 use std::ops::Range;
-use std::os::unix::fs::FileExt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
@@ -17,6 +16,7 @@ use super::account::Served;
 use super::{FileRole, Reader, Request, TableFile};
 use crate::serve::Server;
 use crate::serve::meter::Meter;
+use crate::serve::read_io::read_fully;
 use crate::serve::remote::{Freshness, Remote, RemoteHandle, Traffic, ahead};
 use crate::source::FileVersion;
 use crate::store::{OpenSource, TableId};
@@ -115,7 +115,12 @@ impl Reader {
         let found = match catch_unwind(through_cache) {
             Ok(Some(found)) => found,
             Ok(None) | Err(_) => {
-                let length = state.remote.link.count(|| self.pass_on(request, buffer))?;
+                buffer.resize(buffer.len().max(request.length as usize), 0);
+                let asked = &mut buffer[..request.length as usize];
+                let length = state
+                    .remote
+                    .link
+                    .count(|| read_fully(&self.source.file, asked, request.offset))?;
                 traffic.add(length as u64);
                 0..length
             }
@@ -215,19 +220,5 @@ impl Reader {
             continues: continuation >= MIN_CONTINUATION,
         };
         query.ahead(bytes, last.row_group)
-    }
-
-    /// Reads from the source's own handle, and returns how many bytes came.
-    fn pass_on(&self, request: Request, buffer: &mut Vec<u8>) -> io::Result<usize> {
-        let (length, mut done) = (request.length as usize, 0);
-        buffer.resize(buffer.len().max(length), 0);
-        while done < length {
-            let (rest, offset) = (&mut buffer[done..length], request.offset + done as u64);
-            match self.source.file.read_at(rest, offset)? {
-                0 => break,
-                more => done += more,
-            }
-        }
-        Ok(done)
     }
 }
