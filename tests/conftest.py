@@ -5,9 +5,11 @@ import re
 import shutil
 import subprocess
 import tempfile
+import threading
 from pathlib import Path
 
 import pytest
+import pytest_timeout
 
 import engines
 import filesystems
@@ -16,10 +18,33 @@ from harness import Disk, Mount
 from imitation import Image
 
 HOT = tables.names(3, 40, 77, 110)
+CLEANUP_SECONDS = 120
+LAST_RESORT = pytest.StashKey()
 
 
 def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="also run the slow tests")
+
+
+def pytest_timeout_set_timer(item, settings):
+    """Ends the run, with every thread's stack, if a test is still there long after its time limit.
+
+    The limit interrupts a test only once, and its cleanup may then wait for the same thing again.
+    """
+    seconds = settings.timeout + CLEANUP_SECONDS
+    timer = threading.Timer(seconds, pytest_timeout.timeout_timer, (item, settings))
+    timer.daemon = True
+    timer.start()
+    item.stash[LAST_RESORT] = timer
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    try:
+        return (yield)
+    finally:
+        if LAST_RESORT in item.stash:
+            item.stash[LAST_RESORT].cancel()
 
 
 def pytest_generate_tests(metafunc):

@@ -21,6 +21,7 @@ COLFS = os.environ.get("COLFS_BIN", str(ROOT / "target/release/colfs"))
 NOREPLACE, EXCHANGE = 1, 2
 # A daemon that outlives this is killed, which also frees a test that is stuck inside its mount.
 DAEMON_SECONDS = 230
+TRACER_SECONDS = 3
 
 as_root = pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
 
@@ -115,7 +116,12 @@ def tracing(task, *options):
                 yield lines
             finally:
                 tracer.terminate()
-                tracer.communicate()
+                try:
+                    tracer.communicate(timeout=TRACER_SECONDS)
+                except subprocess.TimeoutExpired:
+                    # To leave a process that is dying, strace waits for its first thread. That
+                    # waits for the others, one of which strace may still be holding.
+                    tracer.kill()
         lines.extend(trace)
 
 
