@@ -178,6 +178,16 @@ impl Tracker {
         self.open.iter().map(|open| open.visit.row_group)
     }
 
+    /// The columns that it is likely to read in every row group. One that is no landmark, and that its
+    /// first row group did without, is taken for a gap that the reader has begun to merge.
+    pub fn recurring(&self) -> BTreeSet<u32> {
+        let is_recurring = |column: &u32| {
+            self.seen.landmarks.contains(column)
+                || self.open.front().is_some_and(|first| first.visit.columns.contains(column))
+        };
+        self.seen.columns.iter().copied().filter(is_recurring).collect()
+    }
+
     /// Takes the length of the tail probe that was just recorded, if there was one.
     pub fn take_tail_probe(&mut self) -> Option<u64> {
         Some(std::mem::take(&mut self.tail_probe)).filter(|&bytes| bytes > 0)
@@ -313,6 +323,16 @@ mod tests {
             reads.iter().flat_map(|(r, o)| tracker.record(map, r, *o)).collect();
         ended.extend(tracker.finish());
         ended.into_iter().map(|v| (v.row_group, Vec::from_iter(v.columns))).collect()
+    }
+
+    #[test]
+    fn a_gap_that_a_reader_begins_to_merge_is_not_expected_again() {
+        let (map, mut tracker) = (ColumnMap::regular(&[5000; 9], 3), Tracker::default());
+        for (group, first, last) in [(0, 0, 2), (0, 5, 5), (1, 0, 5), (1, 8, 8)] {
+            let bytes = chunk(&map, group, first).start..chunk(&map, group, last).end;
+            tracker.record(&map, &bytes, Origin::Direct);
+        }
+        assert_eq!(tracker.recurring(), [0, 1, 2, 5, 8].into());
     }
 
     #[test]

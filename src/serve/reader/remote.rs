@@ -203,9 +203,9 @@ impl Reader {
         let (ReadKind::Columns, Some(last)) = (ReadKind::of(&file.map, bytes, origin), last) else {
             return Vec::new();
         };
-        let (seen, process) = {
+        let (seen, recurring, process) = {
             let state = self.state.lock();
-            (state.tracker.seen().clone(), state.process)
+            (state.tracker.seen().clone(), state.tracker.recurring(), state.process)
         };
         let (place, now) =
             (RowGroupRef { file: file.key(), row_group: last.row_group }, server.workload.now());
@@ -213,6 +213,7 @@ impl Reader {
         let query = ahead::Query {
             map: &file.map,
             seen: &seen,
+            recurring: &recurring,
             predictions: &file.binding.predict(&seen, place, process, now),
             bytes_read: state.bytes_read.load(Relaxed),
             run,

@@ -46,6 +46,8 @@ pub(crate) fn of_pass(bytes: &Range<u64>, run: u64) -> Range<u64> {
 pub(crate) struct Query<'a> {
     pub map: &'a ColumnMap,
     pub seen: &'a Seen,
+    /// Those of its columns that it is likely to read in every row group.
+    pub recurring: &'a BTreeSet<u32>,
     /// The columns that it is expected to read in this row group.
     pub predictions: &'a [Prediction],
     /// How many bytes its handle has read, and how many of those sequentially just before now.
@@ -69,7 +71,7 @@ impl Query<'_> {
 
         let run = bytes.start - self.run..bytes.end;
         let is_pass = run.end - run.start >= PASS.0 && map.overlapping(&run).len() >= PASS.1;
-        let pass = is_pass.then(|| of_pass(bytes, run.end - run.start));
+        let pass = is_pass.then(|| self.up_to_landmark(of_pass(bytes, run.end - run.start)));
 
         let likely = |least| {
             let likely = self.predictions.iter().filter(move |guess| guess.probability >= least);
@@ -79,7 +81,7 @@ impl Query<'_> {
         let unseen = likely(LIKELY).filter(|column| !seen.columns.contains(column));
         let here = unseen.flat_map(|column| chunks(row_group, column));
 
-        let columns = BTreeSet::from_iter(seen.columns.iter().copied().chain(likely(CERTAIN)));
+        let columns = BTreeSet::from_iter(self.recurring.iter().copied().chain(likely(CERTAIN)));
         let done = self.scanned + seen.row_groups;
         let groups = (row_group + 1..map.row_groups()).take(2 * done * usize::from(self.continues));
         let later = groups.flat_map(|group| columns.iter().flat_map(move |&c| chunks(group, c)));
@@ -96,6 +98,14 @@ impl Query<'_> {
         });
         within_allowance.collect()
     }
+
+    /// Cuts `pass` short at the end of a column where reads have begun or ended before. A reader that
+    /// merges two columns across a long gap looks like a pass, but stops there.
+    fn up_to_landmark(&self, pass: Range<u64>) -> Range<u64> {
+        let mut reached = self.map.overlapping(&(pass.start - 1..pass.end)).iter();
+        let landmark = reached.find(|chunk| self.seen.landmarks.contains(&chunk.column));
+        pass.start..landmark.map_or(pass.end, |chunk| pass.end.min(chunk.bytes.end))
+    }
 }
 
 #[cfg(test)]
@@ -107,7 +117,17 @@ mod tests {
     }
 
     fn query<'a>(map: &'a ColumnMap, seen: &'a Seen) -> Query<'a> {
-        Query { map, seen, predictions: &[], bytes_read: 0, run: 0, scanned: 0, continues: true }
+        let recurring = &seen.columns;
+        Query {
+            map,
+            seen,
+            recurring,
+            predictions: &[],
+            bytes_read: 0,
+            run: 0,
+            scanned: 0,
+            continues: true,
+        }
     }
 
     #[test]
@@ -118,6 +138,19 @@ mod tests {
         let query = Query { predictions, ..query(&map, &seen) };
         assert_eq!(query.ahead(&(4..8), 0), [8..14, 34..64, 64..74, 124..134]);
         assert_eq!(Query { continues: false, ..query }.ahead(&(4..8), 0), [8..14, 34..64]);
+    }
+
+    #[test]
+    fn a_pass_is_read_ahead_of_only_as_far_as_a_column_that_reads_have_ended_with() {
+        const MIB: u64 = 1 << 20;
+        let (map, seen) = (ColumnMap::regular(&[MIB / 2; 20], 1), Seen::default());
+        let bytes = 4 + 2 * MIB..4 + 3 * MIB;
+        let ahead_mib = |landmarks: &[u32]| {
+            let seen = Seen { landmarks: landmarks.iter().copied().collect(), ..seen.clone() };
+            let ahead = Query { run: 2 * MIB, ..query(&map, &seen) }.ahead(&bytes, 0);
+            ahead.iter().map(|range| (range.end - range.start) / MIB).sum::<u64>()
+        };
+        assert_eq!([&[0, 19], &[0, 7], &[0, 5]].map(|it| ahead_mib(it)), [3, 1, 0]);
     }
 
     #[test]
