@@ -72,8 +72,24 @@ fn set_filesystem_ids((uid, gid): (u32, u32)) -> (u32, u32) {
     unsafe { (libc::setfsuid(uid) as u32, libc::setfsgid(gid) as u32) }
 }
 
+thread_local! {
+    /// The caller that this thread acts as.
+    static ACTING_AS: Cell<Option<Caller>> = const { Cell::new(None) };
+}
+
+/// Has a `job` run under the ids that this thread has now, whichever thread comes to run it.
+pub(super) fn under_present_ids<C>(job: impl FnOnce(&C)) -> impl FnOnce(&C) {
+    let caller = ACTING_AS.get();
+    move |context| {
+        let take_ids = || caller.unwrap_or_else(Caller::daemon).take_ids();
+        let _acting = (ACTING_AS.get() != caller).then(take_ids);
+        job(context);
+    }
+}
+
 /// While this is held, the thread has a caller's ids and groups, beside its own capabilities.
 pub(super) struct Acting {
+    before: Option<Caller>,
     ids: (u32, u32),
     groups: Vec<Gid>,
     capabilities: CapabilitySets,
@@ -81,13 +97,14 @@ pub(super) struct Acting {
 
 impl Drop for Acting {
     fn drop(&mut self) {
+        ACTING_AS.set(self.before);
         set_filesystem_ids(self.ids);
         let _ = set_capabilities(None, self.capabilities).and(set_thread_groups(&self.groups));
     }
 }
 
 /// Who made a request.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Caller {
     pub uid: Option<u32>,
     pub gid: Option<u32>,
@@ -96,6 +113,14 @@ pub(super) struct Caller {
 }
 
 impl Caller {
+    fn daemon() -> Self {
+        Self {
+            uid: Some(geteuid().as_raw()),
+            gid: Some(getegid().as_raw()),
+            pid: std::process::id(),
+        }
+    }
+
     /// Whether the caller is known to be root.
     pub(super) fn is_root(self) -> bool {
         self.uid == Some(0)
@@ -121,10 +146,45 @@ impl Caller {
 
     /// Makes this thread act as the caller. `None` if that is root, or the daemon is not.
     pub(super) fn act(self) -> Option<Acting> {
-        let ids = self.uid.zip(self.gid).filter(|_| !self.is_root() && geteuid().is_root())?;
+        (!self.is_root() && geteuid().is_root()).then(|| self.take_ids())?
+    }
+
+    fn take_ids(self) -> Option<Acting> {
+        let ids = self.uid.zip(self.gid)?;
         let (groups, capabilities) = (getgroups().ok()?, capabilities(None).ok()?);
-        let acting = Acting { ids: set_filesystem_ids(ids), groups, capabilities };
+        let before = ACTING_AS.replace(Some(self));
+        let acting = Acting { before, ids: set_filesystem_ids(ids), groups, capabilities };
         set_capabilities(None, capabilities).and(set_thread_groups(&self.groups())).ok()?;
         Some(acting)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::MetadataExt;
+
+    use super::*;
+
+    /// The owner of what this thread creates.
+    fn acting_uid() -> u32 {
+        let file = rustix::fs::memfd_create("owned", rustix::fs::MemfdFlags::empty()).unwrap();
+        std::fs::File::from(file).metadata().unwrap().uid()
+    }
+
+    #[test]
+    fn a_queued_job_runs_as_its_own_caller() {
+        // A daemon that is not root acts as nobody else.
+        let acted = |uid| if geteuid().is_root() { uid } else { geteuid().as_raw() };
+        let act = |uid| Caller { uid: Some(uid), gid: Some(uid), pid: 0 }.act();
+        let queue = |uid| {
+            let _acting = act(uid);
+            under_present_ids(|seen: &Cell<u32>| seen.set(acting_uid()))
+        };
+        let (jobs, seen) = ([0, 4101].map(|uid| (uid, queue(uid))), Cell::new(u32::MAX));
+        let _acting = act(4102);
+        for (uid, job) in jobs {
+            job(&seen);
+            assert_eq!((seen.get(), acting_uid()), (acted(uid), acted(4102)));
+        }
     }
 }

@@ -8,6 +8,8 @@ use std::collections::VecDeque;
 
 use parking_lot::Mutex;
 
+use crate::fs::creator::under_present_ids;
+
 /// A queued request.
 type Job<C> = Box<dyn FnOnce(&C) + Send>;
 
@@ -27,7 +29,7 @@ struct State<C> {
 /// A thread's slot in a lane. Dropping it runs the queued requests on that thread.
 pub(super) struct Turn<'a, C>(&'a Lane<C>, &'a C);
 
-impl<C> Lane<C> {
+impl<C: 'static> Lane<C> {
     /// A lane that runs up to `width` requests at once, and at least one.
     pub(super) fn new(width: usize) -> Self {
         Self { width: width.max(1), state: State { running: 0, waiting: VecDeque::new() }.into() }
@@ -37,7 +39,7 @@ impl<C> Lane<C> {
     pub(super) fn run(&self, context: &C, job: impl FnOnce(&C) + Send + 'static) {
         let mut state = self.state.lock();
         if state.running >= self.width {
-            return state.waiting.push_back(Box::new(job));
+            return state.waiting.push_back(Box::new(under_present_ids(job)));
         }
         state.running += 1;
         drop(state);
