@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import socket
 import subprocess
 import tempfile
@@ -19,6 +20,17 @@ NATIVE = "io.trino.hadoop:hadoop-apache:3.3.5-1"
 PACKAGE = "org.apache.hadoop"
 # Opens addresses on this machine, whatever proxy is set.
 LOOPBACK = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+def install(name: str, *arguments: str) -> Path:
+    """A directory with some packages of conda-forge."""
+    prefix = TOOLS.resolve() / name
+    if not (prefix / "complete").exists():
+        create = [shutil.which("micromamba") or "conda", "create", "--quiet", "--yes"]
+        place = [f"--prefix={prefix}", "--override-channels", "--channel=conda-forge"]
+        subprocess.run([*create, *place, *arguments], check=True)
+        (prefix / "complete").touch()
+    return prefix
 
 
 def fetch(name: str, *artifacts: str) -> Path:

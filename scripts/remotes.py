@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from hdfs import TOOLS, free_port
+from hdfs import free_port, install
 
 HOST = "127.0.0.1"
 # What docs/network.md recommends for rclone beneath colfs.
@@ -27,12 +27,7 @@ BENEATH_COLFS = [
 
 def program(name: str) -> Path:
     """rclone or MinIO, installed on first use."""
-    prefix = TOOLS.resolve() / "network"
-    if not (prefix / "bin" / name).exists():
-        conda = shutil.which("micromamba") or "conda"
-        create = [conda, "create", "--quiet", "--yes", f"--prefix={prefix}", "--override-channels"]
-        subprocess.run([*create, "-c", "conda-forge", "rclone>=1.68", "minio-server"], check=True)
-    return prefix / "bin" / name
+    return install("network", "rclone>=1.68", "minio-server") / "bin" / name
 
 
 def wait_until(condition: Callable[[], object], what: str) -> None:

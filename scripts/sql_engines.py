@@ -4,7 +4,6 @@ Each is fetched on first use, from Maven Central or conda-forge, and runs in a J
 """
 
 import json
-import shutil
 import subprocess
 import time
 import urllib.request
@@ -16,7 +15,7 @@ from py4j.java_gateway import GatewayParameters, JavaGateway, launch_gateway
 from py4j.protocol import Py4JJavaError
 
 from engines import quoted
-from hdfs import LOOPBACK, TOOLS, fetch, free_port, write_settings
+from hdfs import LOOPBACK, fetch, free_port, install, write_settings
 
 HIVE = [
     "org.apache.hive:hive-exec:4.0.1",
@@ -205,12 +204,7 @@ class Trino(SqlEngine):
 
     @staticmethod
     def fetch() -> Path:
-        prefix = TOOLS / "trino"
-        if not (prefix / "bin/trino-server").exists():
-            conda = shutil.which("micromamba") or "conda"
-            create = [conda, "create", "--quiet", "--yes", "--no-deps", f"--prefix={prefix}"]
-            subprocess.run([*create, "--override-channels", "-c", "conda-forge", TRINO], check=True)
-        return prefix
+        return install("trino", "--no-deps", TRINO)
 
     def has_started(self) -> bool:
         try:

@@ -182,19 +182,13 @@ impl Filesystem {
         self.kernel_cache.writing(open.node, open.reader().source(), modify)
     }
 
-    /// Whether a read is likely to wait for a network.
-    pub(super) fn needs_network(&self, handle: HandleId, request: Request) -> bool {
-        self.file(handle).is_ok_and(|open| open.reader().needs_network(&self.server, request))
-    }
-
     /// Reads a range of an open file into `buffer`, and returns the bytes read.
     pub(super) fn read<'a>(
         &self,
-        handle: HandleId,
+        open: Arc<OpenFile>,
         request: Request,
         buffer: &'a mut Vec<u8>,
     ) -> io::Result<&'a [u8]> {
-        let open = self.file(handle)?;
         let reader = open.reader();
         if request.process.is_none() {
             let bytes = request.offset..request.offset + u64::from(request.length);

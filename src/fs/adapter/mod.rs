@@ -363,11 +363,15 @@ impl fuser::Filesystem for Adapter {
             serve::Caller { uid: request.uid().unwrap_or(u32::MAX), thread: request.pid() };
         let request =
             serve::Request { offset, length, process: owner.map(|owner| owner.0), caller };
-        let Lanes { reads, fetches, .. } = &self.lanes;
-        let lane = if self.fs.needs_network(handle, request) { fetches } else { reads };
+        let open = match self.fs.file(handle) {
+            Ok(open) => open,
+            Err(error) => return reply.send(&self.fs, Err::<&[u8], _>(error)),
+        };
+        let needs_network = open.reader().needs_network(&self.fs.server, request);
+        let lane = if needs_network { &self.lanes.fetches } else { &self.lanes.reads };
         lane.run(self, move |this| {
             let mut buffer = this.buffers.lock().pop().unwrap_or_default();
-            reply.send(&this.fs, this.fs.read(handle, request, &mut buffer));
+            reply.send(&this.fs, this.fs.read(open, request, &mut buffer));
             this.buffers.lock().push(buffer);
         });
     }

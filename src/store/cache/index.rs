@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::io;
+use std::ops::Range;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::sync::{Arc, Weak};
@@ -11,7 +12,7 @@ use rustix::fs::OFlags;
 use tracing::warn;
 use twox_hash::XxHash3_128;
 
-use super::entry::{Entry, Header, overhead};
+use super::entry::{Entry, Header, overhead, space};
 use crate::store::disk::StoreDir;
 
 const SUFFIX: &str = ".cache";
@@ -133,6 +134,12 @@ impl Index {
             record.bytes = record.bytes.saturating_add_signed(change);
             self.bytes += record.bytes;
         }
+    }
+
+    /// Gives up `pages`, all of which the `entry` for `key` holds.
+    pub(super) fn evict(&mut self, key: Key, entry: &Entry, pages: &Range<u64>) -> io::Result<()> {
+        self.resize(key, -(space(pages) as i64));
+        entry.evict(&self.disk, pages)
     }
 
     /// Deletes an entry. Those who have it open can still read it.

@@ -45,8 +45,7 @@ impl CachedPages {
             self.change(|state, _| {
                 if is_damage(&error) {
                     for run in self.entry.held(pages)? {
-                        state.index.resize(self.key, -(space(&run) as i64));
-                        self.entry.evict(&state.index.disk, &run)?;
+                        state.index.evict(self.key, &self.entry, &run)?;
                     }
                 }
                 Ok(())

@@ -61,10 +61,8 @@ impl Victims {
         // The key may have come to name the entry of a shorter file.
         let Some(entry) = index.open(key).filter(|entry| pages.end <= entry.size) else { return };
         let evicted = entry.runs(&pages, true).and_then(|runs| {
-            runs.iter().filter(|(_, now)| *now <= heat).try_for_each(|(run, _)| {
-                index.resize(key, -(space(run) as i64));
-                entry.evict(&index.disk, run)
-            })
+            let mut still_cold = runs.iter().filter(|(_, now)| *now <= heat);
+            still_cold.try_for_each(|(run, _)| index.evict(key, &entry, run))
         });
         if let Err(error) = evicted {
             index.give_up(key, &error);
