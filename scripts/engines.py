@@ -22,12 +22,14 @@ def quoted(name: str, quote: str = '"') -> str:
     return quote + name.replace(quote, quote * 2) + quote
 
 
-def duckdb_engine() -> Engine:
+def duckdb_engine(merges_gaps: bool = True) -> Engine:
     import duckdb
 
     database = duckdb.connect()
     # Otherwise a repeated query is answered from memory, and measures no filesystem.
     database.execute("set global enable_external_file_cache = false")
+    if not merges_gaps:
+        database.execute("set global parquet_prefetch_column_gap = 0")
 
     def read(files: list[str], columns: list[str]) -> Any:
         sql = f"select sum(hash({', '.join(map(quoted, columns))})) from read_parquet(?)"

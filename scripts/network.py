@@ -27,6 +27,7 @@ from remotes import BENEATH_COLFS, S3, wait_until
 
 Query = list[str]
 PAGE = 4096
+ENGINES = engines.ENGINES | {"duckdb-exact": lambda: engines.duckdb_engine(merges_gaps=False)}
 OWN_CACHE = ["--vfs-cache-mode=full", "--vfs-cache-poll-interval=500ms"]
 # The settings of rclone that are tried, with its cache and alone.
 RCLONE = {
@@ -37,6 +38,8 @@ RCLONE = {
 }
 # rclone's cache keeps only what was read last, so earlier training would change nothing.
 RCLONE_TRAINING = 40
+# A JVM goes on getting faster for about this many rounds of the queries.
+WARMING_ROUNDS = 6
 # By then colfs has dropped from its memory what it fetched and did not store.
 SETTLE_SECONDS = 0.6
 
@@ -76,7 +79,7 @@ class Bench:
 
     def query(self, engine: str, root: Path, query: Query) -> None:
         if engine not in self.engines:
-            self.engines[engine] = engines.ENGINES[engine]()
+            self.engines[engine] = ENGINES[engine]()
         answer = self.engines[engine]([str(root / name) for name in self.names], query)
         if self.answers.setdefault(f"{engine} {query}", answer) != answer:
             raise SystemExit(f"wrong answer from {root} for {query}")
@@ -138,6 +141,9 @@ class Bench:
                     if not (held and held[page]):
                         total += min(end, (page + 1) * PAGE) - max(start, page * PAGE)
         return total
+
+    def on_local_files(self, engine: str) -> Cost:
+        return self.measure(engine, self.local, self.queries, lambda _: 0)
 
     def through_colfs(self, engine: str) -> Cost:
         with self.source(*self.args.beneath) as source, self.mounted(source) as (mount, store):
@@ -233,13 +239,14 @@ def compare(bench: Bench, args: argparse.Namespace) -> None:
             show("two workers", name, cost)
         return
     for engine in args.engines:
-        # A JVM's first queries are slow.
-        for query in bench.training[:8]:
+        for query in bench.queries * WARMING_ROUNDS:
             bench.query(engine, bench.local, query)
-        show(engine, "local files", bench.measure(engine, bench.local, bench.queries, lambda _: 0))
+        show(engine, "local files", bench.on_local_files(engine))
         show(engine, "colfs", bench.through_colfs(engine))
         for name in args.rclone:
             show(engine, f"rclone {name}", bench.through_rclone(engine, RCLONE[name]))
+        # If this differs from the first time, the engine was still warming up.
+        show(engine, "local files, again", bench.on_local_files(engine))
         for name, cost in bench.first_queries(engine).items() if args.first else []:
             show(engine, name, cost)
 
