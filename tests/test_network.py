@@ -89,6 +89,16 @@ def test_a_local_filesystem_behind_fuse_is_not_taken_for_a_network(share, wide, 
     assert not mounted.status()["devices"][0]["network"] and not used_bytes(mounted.store)
 
 
+def test_status_asks_for_a_local_store_only_if_the_store_seems_remote(share, wide, mount, tmp_path):
+    model = {"backward_ms": 0, "forward": {"points": []}, "bytes_per_second": 85e6}
+    local = "--store", tmp_path / "store"
+    for ms, store, is_asked in [(30, (), True), (8, (), False), (30, local, False)]:
+        (tmp_path / "model").write_text(json.dumps(model | {"request_ms": ms}))
+        mounted = mount("--seek-model", tmp_path / "model", *store, source=share)
+        assert ("a local --store" in colfs("status", mounted.path).stdout) == is_asked
+        mounted.unmount()
+
+
 @pytest.mark.parametrize("reader", ["pyarrow", "pyarrow-orc", "polars"])
 def test_a_repeated_query_fetches_nothing(remote, cached, engine, hot, reader):
     is_orc = reader.endswith("orc")

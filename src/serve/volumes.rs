@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use colfs_plan::{CostModels, SeekModel};
+use colfs_plan::{CostModels, FAR_MS, SeekModel};
 use colfs_system::is_gone;
 use dashmap::DashMap;
 use parking_lot::RwLock;
@@ -44,6 +44,8 @@ pub struct Volume {
     /// Whether only this kernel changes its files, and their pages can be evicted. Only then can the
     /// kernel's cache of the mount stand in for the volume's own.
     pub is_local_disk: bool,
+    /// What reaches its files, unless it is surely local.
+    client: Option<Client>,
     costs: RwLock<Costs>,
     /// Present if it is read through the column cache, or was until a probe found it to be local.
     remote: Option<Arc<Remote>>,
@@ -59,12 +61,14 @@ impl Volume {
         cache: Option<&Arc<ColumnCache>>,
     ) -> Arc<Self> {
         let cache = cache.filter(|_| given.as_ref().is_none_or(|model| model.network.is_some()));
+        let client = Client::of(dir);
         let volume = Self {
             role,
             drive: Drive::under(dir),
             is_local_disk: is_local_disk(dir),
+            client,
             costs: Costs::NotProbed.into(),
-            remote: cache.and_then(|cache| Remote::new(Client::of(dir)?, cache)),
+            remote: cache.and_then(|cache| Remote::new(client?, cache)),
         };
         if let Some(model) = given {
             volume.set_model(model);
@@ -75,6 +79,16 @@ impl Volume {
     /// What reads it, if it is a network filesystem with a column cache.
     pub(crate) fn remote(&self) -> Option<&Arc<Remote>> {
         self.remote.as_ref().filter(|remote| !remote.is_local.load(Relaxed))
+    }
+
+    /// Whether it looks like a network filesystem, though it was probed as a disk.
+    pub(crate) fn seems_remote(&self) -> bool {
+        self.client.is_some_and(|client| match &*self.costs.read() {
+            _ if client == Client::Kernel => true,
+            Costs::Known(model) => model.access_ms() >= FAR_MS,
+            Costs::Unknown(_, is_memory) => !is_memory,
+            Costs::NotProbed => false,
+        })
     }
 
     /// Frees what reading it as a network has left behind. Call it about once a second, on a thread

@@ -46,7 +46,7 @@ pub use choose::{Replica, choose, nearest};
 pub use cost::{Costs, Trace, recommend_row_group_bytes};
 pub use draft::{Strategy, draft};
 pub use model::{CostModels, Curve, SeekModel};
-pub use network::{NetworkModel, REQUEST_SIZES};
+pub use network::{FAR_MS, NetworkModel, REQUEST_SIZES};
 pub use options::{Algorithm, Effort, Options};
 pub use placement::Placement;
 pub use problem::{Pattern, Problem, Solution};

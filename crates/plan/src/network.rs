@@ -10,7 +10,7 @@ pub const REQUEST_SIZES: [u64; 2] = [128 << 10, 4 << 20];
 const MIN_FIRST_BYTE_MS: f64 = 1.0;
 const MIN_PARALLELISM: f64 = 2.5;
 /// No disk takes this long, so then it is a network however few it serves at once.
-const FAR_MS: f64 = 20.0;
+pub const FAR_MS: f64 = 20.0;
 /// Gaps add at most one part in this many to the wanted bytes of a request, since bytes are billed.
 const GAP_PARTS: u64 = 3;
 
