@@ -178,12 +178,14 @@ impl Tracker {
         self.open.iter().map(|open| open.visit.row_group)
     }
 
-    /// The columns that it is likely to read in every row group. One that is no landmark, and that its
-    /// first row group did without, is taken for a gap that the reader has begun to merge.
+    /// The columns that it is likely to read in every row group: its landmarks, and those of its first
+    /// row group or of most. Any other is probably a gap that the reader has begun to merge.
     pub fn recurring(&self) -> BTreeSet<u32> {
         let is_recurring = |column: &u32| {
+            let has_it = |open: &&OpenVisit| open.visit.columns.contains(column);
             self.seen.landmarks.contains(column)
-                || self.open.front().is_some_and(|first| first.visit.columns.contains(column))
+                || self.open.front().filter(has_it).is_some()
+                || 2 * self.open.iter().filter(has_it).count() > self.open.len()
         };
         self.seen.columns.iter().copied().filter(is_recurring).collect()
     }
@@ -326,13 +328,15 @@ mod tests {
     }
 
     #[test]
-    fn a_gap_that_a_reader_begins_to_merge_is_not_expected_again() {
+    fn a_gap_that_a_reader_begins_to_merge_is_expected_only_once_most_row_groups_have_it() {
         let (map, mut tracker) = (ColumnMap::regular(&[5000; 9], 3), Tracker::default());
         for (group, first, last) in [(0, 0, 2), (0, 5, 5), (1, 0, 5), (1, 8, 8)] {
             let bytes = chunk(&map, group, first).start..chunk(&map, group, last).end;
             tracker.record(&map, &bytes, Origin::Direct);
         }
         assert_eq!(tracker.recurring(), [0, 1, 2, 5, 8].into());
+        tracker.record(&map, &(chunk(&map, 2, 0).start..chunk(&map, 2, 5).end), Origin::Direct);
+        assert_eq!(tracker.recurring(), [0, 1, 2, 3, 4, 5, 8].into());
     }
 
     #[test]

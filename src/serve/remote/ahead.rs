@@ -6,7 +6,7 @@
 use std::collections::BTreeSet;
 use std::ops::Range;
 
-use colfs_format::ColumnMap;
+use colfs_format::{Chunk, ColumnMap};
 use colfs_workload::{Prediction, Seen};
 
 /// What is fetched of a file's end, in the hope of getting its whole footer in one wait.
@@ -71,7 +71,7 @@ impl Query<'_> {
 
         let run = bytes.start - self.run..bytes.end;
         let is_pass = run.end - run.start >= PASS.0 && map.overlapping(&run).len() >= PASS.1;
-        let pass = is_pass.then(|| self.up_to_landmark(of_pass(bytes, run.end - run.start)));
+        let pass = is_pass.then(|| self.pass_after(&run));
 
         let likely = |least| {
             let likely = self.predictions.iter().filter(move |guess| guess.probability >= least);
@@ -99,12 +99,17 @@ impl Query<'_> {
         within_allowance.collect()
     }
 
-    /// Cuts `pass` short at the end of a column where reads have begun or ended before. A reader that
-    /// merges two columns across a long gap looks like a pass, but stops there.
-    fn up_to_landmark(&self, pass: Range<u64>) -> Range<u64> {
-        let mut reached = self.map.overlapping(&(pass.start - 1..pass.end)).iter();
-        let landmark = reached.find(|chunk| self.seen.landmarks.contains(&chunk.column));
-        pass.start..landmark.map_or(pass.end, |chunk| pass.end.min(chunk.bytes.end))
+    /// What to read ahead of a sequential `run`. A reader that merges two columns across a long gap
+    /// makes such a run too, but stops at the next landmark.
+    fn pass_after(&self, run: &Range<u64>) -> Range<u64> {
+        let (pass, crossed) = (of_pass(run, run.end - run.start), self.map.overlapping(run));
+        let is_landmark = |chunk: &&Chunk| self.seen.landmarks.contains(&chunk.column);
+        // For a reader that takes one chunk at a time, each is a landmark.
+        if 2 * crossed.iter().filter(is_landmark).count() > crossed.len() {
+            return pass;
+        }
+        let stop = self.map.overlapping(&(run.end - 1..pass.end)).iter().find(is_landmark);
+        pass.start..stop.map_or(pass.end, |chunk| pass.end.min(chunk.bytes.end))
     }
 }
 
@@ -141,7 +146,7 @@ mod tests {
     }
 
     #[test]
-    fn a_pass_is_read_ahead_of_only_as_far_as_a_column_that_reads_have_ended_with() {
+    fn readahead_stops_at_the_end_of_a_merged_gap_but_not_at_each_chunk_of_a_pass() {
         const MIB: u64 = 1 << 20;
         let (map, seen) = (ColumnMap::regular(&[MIB / 2; 20], 1), Seen::default());
         let bytes = 4 + 2 * MIB..4 + 3 * MIB;
@@ -151,6 +156,7 @@ mod tests {
             ahead.iter().map(|range| (range.end - range.start) / MIB).sum::<u64>()
         };
         assert_eq!([&[0, 19], &[0, 7], &[0, 5]].map(|it| ahead_mib(it)), [3, 1, 0]);
+        assert_eq!(ahead_mib(&[0, 1, 2, 3, 4, 5]), 3);
     }
 
     #[test]
