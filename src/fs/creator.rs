@@ -158,33 +158,3 @@ impl Caller {
         Some(acting)
     }
 }
-
-#[cfg(test)]
-mod tests {
-    use std::os::unix::fs::MetadataExt;
-
-    use super::*;
-
-    /// The owner of what this thread creates.
-    fn acting_uid() -> u32 {
-        let file = rustix::fs::memfd_create("owned", rustix::fs::MemfdFlags::empty()).unwrap();
-        std::fs::File::from(file).metadata().unwrap().uid()
-    }
-
-    #[test]
-    fn a_queued_job_runs_as_its_own_caller() {
-        // A daemon that is not root acts as nobody else.
-        let acted = |uid| if geteuid().is_root() { uid } else { geteuid().as_raw() };
-        let act = |uid| Caller { uid: Some(uid), gid: Some(uid), pid: 0 }.act();
-        let queue = |uid| {
-            let _acting = act(uid);
-            under_present_ids(|seen: &Cell<u32>| seen.set(acting_uid()))
-        };
-        let (jobs, seen) = ([0, 4101].map(|uid| (uid, queue(uid))), Cell::new(u32::MAX));
-        let _acting = act(4102);
-        for (uid, job) in jobs {
-            job(&seen);
-            assert_eq!((seen.get(), acting_uid()), (acted(uid), acted(4102)));
-        }
-    }
-}

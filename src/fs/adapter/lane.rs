@@ -73,7 +73,13 @@ impl<C> Drop for Turn<'_, C> {
 
 #[cfg(test)]
 mod tests {
+    use std::os::unix::fs::MetadataExt;
+
+    use rustix::fs::{MemfdFlags, memfd_create};
+    use rustix::process::geteuid;
+
     use super::*;
+    use crate::fs::creator::Caller;
 
     #[test]
     fn a_full_lane_queues_without_waiting_and_its_thread_works_the_queue_off() {
@@ -85,5 +91,26 @@ mod tests {
         drop(slow);
         lane.run(&done, |done| done.lock().push(3));
         assert_eq!(*done.lock(), [1, 2, 3]);
+    }
+
+    #[test]
+    fn a_queued_job_runs_as_its_own_caller() {
+        let (lane, owners) = (Lane::<Mutex<Vec<u32>>>::new(1), Mutex::default());
+        let act = |uid| Caller { uid: Some(uid), gid: Some(uid), pid: 0 }.act();
+        let create = |owners: &Mutex<Vec<u32>>| {
+            let file = std::fs::File::from(memfd_create("owned", MemfdFlags::empty()).unwrap());
+            owners.lock().push(file.metadata().unwrap().uid());
+        };
+        let slow = lane.enter(&owners);
+        for uid in [0, 4101] {
+            let _acting = act(uid);
+            lane.run(&owners, create);
+        }
+        let _acting = act(4102);
+        drop(slow);
+        create(&owners);
+        // A daemon that is not root acts as nobody else.
+        let acted = |uid| if geteuid().is_root() { uid } else { geteuid().as_raw() };
+        assert_eq!(*owners.lock(), [0, 4101, 4102].map(acted));
     }
 }

@@ -77,8 +77,7 @@ impl Adapter {
         self.begin(request, operation, (id, "".as_ref()), reply)
     }
 
-    /// Like [`Self::begin_on`], for I/O through a handle. That has the rights of whoever opened it, and
-    /// this thread may go on to run other callers' requests.
+    /// Like [`Self::begin_on`], for I/O through a handle. That has the rights of whoever opened it.
     fn begin_io<R>(
         &self,
         request: &Request,
