@@ -1,5 +1,4 @@
 import functools
-import json
 import os
 import re
 import shutil
@@ -14,7 +13,7 @@ import pytest_timeout
 import engines
 import filesystems
 import tables
-from harness import Disk, Mount
+from harness import Disk, Mount, write_s3_model
 from imitation import Image
 
 HOT = tables.names(3, 40, 77, 110)
@@ -31,8 +30,14 @@ def pytest_timeout_set_timer(item, settings):
 
     The limit interrupts a test only once, and its cleanup may then wait for the same thing again.
     """
-    seconds = settings.timeout + CLEANUP_SECONDS
-    timer = threading.Timer(seconds, pytest_timeout.timeout_timer, (item, settings))
+
+    def end_run():
+        # A process cannot exit while one of its threads waits for a daemon.
+        for mounted in list(Mount.started):
+            mounted.kill_all()
+        pytest_timeout.timeout_timer(item, settings)
+
+    timer = threading.Timer(settings.timeout + CLEANUP_SECONDS, end_run)
     timer.daemon = True
     timer.start()
     item.stash[LAST_RESORT] = timer
@@ -143,12 +148,8 @@ def cached(mount, tmp_path):
     """Mounts a network filesystem with a local store. Unless told to probe, it is taken for S3."""
 
     def start(path, *flags, probe=False, like_rclone=False, **options):
-        shared = {"bytes_per_second": 85e6, "parallelism": 16}
-        network = {"first_byte_ms": 30, "total_bytes_per_second": 85e6, "request_bytes": 256 << 10}
-        network |= {"has_blocks": like_rclone, "reads_in_turn": like_rclone}
-        model = {"request_ms": 30, "backward_ms": 0, "forward": {"points": []}, **shared}
-        (tmp_path / "s3.json").write_text(json.dumps(model | {"network": network | shared}))
-        given = () if probe else ("--seek-model", tmp_path / "s3.json")
+        model = write_s3_model(tmp_path / "s3.json", like_rclone)
+        given = () if probe else ("--seek-model", model)
         store = "--store", tmp_path / "store"
         return mount(*store, *given, *flags, source=path, probe=probe, **options)
 

@@ -10,6 +10,7 @@ import threading
 import time
 import urllib.error
 import urllib.request
+import weakref
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -49,6 +50,16 @@ def outside_data(name):
     if "COLFS_TEST_DATA" not in os.environ:
         pytest.skip("COLFS_TEST_DATA is not set")
     return Path(os.environ["COLFS_TEST_DATA"]).resolve() / name
+
+
+def write_s3_model(path, like_rclone=False):
+    """Saves the model of an object store, for `--seek-model`."""
+    shared = {"bytes_per_second": 85e6, "parallelism": 16}
+    network = {"first_byte_ms": 30, "total_bytes_per_second": 85e6, "request_bytes": 256 << 10}
+    network |= {"has_blocks": like_rclone, "reads_in_turn": like_rclone}
+    model = {"request_ms": 30, "backward_ms": 0, "forward": {"points": []}, **shared}
+    path.write_text(json.dumps(model | {"network": network | shared}))
+    return path
 
 
 def wait_until(condition, seconds=60, meanwhile=lambda: time.sleep(0.05)):
@@ -195,6 +206,8 @@ def swapping(mounted):
 
 
 class Mount:
+    started = weakref.WeakSet()
+
     def __init__(self, source, path, flags, log, seconds=DAEMON_SECONDS, prefix=(), program=COLFS):
         self.source, self.path, self.log = Path(source), Path(path), log
         flags = [str(flag) for flag in flags]
@@ -206,6 +219,7 @@ class Mount:
         command = [*prefix, program, "mount", source, path, "--log", log, "--announce", *flags]
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
         self.process = subprocess.Popen(command, process_group=0, **pipes)
+        Mount.started.add(self)
         self.watchdog = threading.Timer(seconds, self.kill_all)
         self.watchdog.daemon = True
         self.watchdog.start()

@@ -11,7 +11,18 @@ from concurrent.futures import ThreadPoolExecutor, wait
 import pytest
 
 import tables
-from harness import COLFS, as_root, colfs, evict, get, rendered, report, tracing, wait_until
+from harness import (
+    COLFS,
+    as_root,
+    colfs,
+    evict,
+    get,
+    rendered,
+    report,
+    tracing,
+    wait_until,
+    write_s3_model,
+)
 from tables import names, query
 
 ALICE, ANALYSTS = 4101, 4200
@@ -89,12 +100,11 @@ def test_a_local_filesystem_behind_fuse_is_not_taken_for_a_network(share, wide, 
     assert not mounted.status()["devices"][0]["network"] and not used_bytes(mounted.store)
 
 
-def test_status_asks_for_a_local_store_only_if_the_store_seems_remote(share, wide, mount, tmp_path):
-    model = {"backward_ms": 0, "forward": {"points": []}, "bytes_per_second": 85e6}
+def test_status_asks_for_a_local_store_only_where_that_gives_a_cache(share, wide, mount, tmp_path):
+    s3 = write_s3_model(tmp_path / "s3.json")
     local = "--store", tmp_path / "store"
-    for ms, store, is_asked in [(30, (), True), (8, (), False), (30, local, False)]:
-        (tmp_path / "model").write_text(json.dumps(model | {"request_ms": ms}))
-        mounted = mount("--seek-model", tmp_path / "model", *store, source=share)
+    for model, flags, is_asked in [(s3, (), True), ("hdd", (), False), (s3, local, False)]:
+        mounted = mount("--seek-model", model, *flags, source=share)
         assert ("a local --store" in colfs("status", mounted.path).stdout) == is_asked
         mounted.unmount()
 
@@ -109,6 +119,7 @@ def test_a_repeated_query_fetches_nothing(remote, cached, engine, hot, reader):
     for _ in range(2):
         before = remote.counters()["reads"]
         assert engine(reader)([str(mounted / name)], hot).equals(expected)
+        wait_until(lambda: link(mounted)["under_way"] == 0)
         evict(mounted.store)
     assert remote.counters()["reads"] == before > 0
     assert (mounted.table()["state"], mounted.table()["cache"]["files"]) == ("cached", 1)
@@ -121,6 +132,16 @@ def test_misses_are_fetched_side_by_side_and_little_else_is(remote, cached):
     counters = remote.counters()
     assert counters["read_bytes"] == link(mounted)["bytes_fetched"]
     assert counters["busy_s"] < 0.030 * counters["reads"] * 2 / 3
+
+
+def test_a_pass_that_takes_one_chunk_at_a_time_is_fetched_side_by_side(remote, cached):
+    original = settled(remote.files / "t/a.parquet", columns=60, row_groups=1, rows=32_000)
+    mounted, columns = cached(remote.path, "--budget=100%"), names(*range(60))
+    with open(mounted / "t/a.parquet", "rb", buffering=0) as file:
+        os.pread(file.fileno(), 8, original.stat().st_size - 8)
+        for offset, size in map(tables.chunks(original)[0].get, columns[:20]):
+            os.pread(file.fileno(), size, offset)
+        wait_until(lambda: link(mounted)["bytes_fetched"] > 25 * size, seconds=10)
 
 
 def test_sidecars_are_cached_and_copies_and_other_files_are_not(share, source, wide, cached):

@@ -47,8 +47,7 @@ pub(super) fn describe(status: &Status) -> Vec<String> {
         ),
     ];
     lines.extend(status.store_seems_remote.then(|| {
-        "        it seems to be on a network; mount with a local --store to get a column cache"
-            .into()
+        "        if this is on a network, mount with a local --store to get a column cache".into()
     }));
     lines.extend(status.devices.iter().map(describe_device));
     lines.extend(status.namenode.iter().map(|namenode| {

@@ -40,7 +40,7 @@ pub(crate) struct Status {
     pub store_bytes: u64,
     #[serde(default)]
     pub cache: CacheUsage,
-    /// Whether the store seems to be on a network, where it cannot hold a column cache.
+    /// Whether the source seems to be a network filesystem with the store on it, and so no column cache.
     #[serde(default)]
     pub store_seems_remote: bool,
     /// `None` until the probe has finished, or if it failed.
@@ -310,7 +310,7 @@ impl Daemon {
             store_bytes: extra_bytes
                 + cache.bytes
                 + stored.values().map(|own| own.bytes).sum::<u64>(),
-            store_seems_remote: volumes.store.seems_remote()
+            store_seems_remote: volumes.store_seems_remote()
                 && server.store.cache.settings().is_some(),
             seek_model: volumes.models(&volumes.source),
             probe_error: volumes.source.probe_error().or_else(|| volumes.store.probe_error()),

@@ -82,7 +82,7 @@ impl Volume {
     }
 
     /// Whether it looks like a network filesystem, though it was probed as a disk.
-    pub(crate) fn seems_remote(&self) -> bool {
+    fn seems_remote(&self) -> bool {
         self.client.is_some_and(|client| match &*self.costs.read() {
             _ if client == Client::Kernel => true,
             Costs::Known(model) => model.access_ms() >= FAR_MS,
@@ -171,6 +171,12 @@ impl Volumes {
     /// Whether any volume is read through the column cache, or has been.
     pub(crate) fn may_have_network(&self) -> bool {
         self.under_source.iter().any(|volume| volume.remote.is_some())
+    }
+
+    /// Whether the source may be a network filesystem that lacks a column cache because the store is on it.
+    pub(crate) fn store_seems_remote(&self) -> bool {
+        let is_given_a_disk = self.given.as_ref().is_some_and(|model| model.network.is_none());
+        Arc::ptr_eq(&self.source, &self.store) && !is_given_a_disk && self.store.seems_remote()
     }
 
     /// Returns a test for whether a path from the source's root is on a network filesystem with a
