@@ -38,7 +38,7 @@ RCLONE = {
 }
 # rclone's cache keeps only what was read last, so earlier training would change nothing.
 RCLONE_TRAINING = 40
-# A JVM goes on getting faster for about this many rounds of the queries.
+# A JVM needs many queries to get near its full speed.
 WARMING_ROUNDS = 6
 # By then colfs has dropped from its memory what it fetched and did not store.
 SETTLE_SECONDS = 0.6
