@@ -200,15 +200,17 @@ class Trino(SqlEngine):
                 self.__exit__()
                 raise RuntimeError((work / "log").read_text())
             time.sleep(0.5)
-        self.execute("create schema hive.colfs")
 
     @staticmethod
     def fetch() -> Path:
         return install("trino", "--no-deps", TRINO)
 
     def has_started(self) -> bool:
+        """Trino answers some seconds before it can scan a Hive table, so this scans one."""
         try:
-            return self.execute("select count(*) from system.runtime.nodes") == "1"
+            self.execute("create schema if not exists hive.colfs")
+            self.execute("create table if not exists hive.colfs.started as select 1 as one")
+            return self.execute("select sum(one) from hive.colfs.started") == "1"
         except (OSError, RuntimeError):
             return False
 
