@@ -38,6 +38,8 @@ RCLONE = {
 }
 # rclone's cache keeps only what was read last, so earlier training would change nothing.
 RCLONE_TRAINING = 40
+# rclone does not count a file's metadata, or the partly filled blocks at the ends of its ranges.
+UNCOUNTED_BYTES = 128 << 10
 # A JVM needs many queries to get near its full speed.
 WARMING_ROUNDS = 6
 # By then colfs has dropped from its memory what it fetched and did not store.
@@ -158,7 +160,8 @@ class Bench:
 
             def shrink(_: Query) -> int:
                 """rclone keeps to its size only now and then, so this waits until it has."""
-                wait_until(lambda: used_bytes(Path(cache)) <= 1.02 * self.budget, "rclone's cache")
+                most = 1.02 * self.budget + UNCOUNTED_BYTES * len(self.names)
+                wait_until(lambda: used_bytes(Path(cache)) <= most, "rclone's cache")
                 return 0
 
             size = [f"--cache-dir={cache}", f"--vfs-cache-max-size={self.budget}B"]

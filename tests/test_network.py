@@ -144,6 +144,51 @@ def test_a_pass_that_takes_one_chunk_at_a_time_is_fetched_side_by_side(remote, c
         wait_until(lambda: link(mounted)["bytes_fetched"] > 25 * size, seconds=10)
 
 
+def many_files(source, count):
+    """The names of small files, in another order than a listing gives."""
+    for number in range(count):
+        tables.write(source / f"t/{number}.parquet", columns=20, row_groups=1, seed=number)
+    time.sleep(0.05)
+    return [f"t/{number * 7 % count}.parquet" for number in range(count)]
+
+
+def test_a_querys_next_files_are_fetched_before_it_opens_them(share, source, cached):
+    files, mounted = many_files(source, 24), cached(share, "--budget=100%")
+
+    def read(name, columns):
+        assert query(mounted / name, columns, source / name) == query(
+            source / name, columns, source / name
+        )
+
+    for name in files:
+        read(name, names(1))
+    before = link(mounted)["bytes_fetched"]
+    for name in files[:12]:
+        read(name, names(5, 9))
+    # Twelve files were read, and up to half as many again are guessed.
+    per_file = 2 * 32_000
+    wait_until(lambda: link(mounted)["bytes_fetched"] - before > 14 * per_file)
+    wait_until(lambda: link(mounted)["under_way"] == 0)
+    assert link(mounted)["bytes_fetched"] - before < 18 * (per_file + 4 * 4096)
+
+    other = tables.write(source / "other", columns=20, row_groups=1, seed=99)
+    other.rename(source / files[12])
+    time.sleep(0.05)
+    for name in files[12:]:
+        read(name, names(5, 9))
+
+
+def test_a_scan_of_cached_files_opens_no_other(share, source, cached):
+    files, mounted = many_files(source, 12), cached(share, "--budget=100%")
+    for name in files:
+        query(mounted / name, names(1), source / name)
+    with tracing(mounted.process.pid, "-f", "-y") as calls:
+        for name in files[:6]:
+            query(mounted / name, names(1), source / name)
+        time.sleep(0.2)
+    assert {name for name in files if any(name in call for call in calls)} == set(files[:6])
+
+
 def test_sidecars_are_cached_and_copies_and_other_files_are_not(share, source, wide, cached):
     tables.write_crc(wide)
     (source / "t/notes.csv").write_bytes(os.urandom(300_000))

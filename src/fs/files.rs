@@ -321,6 +321,7 @@ impl Filesystem {
         // Record the visits before removing the handle, so that a request for patterns cannot miss
         // them.
         if let Ok(open) = self.file(handle) {
+            open.reader().prefetch_next_files(&self.server);
             open.reader().finish(&self.server);
             self.kernel_cache.evict_duplicates(&self.server, &open);
             // A reader may have got past the discard at the open.

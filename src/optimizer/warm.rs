@@ -14,7 +14,7 @@ use super::context::Context;
 use super::listing::FileListing;
 use super::policy::Mode;
 use crate::serve::{RemoteHandle, Traffic};
-use crate::source::{FileVersion, SourceFile};
+use crate::source::SourceFile;
 use crate::store::TableId;
 
 /// The bytes a second that are fetched unasked, unless `--build-rate` is given.
@@ -87,11 +87,8 @@ impl Context {
         (file, found): (std::fs::File, SourceFile),
         table: TableId,
     ) -> Option<(RemoteHandle, SourceFile)> {
-        let volume = self.server.volume_of(found.id, &found.path);
-        let is_steady = found.version.wait_until_telling()
-            && FileVersion::of(&file).ok() == Some(found.version)
-            && !self.server.source.is_written(found.id);
-        let handle = volume.remote().filter(|_| is_steady)?.open(file.into(), found.clone(), table);
+        found.version.wait_until_telling().then_some(())?;
+        let handle = self.server.open_remote((file, found.clone()), table)?;
         handle.cached().is_some().then_some((handle, found))
     }
 

@@ -11,7 +11,7 @@ use super::{FileKey, Process, Seconds};
 /// A process with no file open for longer than this has paused.
 const PAUSE: Seconds = 0.025;
 /// A process that takes no new file for this long has finished.
-const PATIENCE: Seconds = 2.0;
+pub(crate) const PATIENCE: Seconds = 2.0;
 /// A reader that pauses after each file is taken for a scan once it has done so this often.
 const SLOW_SCAN_PAUSES: usize = 16;
 /// Some readers open a file several times. One of this many latest files starts no new scan.

@@ -24,6 +24,7 @@
 mod binding;
 mod cache;
 mod columns;
+mod file_orders;
 mod file_scans;
 mod names;
 mod partitions;
@@ -42,6 +43,7 @@ mod tracker;
 pub use binding::{Binding, Visitor};
 pub use cache::{Adaptation, Pattern, PatternCache};
 pub use columns::{ColumnId, ColumnSet};
+pub use file_orders::{FileOrders, FinishedFile, NextFile};
 pub use file_scans::{FileScans, Stage};
 pub use names::ColumnNames;
 pub use partitions::{Forecast, Heat, Partitions};

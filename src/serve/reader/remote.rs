@@ -10,7 +10,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use colfs_format::whole_pages;
-use colfs_workload::{Origin, ReadKind, RowGroupRef};
+use colfs_workload::{FinishedFile, Origin, ReadKind, RowGroupRef};
 
 use super::account::Served;
 use super::{FileRole, Reader, Request, TableFile};
@@ -34,6 +34,7 @@ pub(super) struct RemoteState {
     /// For a pass through a file that is not cached.
     uncached: OnceLock<RemoteHandle>,
     bytes_read: AtomicU64,
+    bytes_fetched: AtomicU64,
 }
 
 impl RemoteState {
@@ -43,9 +44,17 @@ impl RemoteState {
         let changes = remote.changes();
         let version = FileVersion::of(&source.file).ok();
         let version = version.filter(|_| matches!(source.size_if_replaced(), Ok(None)))?;
-        let (is_unchanged, handle, uncached, bytes_read) = Default::default();
+        let (is_unchanged, handle, uncached, bytes_read, bytes_fetched) = Default::default();
         let freshness = Freshness::new(version, changes);
-        Some(Self { remote: remote.clone(), freshness, is_unchanged, handle, uncached, bytes_read })
+        Some(Self {
+            remote: remote.clone(),
+            freshness,
+            is_unchanged,
+            handle,
+            uncached,
+            bytes_read,
+            bytes_fetched,
+        })
     }
 }
 
@@ -131,9 +140,32 @@ impl Reader {
         let table_file = table_file.as_deref();
         let counters = table_file.map_or(&server.stats.other, |file| &file.counters);
         counters.seeks.fetch_add(traffic.requests, Relaxed);
+        state.bytes_fetched.fetch_add(traffic.bytes, Relaxed);
         let (meter, device_bytes, took) = (Meter::default(), traffic.bytes, started.elapsed());
         self.account(server, Served { request, bytes, table_file, meter, device_bytes, took });
         Ok(found)
+    }
+
+    /// Prefetches from the files that this handle's query is expected to go on to. Call it at the
+    /// release, before the visits end.
+    pub(crate) fn prefetch_next_files(&self, server: &Arc<Server>) {
+        let Some(remote) = &self.remote else { return };
+        let state = self.state.lock();
+        let seen = state.tracker.seen();
+        // A reader that has left some rows out would do so in the next file too.
+        let is_whole = |file: &Arc<TableFile>| {
+            seen.row_groups >= file.map.row_groups() as usize && !seen.skips_pages
+        };
+        let Some(file) = state.table_file().filter(is_whole) else { return };
+        let finished = FinishedFile {
+            process: state.process.unwrap_or(0),
+            path: &self.path,
+            schema: file.map.schema_hash(),
+            columns: state.tracker.recurring(),
+            fetched: remote.bytes_fetched.load(Relaxed),
+        };
+        drop(state);
+        remote.remote.prefetch_after(server, finished, remote.bytes_read.load(Relaxed));
     }
 
     /// Whether the file still has its version. Once it has not, every read is passed on.

@@ -12,6 +12,7 @@ mod fetchers;
 mod file;
 mod freshness;
 mod handle;
+mod next_files;
 mod piece;
 mod requests;
 mod staging;
@@ -22,7 +23,9 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Weak};
+use std::time::Duration;
 
+use colfs_workload::FileOrders;
 use parking_lot::Mutex;
 
 use self::connections::Connections;
@@ -31,8 +34,9 @@ use self::file::RemoteFile;
 pub(super) use self::freshness::Freshness;
 pub(crate) use self::handle::{RemoteHandle, Traffic};
 use self::staging::Staging;
+use super::Server;
 use crate::device::{Client, Link};
-use crate::source::{FileId, SourceFile};
+use crate::source::{FileId, FileVersion, SourceFile};
 use crate::store::{CachedPages, ColumnCache, TableId};
 
 /// So many times the requests that a source serves in the time of one are kept under way. The probe
@@ -50,6 +54,7 @@ pub(crate) struct Remote {
     files: Mutex<HashMap<PathBuf, Weak<RemoteFile>>>,
     /// How often a file has been discarded.
     changes: AtomicU64,
+    file_orders: Mutex<FileOrders>,
     connections: Connections,
     staging: Staging,
     fetchers: Fetchers,
@@ -65,6 +70,7 @@ impl Remote {
             cache: cache.clone(),
             files: Mutex::default(),
             changes: 0.into(),
+            file_orders: Mutex::default(),
             connections: Connections::default(),
             staging: Staging::new(cache.settings()?.memory),
             fetchers: Fetchers::new(),
@@ -143,5 +149,21 @@ impl Remote {
         self.fetchers
             .start(move || Some((OVERSUPPLY * this.upgrade()?.link.model().parallelism) as usize));
         &self.fetchers
+    }
+}
+
+impl Server {
+    /// Starts to read a file of `table` that colfs has opened for itself. `None` if it is not on a
+    /// network, or may be changing.
+    pub(crate) fn open_remote(
+        &self,
+        (file, found): (File, SourceFile),
+        table: TableId,
+    ) -> Option<RemoteHandle> {
+        let volume = self.volume_of(found.id, &found.path);
+        let is_steady = found.version.time_until_settled(Duration::ZERO).is_zero()
+            && FileVersion::of(&file).ok() == Some(found.version)
+            && !self.source.is_written(found.id);
+        Some(volume.remote().filter(|_| is_steady)?.open(file.into(), found, table))
     }
 }

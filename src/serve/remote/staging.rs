@@ -36,6 +36,11 @@ impl Staging {
         Self { limit, pieces: Mutex::default() }
     }
 
+    /// How many bytes it has room for.
+    pub(super) fn limit(&self) -> usize {
+        self.limit
+    }
+
     /// Adds a piece, and returns whether it did. One that nobody has asked for is refused once such
     /// pieces fill three quarters of the room. The rest is for those that are being read.
     pub(super) fn add(&self, file: &Arc<RemoteFile>, piece: &Arc<Piece>) -> bool {
