@@ -156,9 +156,8 @@ def test_a_querys_next_files_are_fetched_before_it_opens_them(share, source, cac
     files, mounted = many_files(source, 24), cached(share, "--budget=100%")
 
     def read(name, columns):
-        assert query(mounted / name, columns, source / name) == query(
-            source / name, columns, source / name
-        )
+        like = source / name
+        assert query(mounted / name, columns, like) == query(like, columns, like)
 
     for name in files:
         read(name, names(1))
@@ -170,6 +169,7 @@ def test_a_querys_next_files_are_fetched_before_it_opens_them(share, source, cac
     wait_until(lambda: link(mounted)["bytes_fetched"] - before > 14 * per_file)
     wait_until(lambda: link(mounted)["under_way"] == 0)
     assert link(mounted)["bytes_fetched"] - before < 18 * (per_file + 4 * 4096)
+    wait_until(lambda: mounted.counter("device_bytes") >= link(mounted)["bytes_fetched"])
 
     other = tables.write(source / "other", columns=20, row_groups=1, seed=99)
     other.rename(source / files[12])
@@ -182,7 +182,7 @@ def test_a_scan_of_cached_files_opens_no_other(share, source, cached):
     files, mounted = many_files(source, 12), cached(share, "--budget=100%")
     for name in files:
         query(mounted / name, names(1), source / name)
-    with tracing(mounted.process.pid, "-f", "-y") as calls:
+    with tracing(mounted.process.pid, "-f", "-y", "-e", "trace=/^open") as calls:
         for name in files[:6]:
             query(mounted / name, names(1), source / name)
         time.sleep(0.2)

@@ -55,7 +55,7 @@ impl Context {
             source.place_of_file(path).filter(|_| source.admits(path) && !self.settings.observe);
         let Some(place) = place else { return Ok(()) };
         let table = TableId::of(&place.table);
-        let Some((handle, found)) = self.open_remote(source.open_file(path)?, table) else {
+        let Some((handle, found)) = self.open_cached(source.open_file(path)?, table) else {
             return Ok(());
         };
         let map = match handle.map(source, &mut Traffic::default()) {
@@ -73,7 +73,7 @@ impl Context {
         self.fill(&handle, metadata.chain(columns), mode)?;
 
         let sidecar = binding.table().learned().reads_sidecars().then(|| source.open_sidecar(path));
-        match sidecar.and_then(|opened| self.open_remote(opened.ok()?, table)) {
+        match sidecar.and_then(|opened| self.open_cached(opened.ok()?, table)) {
             Some((handle, found)) => {
                 self.fill(&handle, [(0..found.version.size, EXPECTED_QUERIES)], mode)
             }
@@ -82,7 +82,7 @@ impl Context {
     }
 
     /// A handle on a file that the cache has an entry for.
-    fn open_remote(
+    fn open_cached(
         &self,
         (file, found): (std::fs::File, SourceFile),
         table: TableId,

@@ -16,8 +16,9 @@ use super::{Process, Seconds};
 
 /// The most files that are guessed and not yet read.
 const MAX_AHEAD: usize = 32;
-/// The most scans that are followed at once. One with more files than this counts as several.
+/// The most scans that are followed at once.
 const MAX_RUNNING: usize = 8;
+/// A scan of more files than this counts as several.
 const MAX_LENGTH: usize = 2048;
 /// The most orders that are remembered, and the most files in all of them.
 const MAX_ORDERS: usize = 64;
@@ -33,16 +34,17 @@ pub struct FinishedFile<'a> {
     /// The hash of its columns' names. Only files that agree in it make a scan.
     pub schema: u64,
     pub columns: BTreeSet<u32>,
-    /// How many bytes the handle had fetched.
-    pub fetched: u64,
+    /// The memory that the handle's own requests took. It is zero if the cache had everything.
+    pub memory: u64,
 }
 
 /// A file that a query is expected to read soon.
 pub struct NextFile {
     pub path: Arc<Path>,
     pub columns: BTreeSet<u32>,
-    /// Where to put how many bytes were fetched for it. It is gone once the guess is of no more use.
-    pub fetched: Weak<AtomicU64>,
+    /// Where to report the memory that prefetching it takes. This is dropped once the query has read
+    /// the file, or is known to have ended.
+    pub report: Weak<AtomicU64>,
 }
 
 /// One query's way through its files.
@@ -66,11 +68,11 @@ pub struct FileOrders {
 }
 
 impl FileOrders {
-    /// Notes a `file`, and returns the ones to prefetch now, as far as `room` bytes are likely to go.
+    /// Notes a `file`, and returns the ones to prefetch now, as far as its scan's share of `room` goes.
     ///
     /// A scan has one open guess, and another for every two that came true. A wrong guess stays open, so
     /// a query that takes other files than the last wastes little.
-    pub fn finish(&mut self, file: FinishedFile, room: u64, now: Seconds) -> Vec<NextFile> {
+    pub fn note_file(&mut self, file: FinishedFile, room: u64, now: Seconds) -> Vec<NextFile> {
         let Self { running, past } = self;
         let key = (file.process, file.schema);
         let has_ended = |other: &(Process, u64), scan: &mut Scan| {
@@ -82,7 +84,8 @@ impl FileOrders {
             return Vec::new();
         }
 
-        let scan = running.entry(key).or_default();
+        let scans = running.len() + usize::from(!running.contains_key(&key));
+        let (scan, share) = (running.entry(key).or_default(), room / scans as u64);
         let guess = scan.guessed.remove(file.path);
         scan.hits += usize::from(guess.is_some());
         scan.taken.insert(file.path.into());
@@ -91,8 +94,8 @@ impl FileOrders {
         (scan.columns, scan.last_file) = (file.columns, now);
 
         // Where the cache had everything, opening the next files would only cost calls.
-        let fetched = file.fetched + guess.map_or(0, |bytes| bytes.load(Relaxed));
-        let fitting = room.checked_div(fetched).filter(|_| !columns.is_empty()).unwrap_or(0);
+        let memory = file.memory + guess.map_or(0, |bytes| bytes.load(Relaxed));
+        let fitting = share.checked_div(memory).filter(|_| !columns.is_empty()).unwrap_or(0);
         let allowed = MAX_AHEAD.min(1 + scan.hits / 2).min(fitting as usize);
         let following =
             past.iter().find_map(|order| Some(&order[order.get_index_of(file.path)?..]));
@@ -101,8 +104,8 @@ impl FileOrders {
         let new = following.into_iter().flatten().filter(is_new);
         let paths = Vec::from_iter(new.take(allowed.saturating_sub(scan.guessed.len())).cloned());
         let guess = |path: Arc<Path>| {
-            let fetched = Arc::downgrade(scan.guessed.entry(path.clone()).or_default());
-            NextFile { path, columns: columns.clone(), fetched }
+            let report = Arc::downgrade(scan.guessed.entry(path.clone()).or_default());
+            NextFile { path, columns: columns.clone(), report }
         };
         paths.into_iter().map(guess).collect()
     }
@@ -129,18 +132,17 @@ mod tests {
         state
     }
 
-    /// Reads `files`, each of which needs `fetched` bytes of a room of 100. Returns the guessed ones.
+    /// Reads `files`, each of which needs `memory` bytes of a room of 100. Returns the guessed ones.
     fn query(
         (orders, now): &mut (FileOrders, Seconds),
         files: impl IntoIterator<Item = u32>,
-        fetched: u64,
+        memory: u64,
     ) -> Vec<u32> {
         *now += 2.0 * PATIENCE;
         let read = |number: u32| {
             let (name, columns) = (number.to_string(), [0, 1 + number].into());
-            let file =
-                FinishedFile { process: 1, path: name.as_ref(), schema: 0, columns, fetched };
-            orders.finish(file, 100, *now)
+            let file = FinishedFile { process: 1, path: name.as_ref(), schema: 0, columns, memory };
+            orders.note_file(file, 100, *now)
         };
         let number = |next: NextFile| {
             assert_eq!(next.columns, [0].into(), "the columns that its files have in common");
@@ -176,6 +178,19 @@ mod tests {
         assert_eq!(query(&mut after(0..200), 0..50, 25).last(), Some(&53));
         assert!(query(&mut after(0..200), 0..50, 101).is_empty());
         assert!(query(&mut after(0..200), 0..50, 0).is_empty());
+    }
+
+    #[test]
+    fn scans_that_run_at_once_share_the_room() {
+        let (mut orders, now) = after(0..200);
+        let read = |(process, number): (Process, u32)| {
+            let (name, columns) = (number.to_string(), [0].into());
+            let file =
+                FinishedFile { process, path: name.as_ref(), schema: 0, columns, memory: 10 };
+            orders.note_file(file, 100, now + 2.0 * PATIENCE).len()
+        };
+        let guessed: usize = (0..50).flat_map(|n| [(2, n), (3, n)]).map(read).sum();
+        assert_eq!(guessed, 2 * (48 + 5), "each has had 48 hits, and is five files ahead");
     }
 
     #[test]

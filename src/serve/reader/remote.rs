@@ -34,7 +34,8 @@ pub(super) struct RemoteState {
     /// For a pass through a file that is not cached.
     uncached: OnceLock<RemoteHandle>,
     bytes_read: AtomicU64,
-    bytes_fetched: AtomicU64,
+    /// What its requests have taken of the room for pieces, in all.
+    memory: AtomicU64,
 }
 
 impl RemoteState {
@@ -44,7 +45,7 @@ impl RemoteState {
         let changes = remote.changes();
         let version = FileVersion::of(&source.file).ok();
         let version = version.filter(|_| matches!(source.size_if_replaced(), Ok(None)))?;
-        let (is_unchanged, handle, uncached, bytes_read, bytes_fetched) = Default::default();
+        let (is_unchanged, handle, uncached, bytes_read, memory) = Default::default();
         let freshness = Freshness::new(version, changes);
         Some(Self {
             remote: remote.clone(),
@@ -53,7 +54,7 @@ impl RemoteState {
             handle,
             uncached,
             bytes_read,
-            bytes_fetched,
+            memory,
         })
     }
 }
@@ -140,7 +141,7 @@ impl Reader {
         let table_file = table_file.as_deref();
         let counters = table_file.map_or(&server.stats.other, |file| &file.counters);
         counters.seeks.fetch_add(traffic.requests, Relaxed);
-        state.bytes_fetched.fetch_add(traffic.bytes, Relaxed);
+        state.memory.fetch_add(traffic.memory(), Relaxed);
         let (meter, device_bytes, took) = (Meter::default(), traffic.bytes, started.elapsed());
         self.account(server, Served { request, bytes, table_file, meter, device_bytes, took });
         Ok(found)
@@ -162,10 +163,11 @@ impl Reader {
             path: &self.path,
             schema: file.map.schema_hash(),
             columns: state.tracker.recurring(),
-            fetched: remote.bytes_fetched.load(Relaxed),
+            memory: remote.memory.load(Relaxed),
         };
         drop(state);
-        remote.remote.prefetch_after(server, finished, remote.bytes_read.load(Relaxed));
+        let bytes_read = remote.bytes_read.load(Relaxed);
+        remote.remote.prefetch_after(server, finished, bytes_read, &file.counters);
     }
 
     /// Whether the file still has its version. Once it has not, every read is passed on.

@@ -12,20 +12,30 @@ const MAX_FETCHERS: usize = 32;
 /// How often a thread that has no work looks whether it is needed.
 const NAP: Duration = Duration::from_secs(1);
 
-/// A request to make.
+/// Work that waits for the source.
 type Job = Box<dyn FnOnce() + Send>;
 
-/// Two queues of requests, and the threads that work them off until this is dropped.
+/// What a job is for, the most urgent first.
+#[derive(Clone, Copy)]
+pub(super) enum Urgency {
+    /// A piece that a reader waits for.
+    Awaited,
+    /// A piece that a reader is expected to ask for.
+    Expected,
+    /// Opening a file that a query is expected to read.
+    NextFile,
+}
+
+/// A queue for each urgency, and the threads that work them off until this is dropped.
 pub(super) struct Fetchers {
-    /// What a reader waits for, and what is only expected.
-    queues: [(Sender<Job>, Receiver<Job>); 2],
+    queues: [(Sender<Job>, Receiver<Job>); 3],
     started: Once,
 }
 
 impl Fetchers {
     /// Empty queues, with no threads yet.
     pub(super) fn new() -> Self {
-        Self { queues: [unbounded(), unbounded()], started: Once::new() }
+        Self { queues: std::array::from_fn(|_| unbounded()), started: Once::new() }
     }
 
     /// Starts the threads, unless that is done. Only so many take work as `width` says at the time. It
@@ -44,19 +54,23 @@ impl Fetchers {
         });
     }
 
-    /// Queues a job. One that `is_urgent` goes before all that are not.
-    pub(super) fn add(&self, is_urgent: bool, job: impl FnOnce() + Send + 'static) {
-        let _ = self.queues[usize::from(!is_urgent)].0.send(Box::new(job));
+    /// Queues a job, which goes before all that are less urgent.
+    pub(super) fn add(&self, urgency: Urgency, job: impl FnOnce() + Send + 'static) {
+        let _ = self.queues[urgency as usize].0.send(Box::new(job));
     }
 }
 
-fn work([urgent, expected]: &[Receiver<Job>; 2], is_needed: impl Fn() -> Option<bool>) {
+fn work([awaited, expected, next_file]: &[Receiver<Job>; 3], is_needed: impl Fn() -> Option<bool>) {
     while let Some(is_needed) = is_needed() {
         if !is_needed {
             thread::sleep(NAP);
             continue;
         }
-        let job = select_biased! { recv(urgent) -> job => job, recv(expected) -> job => job };
+        let job = select_biased! {
+            recv(awaited) -> job => job,
+            recv(expected) -> job => job,
+            recv(next_file) -> job => job,
+        };
         job.into_iter().for_each(|job| job());
     }
 }

@@ -12,6 +12,7 @@ use colfs_system::read_range;
 use rangemap::RangeSet;
 
 use super::file::RemoteFile;
+use super::staging::MIN_WEIGHT;
 use super::{Remote, ahead};
 use crate::source::{FileMap, MapResult, Source};
 use crate::store::CachedPages;
@@ -40,6 +41,11 @@ impl Traffic {
     /// Counts a request for so many `bytes`.
     pub(crate) fn add(&mut self, bytes: u64) {
         (self.requests, self.bytes) = (self.requests + 1, self.bytes + bytes);
+    }
+
+    /// About how much of the room for pieces it takes.
+    pub(in crate::serve) fn memory(&self) -> u64 {
+        self.bytes.max(self.requests * MIN_WEIGHT as u64)
     }
 }
 

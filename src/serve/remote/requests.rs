@@ -11,6 +11,7 @@ use colfs_format::PAGE;
 use tracing::{debug, trace};
 
 use super::Remote;
+use super::fetchers::Urgency;
 use super::handle::{RemoteHandle, Traffic};
 use super::piece::{Part, Piece, overlap};
 use crate::device::{Client, make_direct, open_direct};
@@ -56,7 +57,7 @@ impl RemoteHandle {
         awaited.iter().for_each(|(_, piece)| piece.ask());
         // The caller fetches the first by itself.
         let others = awaited.iter().skip(1).filter(|(_, piece)| !piece.is_claimed());
-        others.for_each(|(_, piece)| self.queue(piece.clone(), true));
+        others.for_each(|(_, piece)| self.queue(piece.clone(), Urgency::Awaited));
         awaited
     }
 
@@ -69,16 +70,17 @@ impl RemoteHandle {
         self.remote.staging.add(&self.file, &piece).then_some(())?;
         trace!(path = ?self.file.found.path, pages = ?piece.pages, is_asked_for, "request");
         if !is_asked_for {
-            self.queue(piece.clone(), false);
+            self.queue(piece.clone(), Urgency::Expected);
         }
         Some(piece)
     }
 
-    /// Has another thread fetch a piece. If this handle is closed first, that is left to whoever asks.
-    fn queue(&self, piece: Arc<Piece>, is_urgent: bool) {
+    /// Has another thread fetch a piece. If this handle is closed or its file discarded first, that is
+    /// left to whoever asks.
+    fn queue(&self, piece: Arc<Piece>, urgency: Urgency) {
         let this = self.clone();
-        self.remote.fetchers().add(is_urgent, move || {
-            if !this.is_closed.load(Relaxed) {
+        self.remote.fetchers().add(urgency, move || {
+            if !this.is_closed.load(Relaxed) && !this.is_discarded() {
                 this.fetch(&piece);
             }
         });

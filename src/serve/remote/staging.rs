@@ -15,7 +15,7 @@ const AFTER_READ: Duration = Duration::from_millis(500);
 /// `AFTER_READ`.
 const IDLE: Duration = Duration::from_secs(10);
 /// A smaller piece counts as this large, which bounds their number.
-const MIN_WEIGHT: usize = 64 << 10;
+pub(super) const MIN_WEIGHT: usize = 64 << 10;
 
 /// Pieces with their files, the oldest first.
 type Queue = VecDeque<(Arc<RemoteFile>, Arc<Piece>)>;
