@@ -354,9 +354,7 @@ impl Builder<'_> {
     fn attempt_file(&mut self, job: &Job, mode: Mode) -> bool {
         let (Job { table, plan, models, .. }, file) = (job, job.files[0]);
         let opened = self.lister.open_in(file, table).filter(|opened| opened.found == *file);
-        let Some(opened) =
-            opened.filter(|_| file.version.time_until_settled(Duration::ZERO).is_zero())
-        else {
+        let Some(opened) = opened.filter(|_| file.version.has_settled(Duration::ZERO)) else {
             self.retry(file, plan, Some(RETRY));
             return false;
         };

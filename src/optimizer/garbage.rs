@@ -145,7 +145,7 @@ impl GarbageCollector {
         for found in &strays {
             let has_moved =
                 matches!(store.header(found.id), Ok(Some(h)) if h.source != found.version);
-            let has_settled = found.version.time_until_settled(cx.settings.settle).is_zero();
+            let has_settled = found.version.has_settled(cx.settings.settle);
             if has_moved
                 && !cx.is_held(Mode::Background)
                 && has_settled

@@ -63,9 +63,8 @@ impl Groups<'_> {
                 batch.files.iter().map(|&at| of(&files[at])).sum::<f64>()
             };
             for (loose, groups) in self.sets(files) {
-                let has_waited = |batch: &Batch| {
-                    files[batch.files[0]].file.version.time_until_settled(patience).is_zero()
-                };
+                let has_waited =
+                    |batch: &Batch| files[batch.files[0]].file.version.has_settled(patience);
                 for batch in first_groups(&loose, is_asked || loose.iter().any(has_waited)) {
                     due.push((
                         members(&batch),
@@ -148,7 +147,7 @@ impl Groups<'_> {
     fn member(&self, opened: &TableFile) -> Result<MemberSpec, BuildError> {
         let (Plan { blueprint, extras, .. }, TableFile { found, map, binding, .. }) =
             (self.plan, opened);
-        if !found.version.time_until_settled(Duration::ZERO).is_zero() {
+        if !found.version.has_settled(Duration::ZERO) {
             return Err(BuildError::Changed);
         }
         if self.cx.server.source.has_writers(found.id, &opened.file)? {

@@ -113,7 +113,7 @@ impl Watch {
         self.backoff = if self.waiting.is_empty() { MAX_BACKOFF.min(2 * self.backoff) } else { 1 };
         self.waiting.retain(|path| {
             let Ok(version) = source.resolve(path).and_then(FileVersion::of) else { return false };
-            if !version.time_until_settled(settle).is_zero() || cx.is_held(Mode::Background) {
+            if !version.has_settled(settle) || cx.is_held(Mode::Background) {
                 return true;
             }
             match cx.warm(path, cx.server.store.cache.share(0), Mode::Background) {

@@ -80,7 +80,7 @@ impl FileVersion {
             Lease::Unavailable => WRITTEN_BACK,
             Lease::Refused => return None,
         };
-        Self::of(file).ok().filter(|version| version.time_until_settled(settle).is_zero())
+        Self::of(file).ok().filter(|version| version.has_settled(settle))
     }
 
     /// A hash that is the same after the file has been renamed.
@@ -100,6 +100,11 @@ impl FileVersion {
     pub(crate) fn wait_until_telling(&self) -> bool {
         let wait = Some(self.time_until_settled(Duration::ZERO)).filter(|&wait| wait < MAX_WAIT);
         wait.map(std::thread::sleep).is_some()
+    }
+
+    /// Whether [`Self::time_until_settled`] has run out.
+    pub(crate) fn has_settled(&self, settle: Duration) -> bool {
+        self.time_until_settled(settle).is_zero()
     }
 
     /// How much longer until the file has been unchanged for `settle`, and for long enough that

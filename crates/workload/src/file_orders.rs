@@ -80,11 +80,11 @@ impl FileOrders {
             now - scan.last_file > PATIENCE || (*other == key && starts_again)
         };
         running.extract_if(has_ended).for_each(|(_, scan)| remember(past, scan.taken));
-        if running.len() == MAX_RUNNING && !running.contains_key(&key) {
+        let scans = running.len() + usize::from(!running.contains_key(&key));
+        if scans > MAX_RUNNING {
             return Vec::new();
         }
 
-        let scans = running.len() + usize::from(!running.contains_key(&key));
         let (scan, share) = (running.entry(key).or_default(), room / scans as u64);
         let guess = scan.guessed.remove(file.path);
         scan.hits += usize::from(guess.is_some());

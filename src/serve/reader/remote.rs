@@ -69,10 +69,11 @@ impl Reader {
     /// Lets the column cache serve this handle, if its file had the same version just `before` the open.
     /// A FUSE source gives the attributes of whatever is at a path, so only that ties them to the handle.
     pub(crate) fn use_cache_if_at(&self, before: FileVersion) {
-        // A file that has only just changed could change again, and show the same version.
-        let is_settled = || before.time_until_settled(Duration::ZERO).is_zero();
         if let Some(state) = &self.remote {
-            state.is_unchanged.store(state.freshness.version == before && is_settled(), Relaxed);
+            // A file that has only just changed could change again, and show the same version.
+            let is_unchanged =
+                state.freshness.version == before && before.has_settled(Duration::ZERO);
+            state.is_unchanged.store(is_unchanged, Relaxed);
         }
     }
 

@@ -161,7 +161,7 @@ impl Server {
         table: TableId,
     ) -> Option<RemoteHandle> {
         let volume = self.volume_of(found.id, &found.path);
-        let is_steady = found.version.time_until_settled(Duration::ZERO).is_zero()
+        let is_steady = found.version.has_settled(Duration::ZERO)
             && FileVersion::of(&file).ok() == Some(found.version)
             && !self.source.is_written(found.id);
         Some(volume.remote().filter(|_| is_steady)?.open(file.into(), found, table))
