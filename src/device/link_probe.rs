@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io;
+use std::ops::Range;
 use std::time::Instant;
 
 use colfs_format::PAGE;
@@ -17,8 +18,10 @@ const SHARING: usize = 6;
 const SAMPLES: usize = 4;
 /// A request is of a good size while it takes at most this many times as long as the smallest.
 const SLACK: f64 = 1.5;
-/// A source has blocks if a request of twice that size takes nearly a whole wait more.
-const NEARLY: f64 = 0.8;
+/// How often the end of a supposed block is timed.
+const CROSSINGS: usize = 3;
+/// A read that takes over this share of the time to the first byte has made a request of its own.
+const WAITED: f64 = 0.4;
 /// A source that answers within this many milliseconds is not worth the time of large reads.
 const INSTANT_MS: f64 = 0.1;
 
@@ -29,6 +32,8 @@ struct Timings {
     shared: f64,
     /// Requests of ascending sizes, up to the first that was too slow.
     sizes: Vec<(u64, f64)>,
+    /// Reads of the last page in the largest good request, and of the page after it.
+    crossings: Vec<[f64; 2]>,
 }
 
 /// Measures the filesystem that holds `file`.
@@ -59,11 +64,12 @@ pub(crate) fn probe_link(file: &File) -> io::Result<NetworkModel> {
     let first = time(lone, PAGE)?;
     let pages = (0..SAMPLES).map(|_| time(lone, PAGE)).collect::<io::Result<Vec<_>>>()?;
     let shared = time(&[lone[0]; SHARING], PAGE)?;
-    let mut timings = Timings { page: second_least(pages), shared, sizes: Vec::new() };
+    let page = second_least(pages);
+    let mut timings = Timings { page, shared, sizes: Vec::new(), crossings: Vec::new() };
 
     let lengths = std::iter::successors(Some(REQUEST_SIZES[0]), |length| Some(2 * length));
     for length in lengths.take_while(|&length| length <= size.min(2 * REQUEST_SIZES[1])) {
-        let is_slow = |ms| ms > SLACK * timings.page.max(INSTANT_MS);
+        let is_slow = |ms| ms > SLACK * page.max(INSTANT_MS);
         // A slow one is tried again, since a disturbance would otherwise set the size for good.
         let ms = match time(lone, length)? {
             ms if is_slow(ms) => ms.min(time(lone, length)?),
@@ -74,11 +80,14 @@ pub(crate) fn probe_link(file: &File) -> io::Result<NetworkModel> {
             break;
         }
     }
+    if let [.., (good, _), _] = timings.sizes[..] {
+        let cross = |_| time_crossing(lone[0], anywhere(good + PAGE), good);
+        timings.crossings = (0..CROSSINGS).map(cross).collect::<io::Result<_>>()?;
+    }
     let mut model = timings.fit();
-    model.has_blocks = model.has_blocks && has_blocks(lone[0], &model, anywhere)?;
     // The crowd comes last, since what the source reads ahead for it would slow any later read. Its
     // reads are each handle's first, and the lone one may also have waited for a connection.
-    let parallelism = CROWD as f64 * first.min(2.0 * timings.page) / time(crowd, PAGE)?;
+    let parallelism = CROWD as f64 * first.min(2.0 * page) / time(crowd, PAGE)?;
     model.parallelism = parallelism.clamp(1.0, CROWD as f64);
     if model.request_bytes <= size {
         let bytes = CROWD as f64 * model.request_bytes as f64;
@@ -87,22 +96,15 @@ pub(crate) fn probe_link(file: &File) -> io::Result<NetworkModel> {
     Ok(model)
 }
 
-/// Whether the step in the times is really the end of a block. The kernel splits a large read, which
-/// makes such a step on other sources too. Only blocks are quick within, and slow at their end.
-fn has_blocks(
-    file: &File,
-    model: &NetworkModel,
-    anywhere: impl Fn(u64) -> u64,
-) -> io::Result<bool> {
-    let waits_in_order = |length: u64, step: u64| {
-        let (start, started) = (anywhere(length), Instant::now());
-        for part in (start..start + length).step_by(step as usize) {
-            read_aligned(file, &(part..part + step))?;
-        }
-        io::Result::Ok(started.elapsed().as_secs_f64() * 1e3 / model.first_byte_ms)
+/// Reads on from `start`, and times the page on each side of the end of `length` bytes.
+fn time_crossing(file: &File, start: u64, length: u64) -> io::Result<[f64; 2]> {
+    let time = |bytes: Range<u64>| {
+        let started = Instant::now();
+        read_aligned(file, &bytes).map(|_| started.elapsed().as_secs_f64() * 1e3)
     };
-    Ok(waits_in_order(SAMPLES as u64 * PAGE, PAGE)? < SAMPLES as f64 / 2.0
-        && waits_in_order(2 * model.request_bytes, REQUEST_SIZES[0])? >= 1.0 + NEARLY)
+    let end = start + length;
+    time(start..end - PAGE)?;
+    Ok([time(end - PAGE..end)?, time(end..end + PAGE)?])
 }
 
 /// A disturbance can only add time, while a cache beneath may have answered the quickest read.
@@ -128,11 +130,18 @@ impl Timings {
             [only] => (model.request_bytes, model.bytes_per_second) = (only.0, rate(only)),
             [.., good, last] => {
                 model.request_bytes = good.0;
-                model.has_blocks = last.1 - good.1 >= NEARLY * self.page;
+                model.has_blocks = self.has_blocks();
                 model.bytes_per_second = rate(if model.has_blocks { good } else { last });
             }
         }
         model
+    }
+
+    /// Only a source of blocks is quick up to a block's end and slow just past it. One quick read shows
+    /// that a page needs no request, while a slow one may have met a busy machine.
+    fn has_blocks(&self) -> bool {
+        let waits = |side: usize| self.crossings.iter().all(|ms| ms[side] > WAITED * self.page);
+        !waits(0) && waits(1)
     }
 }
 
@@ -142,16 +151,30 @@ mod tests {
 
     const KIB: u64 = 1 << 10;
 
-    fn fit(sizes: &[(u64, f64)]) -> (u64, bool, f64) {
-        let model = Timings { page: 30.0, shared: 180.0, sizes: sizes.into() }.fit();
+    const BLOCKS: &[[f64; 2]] = &[[0.1, 30.0]];
+    const STREAM: &[[f64; 2]] = &[[0.1, 0.1]];
+
+    fn fit(sizes: &[(u64, f64)], crossings: &[[f64; 2]]) -> (u64, bool, f64) {
+        let (sizes, crossings) = (sizes.into(), crossings.into());
+        let model = Timings { page: 30.0, shared: 180.0, sizes, crossings }.fit();
         assert_eq!((model.first_byte_ms, model.reads_in_turn), (30.0, true));
         (model.request_bytes / KIB, model.has_blocks, model.bytes_per_second)
     }
 
     #[test]
-    fn a_step_in_the_times_shows_blocks_and_a_slope_shows_bandwidth() {
-        assert_eq!(fit(&[(1024 * KIB, 40.0), (2048 * KIB, 50.0)]), (1024, false, 104_857_600.0));
-        assert_eq!(fit(&[(256 * KIB, 34.0), (512 * KIB, 68.0)]), (256, true, 65_536_000.0));
-        assert_eq!(fit(&[(128 * KIB, 130.0)]), (128, false, 1_310_720.0));
+    fn the_bandwidth_leaves_out_the_wait_for_a_second_block() {
+        let (slope, step) =
+            ([(1024 * KIB, 40.0), (2048 * KIB, 50.0)], [(256 * KIB, 34.0), (512 * KIB, 68.0)]);
+        assert_eq!(fit(&slope, STREAM), (1024, false, 104_857_600.0));
+        assert_eq!(fit(&step, BLOCKS), (256, true, 65_536_000.0));
+        assert_eq!(fit(&[(128 * KIB, 130.0)], &[]), (128, false, 1_310_720.0));
+    }
+
+    #[test]
+    fn reads_that_a_busy_machine_delayed_neither_hide_blocks_nor_feign_them() {
+        let has_blocks = |crossings| fit(&[(256 * KIB, 44.0), (512 * KIB, 66.0)], crossings).1;
+        assert!(has_blocks(&[[25.0, 31.0], [4.0, 55.0], [40.0, 30.0]]));
+        assert!(!has_blocks(&[[0.1, 35.0], [0.1, 28.0], [9.0, 3.0]]), "a stream");
+        assert!(!has_blocks(&[[30.0, 70.0], [45.0, 60.0], [31.0, 52.0]]), "each read is a request");
     }
 }
