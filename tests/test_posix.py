@@ -5,6 +5,7 @@ import errno
 import fcntl
 import mmap
 import os
+import shutil
 import subprocess
 import sys
 import time
@@ -211,6 +212,26 @@ def test_truncating_at_open_clears_set_user_id_for_others(mount, source):
     (source / "f").chmod(0o4777)
     subprocess.run(["sh", "-c", f": >{mount('--allow-other') / 'f'}"], user=4101, check=True)
     assert ((source / "f").stat().st_mode & 0o7777, (source / "f").read_text()) == (0o777, "")
+
+
+def test_a_refused_truncation_leaves_a_running_program_whole(mounted, source):
+    program = shutil.copy(shutil.which("sleep"), mounted.path)
+    original = (source / "sleep").read_bytes()
+    with subprocess.Popen([program, "60"]) as running:
+        try:
+            for access in (os.O_RDONLY, os.O_WRONLY, os.O_RDWR):
+                with pytest.raises(OSError, match="Text file busy"):
+                    os.open(program, access | os.O_TRUNC)
+                assert (source / "sleep").read_bytes() == original
+        finally:
+            running.kill()
+
+
+def test_a_read_only_open_truncates_a_file_that_others_only_read(mounted, source):
+    (source / "plain").write_bytes(b"old")
+    with open(mounted / "plain", "rb"):
+        os.close(os.open(mounted / "plain", os.O_RDONLY | os.O_TRUNC))
+    assert (source / "plain").read_bytes() == b""
 
 
 @as_root

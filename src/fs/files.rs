@@ -26,6 +26,9 @@ use crate::serve::{Reader, Request};
 pub(super) const PASSED_ON: OFlags =
     OFlags::RWMODE.union(OFlags::SYNC).union(OFlags::DSYNC).union(OFlags::NOATIME);
 
+/// The kernel adds this flag to the open with which it runs a program.
+const FMODE_EXEC: OFlags = OFlags::from_bits_retain(0x20);
+
 /// The most that one `copy_file_range` request copies. The reply's count has 32 bits, and a caller
 /// must loop anyway.
 const MAX_COPY_BYTES: u64 = 1 << 30;
@@ -54,6 +57,11 @@ impl Filesystem {
         let node = self.nodes.fd(id)?;
         let stat = fs::fstat(&node)?;
         if flags.contains(OFlags::TRUNC) {
+            // The kernel refuses to truncate a running program. For a read-only open it does so only
+            // after our answer, when the bytes would be gone.
+            if flags & OFlags::RWMODE == OFlags::RDONLY && self.is_running(id) {
+                return Err(Errno::TXTBSY.into());
+            }
             self.server.store.retire(self.server.source.id(&stat));
             if !caller.is_root() {
                 drop_privileges(&node)?;
@@ -69,6 +77,10 @@ impl Filesystem {
             open.reader().evict(&self.server);
         }
         Ok(self.add_file(handle, open))
+    }
+
+    fn is_running(&self, node: NodeId) -> bool {
+        self.files.iter().any(|open| open.node == node && open.flags.contains(FMODE_EXEC))
     }
 
     /// Creates and opens a file that belongs to `creator`.
