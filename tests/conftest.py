@@ -1,4 +1,5 @@
 import functools
+import mmap
 import os
 import re
 import shutil
@@ -13,7 +14,7 @@ import pytest_timeout
 import engines
 import filesystems
 import tables
-from harness import Disk, Mount, write_s3_model
+from harness import COLFS, Disk, Mount, write_s3_model
 from imitation import Image
 
 HOT = tables.names(3, 40, 77, 110)
@@ -191,6 +192,19 @@ def optimized(mount, wide):
     assert mounted.teach("t", [(HOT, 10)], "--force")["files_optimized"] == 1
     mounted.evict()
     return mounted
+
+
+@pytest.fixture(scope="session", autouse=True)
+def resident_program():
+    """Keeps colfs's code mapped, and so in memory when a test drops the page cache.
+
+    A daemon that loads its own code during a read counts that among the read's device bytes.
+    """
+    with (
+        open(COLFS, "rb") as file,
+        mmap.mmap(file.fileno(), 0, mmap.MAP_SHARED | mmap.MAP_POPULATE, mmap.PROT_READ),
+    ):
+        yield
 
 
 @pytest.fixture(scope="session", autouse=True)
